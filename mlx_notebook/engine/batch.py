@@ -1,0 +1,112 @@
+"""Rows of one model and of similar length, decoded together."""
+
+import mlx.core as mx
+
+from .layers import Cache, evaluate
+from .model import Model
+from .row import Row
+
+# Every row is padded to the longest, so rows share a batch only while that stays cheap.
+FREE_PADDING = 512
+
+
+class Batch:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.rows: list[Row] = []
+        self._cache: Cache = []  # one row's own cache, or the merged cache of several
+        self._joining: list[Row] = []
+
+    @property
+    def members(self) -> list[Row]:
+        return self.rows + self._joining
+
+    def reserved_bytes(self, *newcomers: Row) -> int:
+        rows = [*self.members, *newcomers]
+        return len(rows) * self.model.cache_bytes(max((len(row.tokens) for row in rows), default=0))
+
+    def suits(self, row: Row) -> bool:
+        if row.job.source is not self.model.source or not self.model.batches:
+            return False
+        lengths = [len(member.tokens) for member in (*self.members, row)]
+        return max(lengths) <= 2 * min(lengths) + FREE_PADDING
+
+    def add(self, row: Row) -> None:
+        """It joins at the next `merge`, as each merge copies the whole cache."""
+        self._joining.append(row)
+
+    def merge(self) -> None:
+        if not self._joining:
+            return
+        caches = [row.cache for row in self._joining if row.cache]
+        if len(self.rows) == 1:
+            caches.insert(0, self._cache)
+        if len(self.rows) > 1:
+            for layer, more in zip(self._cache, _merged(caches), strict=True):
+                layer.extend(more)
+        else:
+            self._cache = caches[0] if len(caches) == 1 else _merged(caches)
+        for row in self._joining:
+            row.cache = None
+        self.rows, self._joining = self.members, []
+
+    def remove(self, leaving: list[Row]) -> None:
+        """Hand these rows their own caches back."""
+        staying = [index for index, row in enumerate(self.rows) if row not in leaving]
+        for row in leaving:
+            row.cache = self._cache if len(self.rows) == 1 else self._extract(self.rows.index(row))
+        if len(staying) > 1:
+            for layer in self._cache:
+                layer.filter(staying)
+        else:
+            self._cache = self._extract(staying[0]) if staying else []
+        self.rows = [self.rows[index] for index in staying]
+        evaluate(self._cache)  # or it would hold on to the wider cache that it was cut from
+
+    def decode(self, drafts: bool) -> None:
+        if drafts and self.model.trims and len(self.rows) == 1 and self._decode_draft(self.rows[0]):
+            return
+        if self.rows[0].ending:
+            return
+        logits = self.model.forward(mx.stack([row.next_input() for row in self.rows])[:, None], self._cache)
+        # The device works on this pass while the tokens of the last one are read and reported.
+        mx.async_eval(logits)
+        for index, row in enumerate(self.rows):
+            row.fed += 1
+            row.settle()
+            row.draw(logits[index, -1])
+        for row in self.rows:
+            if row.generated + 1 == row.job.limit:
+                row.settle()  # its last token needs no further pass
+
+    def _decode_draft(self, row: Row) -> bool:
+        """Check several guessed tokens in one pass. False if there is no guess worth one."""
+        drafter, reply_start = row.drafter, len(row.job.prompt)
+        drafter.follow(row.tokens[reply_start + drafter.followed :])
+        if not drafter.confident:
+            return False
+        row.settle()
+        drafter.follow(row.tokens[reply_start + drafter.followed :])
+        draft = drafter.propose(row.job.limit - row.generated - 1)
+        if row.ending or not draft:
+            return False
+        logits = self.model.forward(mx.array([[row.tokens[-1], *draft]]), self._cache)[0]
+        accepted = 0
+        while True:
+            row.draw(logits[accepted])
+            row.settle()
+            if row.ending or accepted == len(draft) or row.tokens[-1] != draft[accepted]:
+                break
+            accepted += 1
+        row.fed += accepted + 1
+        for layer in self._cache:
+            layer.trim(len(draft) - accepted)
+        drafter.learn(len(draft), accepted)
+        return True
+
+    def _extract(self, index: int) -> Cache:
+        return [layer.extract(index) for layer in self._cache]
+
+
+def _merged(caches: list[Cache]) -> Cache:
+    return [same_layer[0].merge(list(same_layer)) for same_layer in zip(*caches, strict=True)]

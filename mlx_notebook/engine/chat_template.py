@@ -1,0 +1,175 @@
+"""A model's own chat template: messages in, token ids out."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import date
+from typing import Any
+
+import jinja2
+
+from ..values.errors import ChatError, one_line
+from ..values.request import Message, Request
+from .reasoning import ReasoningFormat, detect_format
+from .sequences import common_prefix
+
+# transformers passes templates only plain data, so the pinned date has to arrive as a macro.
+PINNED_DATE = (
+    "{% macro strftime_now(format) %}{% set pinned = namespace(text=format) %}"
+    "{% for code, value in pinned_date %}{% set pinned.text = pinned.text.replace(code, value) %}{% endfor %}"
+    "{{ pinned.text }}{% endmacro %}"
+)
+DATE_CODES = [f"%{code}" for code in [*"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m"]]
+
+# For templates with no field for reasoning. Written by the template, the markers stay control tokens.
+INLINE_REASONING = (
+    "{% set inlined = namespace(all=[]) %}{% for m in messages %}{% set inlined.all = inlined.all + ["
+    "dict(role=m.role, content=OPEN ~ m.spacing[0] ~ m.thinking ~ m.spacing[1] ~ CLOSE ~ m.spacing[2]"
+    " ~ m.content) if m.spacing is defined else m] %}{% endfor %}{% set messages = inlined.all %}"
+)
+REASONING_FIELD = re.compile(r"reasoning_content|message\.thinking|message\[.thinking.\]")
+
+RESERVED_ARGUMENTS = frozenset(
+    "messages conversation conversations chat_template add_generation_prompt continue_final_message tokenize "
+    "padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs "
+    "sanitize_control_tokens pinned_date".split()
+)
+
+
+class ChatTemplate:
+    """Not thread-safe, as the tokenizer is not."""
+
+    def __init__(self, wrapper: Any, model_name: str) -> None:
+        if not wrapper.has_chat_template:
+            raise ChatError(
+                f"{model_name} has no chat template, so it is probably a base model. Use its Instruct version."
+            )
+        self._name = model_name
+        self._wrapper = wrapper
+        self._tokenizer = wrapper._tokenizer
+        # A few families have Python in place of Jinja, which only mlx-lm's wrapper can call.
+        is_jinja = wrapper._chat_template is None and self._tokenizer.chat_template is not None
+        source = self._tokenizer.get_chat_template() if is_jinja else ""
+        self.reasoning: ReasoningFormat | None = detect_format(source, self._tokenizer.get_added_vocab())
+        self.inlines_reasoning = bool(source and self.reasoning and not REASONING_FIELD.search(source))
+        preamble = PINNED_DATE
+        if self.reasoning and self.inlines_reasoning:
+            opening, closing = json.dumps(self.reasoning.open), json.dumps(self.reasoning.close)
+            preamble += INLINE_REASONING.replace("OPEN", opening).replace("CLOSE", closing)
+        self._source = source and f"{preamble}\n{source}"
+        self._empty_answer = "" if self._accepts_empty_answer() else " "
+
+    def prompt(self, request: Request) -> list[int]:
+        arguments = self._arguments(request)
+        try:
+            ids = self._render(request.messages, arguments, tokenize=True)
+            self._check_nothing_dropped(request.messages, arguments)
+        except ChatError:
+            raise
+        except Exception as error:
+            raise ChatError(
+                f'The chat template of {self._name} refuses this conversation: "{one_line(error)}". '
+                "Change the messages to suit it, or use another model."
+            ) from None
+        if not ids:
+            raise ChatError(f"The chat template of {self._name} made an empty prompt. Use another model.")
+        return list(ids)
+
+    def branch_points(self, request: Request, prompt: list[int]) -> set[int]:
+        """Where later prompts will leave this one: the next turn's, and an edited last message's."""
+        *earlier, last = request.messages
+        answer: Message = {"role": "assistant", "content": "A"}
+        futures: list[list[Message]] = [
+            [*request.messages, answer, {"role": "user", "content": "B"}],
+            [*earlier, {"role": last["role"], "content": "X" if last["content"][:1] != "X" else "Y"}],
+        ]
+        points = set()
+        for messages in futures:
+            try:
+                other = self._render(messages, self._arguments(request), tokenize=True)
+            except Exception:
+                continue  # a conversation that the template refuses will not come
+            points.add(common_prefix(prompt, other))
+        return points
+
+    def encode_marker(self, marker: str) -> list[int]:
+        return self._encode_within(marker, split_special_tokens=False)
+
+    def encode_prefill(self, text: str) -> list[int]:
+        """Text that starts a reply. Of all control tokens, it can spell only reasoning markers."""
+        markers = self.reasoning.markers if self.reasoning else ()
+        parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+        encoded = (self._encode_within(part, part not in markers) for part in parts if part)
+        return [id for ids in encoded for id in ids]
+
+    def _encode_within(self, text: str, split_special_tokens: bool) -> list[int]:
+        """Encode text that continues other text, so with no space added before it."""
+        options = {"add_special_tokens": False, "split_special_tokens": split_special_tokens}
+        anchor = self._tokenizer.encode("\n", **options)
+        ids = self._tokenizer.encode("\n" + text, **options)
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self._tokenizer.encode(text, **options)
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        if reserved := RESERVED_ARGUMENTS & request.options.template_args.keys():
+            raise ChatError(f"--template-arg cannot set {min(reserved)}, which mlx_notebook sets. Remove it.")
+        return {**request.options.template_args, "pinned_date": _date_fields(request.today)}
+
+    def _render(self, messages: Sequence[Message], arguments: dict[str, Any], tokenize: bool) -> Any:
+        shaped = [self._shape(message) for message in messages]
+        common = {"add_generation_prompt": True, "tokenize": tokenize, **arguments}
+        if not self._source:
+            del common["pinned_date"]
+            return self._wrapper.apply_chat_template(shaped, **common)
+        try:
+            return self._tokenizer.apply_chat_template(
+                shaped,
+                chat_template=self._source,
+                return_dict=False,
+                sanitize_control_tokens=tokenize,
+                tokenizer_kwargs={"verbose": False},
+                **common,
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise ChatError(
+                f"The chat template of {self._name} does not parse (line {error.lineno - 1}: "
+                f"{error.message}). Fix the template, or use another model."
+            ) from None
+
+    def _shape(self, message: Message) -> dict[str, Any]:
+        shaped: dict[str, Any] = {"role": message["role"], "content": message["content"]}
+        if self.inlines_reasoning and (message.get("thinking") or message.get("spacing")):
+            spacing = message.get("spacing", ["", "", ""])
+            return shaped | {"thinking": message.get("thinking", ""), "spacing": spacing}
+        if self.reasoning and message.get("thinking"):
+            shaped["reasoning_content"] = message["thinking"]
+        if message["role"] == "assistant" and not message["content"]:
+            shaped["content"] = self._empty_answer
+        return shaped
+
+    def _accepts_empty_answer(self) -> bool:
+        """A reply can be cut before its first word, and must still fit in the history."""
+        self._empty_answer = ""
+        question: Message = {"role": "user", "content": "A"}
+        messages: list[Message] = [question, {"role": "assistant", "content": ""}, question]
+        try:
+            self._render(messages, {"pinned_date": []}, tokenize=False)
+        except ChatError:
+            raise
+        except Exception:
+            return False
+        return True
+
+    def _check_nothing_dropped(self, messages: Sequence[Message], arguments: dict[str, Any]) -> None:
+        # Templates trim and rewrite contents, so look for stand-ins that nothing would touch.
+        probes: list[Message] = [{"role": m["role"], "content": f"probe{i}q"} for i, m in enumerate(messages)]
+        shown = set(re.findall(r"probe\d+q", self._render(probes, arguments, tokenize=False)))
+        for number, probe in enumerate(probes, 1):
+            if probe["content"] not in shown:
+                raise ChatError(
+                    f"The chat template of {self._name} silently drops message {number} "
+                    f"(role {probe['role']}). Move or remove that message, or use another model."
+                )
+
+
+def _date_fields(today: date) -> list[list[str]]:
+    return [[code, today.strftime(code)] for code in DATE_CODES]

@@ -1,0 +1,88 @@
+"""Taking mlx-lm's per-layer caches apart, and putting them back together.
+
+A layer is *sliceable* while it holds one key and value for each token so far: always for plain
+attention, and below the window for sliding attention. Any other layer has only a state, valid at
+exactly the position where it was copied.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
+
+Cache = list[Any]
+Slices = dict[int, tuple[mx.array, mx.array]]  # keys and values, by layer
+States = dict[int, Any]
+
+GROWTH = KVCache.step  # tokens of room that a cache adds when it is full
+
+
+def layers(cache: Cache) -> Iterator[Any]:
+    for layer in cache:
+        if isinstance(layer, CacheList):
+            yield from layers(list(layer.caches))
+        else:
+            yield layer
+
+
+def is_sliceable(layer: Any, length: int) -> bool:
+    return type(layer) in (KVCache, RotatingKVCache) and layer.offset == length and layer.is_trimmable()
+
+
+def all_sliceable(cache: Cache, length: int) -> bool:
+    return all(is_sliceable(layer, length) for layer in layers(cache))
+
+
+def view_slices(cache: Cache, length: int) -> Slices:
+    """Not copies: `cut` makes those."""
+    return {i: (layer.keys, layer.values) for i, layer in enumerate(layers(cache)) if is_sliceable(layer, length)}
+
+
+def cut(slices: Slices, start: int, end: int) -> Slices:
+    """Contiguous copies, since a view would keep its whole source alive."""
+    return {
+        i: (mx.contiguous(keys[:, :, start:end]), mx.contiguous(values[:, :, start:end]))
+        for i, (keys, values) in slices.items()
+    }
+
+
+def copy_states(cache: Cache, length: int) -> States:
+    def own(value: Any) -> Any:
+        return mx.contiguous(value) if isinstance(value, mx.array) else value
+
+    return {i: tree_map(own, layer.state) for i, layer in enumerate(layers(cache)) if not is_sliceable(layer, length)}
+
+
+def fill(cache: Cache, pieces: list[tuple[Slices, int]], states: States, room: int) -> None:
+    """Set an empty cache from stored pieces, each with the number of its tokens to use.
+
+    Plain layers get `room` spare tokens, so that what is computed next needs no second copy.
+    """
+    length = sum(count for _, count in pieces)
+    for i, layer in enumerate(layers(cache)):
+        if i in states:
+            # MLX assigns in place to the Python object, so the stored one must not be handed out.
+            layer.state = tree_map(lambda v: mx.array(v) if isinstance(v, mx.array) else v, states[i])
+            continue
+        spare = room if type(layer) is KVCache else 0
+        layer.keys, layer.values = (
+            _join([slices[i][side][:, :, :count] for slices, count in pieces], spare) for side in (0, 1)
+        )
+        layer.offset = length
+        if type(layer) is RotatingKVCache:
+            layer._idx = length
+
+
+def _join(parts: list[mx.array], spare: int) -> mx.array:
+    batch, heads, _, width = parts[0].shape
+    return mx.concatenate([*parts, mx.zeros((batch, heads, spare, width), parts[0].dtype)], axis=2)
+
+
+def byte_count(tree: Any) -> int:
+    return sum(value.nbytes for _, value in tree_flatten(tree) if isinstance(value, mx.array))
+
+
+def evaluate(cache: Cache) -> None:
+    mx.eval([layer.state for layer in layers(cache)])

@@ -1,0 +1,91 @@
+"""Choosing a token: argmax(logits + temp * noise), with noise keyed by seed, turn and position.
+
+No state is shared between draws, so a request's reply does not depend on its neighbours, and a
+recorded or drafted token can be checked at any position. Recordings depend on the exact noise.
+"""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..values.errors import ChatError
+from ..values.request import Options
+from .device import device
+
+PENALTY_WINDOW = 20  # tokens, as in mlx-lm
+ALTERNATIVES = 5
+DECIMALS = 5  # finer than float32 logits are repeatable; keeps recordings short
+
+
+def gumbel_noise(seed: int, turn: int, position: int, size: int) -> np.ndarray:
+    """From Philox's raw bits, which are the same on every machine and NumPy release."""
+    generator = np.random.Philox(key=seed, counter=np.array([0, 0, position, turn], np.uint64))
+    bits = generator.random_raw((size + 1) // 2).view(np.uint32)[:size]
+    uniform = ((bits >> 9).astype(np.float32) + 0.5) * np.float32(2.0**-23)
+    return -np.log(-np.log(uniform))
+
+
+def cutoff(xp: Any, logits: Any, options: Options) -> Any:
+    """The lowest logit that passes top-k, top-p and min-p. `xp` is numpy or mlx.core."""
+    top = logits.max()
+    lowest = top + (math.log(options.min_p) if options.min_p else -math.inf)
+    if 0 < options.top_k < logits.size:
+        lowest = xp.maximum(lowest, xp.partition(logits, logits.size - options.top_k)[-options.top_k])
+    if options.top_p < 1:
+        ranked = xp.sort(logits)[::-1]
+        weights = xp.exp(ranked - top)
+        needed = (xp.cumsum(weights) < options.top_p * weights.sum()).sum()
+        lowest = xp.maximum(lowest, ranked[xp.minimum(needed, logits.size - 1)])
+    return lowest
+
+
+class Sampler:
+    def __init__(self, options: Options, turn: int) -> None:
+        self.options = options
+        self._turn = turn
+        self.filters = options.temp > 0 and (options.top_k > 0 or options.top_p < 1 or options.min_p > 0)
+
+    def restrict(self, logits: mx.array, tokens: list[int], allowed: np.ndarray | None) -> mx.array:
+        """Apply the repetition penalty and the constraint."""
+        if (penalty := self.options.repetition_penalty) != 1:
+            recent = mx.array(tokens[-PENALTY_WINDOW:])
+            seen = logits[recent]
+            logits = mx.put_along_axis(logits, recent, mx.where(seen < 0, seen * penalty, seen / penalty), 0)
+        return logits if allowed is None else mx.where(mx.array(allowed), logits, -mx.inf)
+
+    def noise(self, position: int, size: int) -> np.ndarray:
+        return self.options.temp * gumbel_noise(self.options.seed, self._turn, position, size)
+
+    def choose(self, logits: mx.array, position: int) -> mx.array:
+        """The token, still lazy, so that the next pass can be queued before this one ends."""
+        if self.options.temp == 0:
+            return mx.argmax(logits)
+        noise = mx.array(self.noise(position, logits.size))
+        if self.filters:
+            # A GPU sorts fast, and must not be waited for. On a CPU, NumPy sorts far faster than MLX.
+            on_host = device().is_cpu
+            lowest = float(cutoff(np, to_numpy(logits), self.options)) if on_host else cutoff(mx, logits, self.options)
+            logits = mx.where(logits >= lowest, logits, -mx.inf)
+        return mx.argmax(logits + noise)
+
+
+def to_numpy(array: mx.array) -> np.ndarray:
+    mx.eval(array)  # unlike the conversion, this lets other threads run while it waits
+    return np.asarray(array)
+
+
+def log_probabilities(logits: np.ndarray, id: int) -> tuple[float, list[tuple[int, float]]]:
+    """Of one token, and of the likeliest few."""
+    top = float(logits.max())
+    if not math.isfinite(top):
+        raise ChatError("The model produced invalid numbers (NaN or infinity). Check its weights.")
+    total = top + math.log(np.exp(logits - top).sum())
+    # The best few are at least as likely as the best of as many disjoint parts: a cheap, exact floor.
+    floor = logits[: logits.size // ALTERNATIVES * ALTERNATIVES].reshape(ALTERNATIVES, -1).max(axis=1).min()
+    near = np.flatnonzero(logits >= floor)
+    if near.size > ALTERNATIVES:
+        near = near[np.argpartition(logits[near], -ALTERNATIVES)[-ALTERNATIVES:]]
+    best = [(int(i), round(float(logits[i]) - total, DECIMALS)) for i in near]
+    return round(float(logits[id]) - total, DECIMALS), sorted(best, key=lambda pair: (-pair[1], pair[0]))

@@ -1,0 +1,75 @@
+"""How far a recorded reply is from the one that the model would give now."""
+
+import math
+
+import numpy as np
+
+from ..values.errors import RecordingError
+from ..values.request import Options
+from .sampling import Sampler, cutoff
+from .sequences import common_prefix
+from .vocabulary import Vocabulary
+
+CONTEXT_TOKENS = 12
+
+
+def margin(sampler: Sampler, logits: np.ndarray, position: int, id: int) -> float:
+    """About how far the logits must move for `id` to be drawn.
+
+    The token must get inside the filters, and each rival must either fall behind it or drop out of them.
+    """
+    if not 0 <= id < logits.size or not math.isfinite(logits[id]):
+        return math.inf
+    scores = logits + sampler.noise(position, logits.size) if sampler.options.temp else logits
+    leads = scores - scores[id]
+    if not sampler.filters:
+        return float(leads.max())
+    depth = _depth_in_filters(logits.astype(np.float64), sampler.options)
+    return max(float(np.minimum(leads, depth).max()), float(-depth[id]), 0.0)
+
+
+def _depth_in_filters(logits: np.ndarray, options: Options) -> np.ndarray:
+    """For each token, the least move that takes it across a filter's edge. Negative outside."""
+    depth = np.full(logits.size, np.inf)
+    with np.errstate(all="ignore"):
+        if options.min_p:
+            depth = logits - logits.max() - math.log(options.min_p)
+        if options.top_k:
+            depth = np.minimum(depth, _gap_to_edge(logits, Options(top_k=options.top_k)))
+        if options.top_p < 1:
+            # This edge also jumps, however wide the gap, when the mass above a token crosses top_p.
+            order = np.argsort(-logits)
+            weights = np.exp(logits[order] - logits.max())
+            below = np.cumsum(weights[::-1])[::-1]
+            odds = np.empty(logits.size)
+            odds[order] = np.log(below / np.maximum(below[0] - below, 0) * options.top_p / (1 - options.top_p))
+            gap = _gap_to_edge(logits, Options(top_p=options.top_p))
+            depth = np.minimum(depth, np.where(np.abs(odds) < np.abs(gap), odds, gap))
+    return np.where(np.isfinite(logits), depth, -np.inf)
+
+
+def _gap_to_edge(logits: np.ndarray, options: Options) -> np.ndarray:
+    last_inside = cutoff(np, logits, options)
+    first_outside = logits.max(where=logits < last_inside, initial=-np.inf)
+    return np.where(logits >= last_inside, logits - first_outside, logits - last_inside)
+
+
+def check_prompt(vocabulary: Vocabulary, recorded: tuple[int, ...], prompt: list[int]) -> None:
+    if list(recorded) != prompt:
+        at = common_prefix(list(recorded), prompt)
+        around = slice(max(at - CONTEXT_TOKENS, 0), at + CONTEXT_TOKENS)
+        raise RecordingError(
+            f"The chat template or tokenizer has changed: from token {at + 1} the prompt was "
+            f"{vocabulary.text(recorded[around])!r} and is now {vocabulary.text(prompt[around])!r}."
+        )
+
+
+def drift_error(
+    vocabulary: Vocabulary, before: list[int], recorded: int, preferred: int, gap: float, tolerance: float
+) -> RecordingError:
+    place = f"after {vocabulary.text(before[-CONTEXT_TOKENS:])!r}" if before else "at the start"
+    return RecordingError(
+        f"The reply drifts at token {len(before) + 1}, {place}: the recording has "
+        f"{vocabulary.label(recorded)!r} and the model now prefers {vocabulary.label(preferred)!r}, "
+        f"by a margin of {gap:.2f} (tolerance {tolerance:g})."
+    )

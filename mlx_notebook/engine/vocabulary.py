@@ -1,0 +1,46 @@
+"""Tokens as bytes, in a table that any thread may read."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+# Byte-level tokenizers spell each unprintable byte as a code point from 256 up.
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTE_OF = {256 + index: byte for index, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, end_ids: Iterable[int]) -> None:
+        self.end_ids = frozenset(end_ids)
+        added = tokenizer.added_tokens_decoder
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        names = {id: name for name, id in tokenizer.get_vocab().items()}
+        sample = tokenizer.encode("a b", add_special_tokens=False)
+        byte_level = any("Ġ" in names[id] for id in sample)
+        self._pieces = {
+            id: name.encode() if id in added and byte_level else _piece(name, byte_level)
+            for id, name in names.items()
+        }
+        # SentencePiece puts a space before a text's first word, which is not part of the text.
+        self.adds_leading_space = self.text(sample).startswith(" ")
+
+    def piece(self, id: int) -> bytes:
+        return self._pieces.get(id, b"")  # models pad their output layer past the tokenizer
+
+    def label(self, id: int) -> str:
+        """One token for people to read. Part of a character shows as its bytes."""
+        return self.piece(id).decode(errors="backslashreplace")
+
+    def text(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.piece, ids)).decode(errors="replace")
+
+
+def _piece(name: str, byte_level: bool) -> bytes:
+    if byte_level:
+        try:
+            return name.translate(_BYTE_OF).encode("latin-1")
+        except UnicodeEncodeError:
+            return name.encode()
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+        return bytes([int(name[3:5], 16)])
+    return name.replace("▁", " ").encode()

@@ -1,0 +1,35 @@
+"""The errors that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ChatError(Exception):
+    """Something went wrong. The message says what, and what to do next."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback, and still fails the cell.
+        return [f"{type(self).__name__}: {self}"]
+
+
+class RecordingError(ChatError):
+    """A recording is damaged, lacks a request, or no longer agrees with the model."""
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """Another library's error, short enough to quote."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def as_chat_error(error: BaseException, doing: str, remedy: str = "Run it again.") -> ChatError:
+    """A new error with no traceback, since frames would keep MLX arrays alive."""
+    if isinstance(error, ChatError):
+        return type(error)(str(error))
+    return ChatError(f"{doing} failed ({type(error).__name__}: {one_line(error)}). {remedy}")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no name is near."""
+    near = difflib.get_close_matches(word, list(known), n=3, cutoff=0.65)
+    return f" Did you mean {' or '.join(near)}?" if near else ""

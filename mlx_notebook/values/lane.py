@@ -1,0 +1,38 @@
+"""A thread that runs calls in order."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class Lane:
+    """Unlike an executor's, its thread does not hold up the interpreter's exit."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=f"mlx_notebook {name}", daemon=True)
+        self._thread.start()
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        self._calls.put((function, args))
+
+    def drain(self) -> None:
+        """Wait for what was posted so far."""
+        done = threading.Event()
+        self.post(done.set)
+        done.wait()
+
+    def close(self) -> None:
+        """Finish what was posted, then stop."""
+        self._calls.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while call := self._calls.get():
+            try:
+                call[0](*call[1])
+            except Exception:
+                logging.getLogger("mlx_notebook").exception("A background call failed")
+            del call
