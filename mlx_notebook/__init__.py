@@ -1,0 +1,57 @@
+"""Chat with local language models in Jupyter: `%load_ext mlx_notebook`, or `Session` from Python."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .chat.api import (
+        ChatError,
+        RecordingError,
+        Reply,
+        Session,
+        Sweep,
+        complete,
+        configure,
+        record,
+        sessions,
+        status,
+        unload,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "ChatError",
+    "RecordingError",
+    "Reply",
+    "Session",
+    "Sweep",
+    "complete",
+    "configure",
+    "record",
+    "sessions",
+    "status",
+    "unload",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, since every pytest run and every `--help` imports this package.
+    if name in __all__:
+        return getattr(importlib.import_module(".chat.api", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from .notebook import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from .notebook import extension
+
+    extension.unload(shell)

@@ -1,0 +1,1 @@
+"""Sessions, replies, prompts, sweeps and recordings. No IPython and no mlx."""

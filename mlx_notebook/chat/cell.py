@@ -1,0 +1,198 @@
+"""Re-runs: a notebook cell replaces what it added last time, in place.
+
+A cell may make several calls. The n-th call of a run replaces the n-th of the run before, and calls
+that a run no longer makes are withdrawn when it ends. Each method checks before it changes anything.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..values.request import Message
+from .context import Context, Entry
+from .history import History
+from .sweep_run import SweepRun
+from .turn import Turn
+
+
+@dataclass
+class Call:
+    """What one call left behind."""
+
+    history: History
+    entry: Entry | None = None  # None if it only read the session
+    turn: Turn | None = None
+    sweep: SweepRun | None = None
+    is_fork: bool = False
+    # For each session that it branched from: the slot it came after, and that session's reset count.
+    branches: dict[History, tuple[object, int]] = field(default_factory=dict)
+
+    def place(self, context: Context) -> int | None:
+        return context.entries.index(self.entry) if self.entry in context.entries else None
+
+
+class Cell:
+    def __init__(self) -> None:
+        self._calls: list[Call] = []
+        self._old: deque[Call] = deque()
+        self._branches: dict[History, tuple[object, int]] = {}
+        self._below: dict[History, list[Entry]] = {}  # what followed this run's latest entry
+
+    def begin(self) -> None:
+        self._old, self._calls = deque([*self._calls, *self._old]), []
+
+    def end(self, succeeded: bool) -> None:
+        """A run that failed before its first call destroys nothing."""
+        while self._old and (succeeded or self._calls):
+            _withdraw(self._old.popleft())
+        self._below, self._branches = {}, {}
+
+    def delete(self) -> None:
+        self.begin()
+        self.end(succeeded=True)
+
+    def branch_from(self, history: History) -> Context:
+        """The session as this cell first saw it, while that turn is still there."""
+        context = history.context()
+        entries, old = context.entries, self._old[0] if self._old else None
+        if old and old.history is history and (place := old.place(context)) is not None:
+            entries = entries[:place]
+        elif old and history in old.branches and old.branches[history][1] == history.resets:
+            slots = [None, *(entry.slot for entry in entries)]
+            if (slot := old.branches[history][0]) in slots:
+                entries = entries[: slots.index(slot)]
+        self._branches[history] = entries[-1].slot if entries else None, history.resets
+        return Context(context.base, entries)
+
+    def ask_once(
+        self, history: History, parent: History | None, messages: tuple[Message, ...], given: Mapping[str, Any]
+    ) -> Turn:
+        turn = self._start(history, Turn(self.branch_from(parent or history), messages, given, history.name))
+        self._replace(Call(history, turn=turn))
+        return turn
+
+    def start_sweep(self, history: History, sweep: SweepRun) -> None:
+        self._replace(Call(history, sweep=sweep))
+        sweep.start(history)
+
+    def ask(
+        self, history: History, parent: History | None, messages: tuple[Message, ...], given: Mapping[str, Any]
+    ) -> Entry:
+        with history.lock:
+            above, below = self._surroundings(history, parent)
+            turn = Turn(above, messages, given, history.name)
+            same = self._in_place(history, above)
+            if not (same and same.turn and turn.repeats(same.turn) and same.settings == turn.sticky):
+                turn = self._start(history, turn)
+                same = None
+            return self._put(history, parent, above, same or history.entry_for(turn), below)
+
+    def add(self, history: History, parent: History | None, message: Message, settings: Mapping[str, Any]) -> Entry:
+        with history.lock:
+            above, below = self._surroundings(history, parent)
+            entry, old = history.added_entry(above, message, settings), self._in_place(history, above)
+            if old and not old.turn and (old.messages, old.settings) == (entry.messages, entry.settings):
+                entry = old
+            return self._put(history, parent, above, entry, below)
+
+    def _start(self, history: History, turn: Turn) -> Turn:
+        if self._old and self._old[0].turn:
+            turn.succeed(self._old[0].turn)
+        history.start(turn)
+        return turn
+
+    def _surroundings(self, history: History, parent: History | None) -> tuple[Context, list[Entry]]:
+        """What comes before this call's entry, and what comes after it."""
+        context, old = history.context(), self._old[0] if self._old else None
+        entries = list(context.entries)
+        place = old.place(context) if old and old.history is history else None
+        if place is not None:
+            above, below = entries[:place], entries[place + 1 :]
+        elif (below := self._below.get(history, [])) and entries[-len(below) :] == below:
+            above = entries[: -len(below)]  # a loop that has grown
+        else:
+            above, below = entries, []
+        if parent:
+            return self.branch_from(parent), below
+        if old and old.is_fork and place is not None:
+            return Context({}), below
+        if old and old.entry:
+            above = [entry for entry in above if entry.left_by is not old.entry.slot]
+        return Context(context.base, tuple(above)), below
+
+    def _in_place(self, history: History, above: Context) -> Entry | None:
+        """The last run's entry, if it is still there with the same past."""
+        entry = self._old[0].entry if self._old and self._old[0].history is history else None
+        is_there = history.entries[: len(above.entries) + 1] == [*above.entries, entry]
+        return entry if is_there and history.base == above.base else None
+
+    def _put(
+        self, history: History, parent: History | None, above: Context, entry: Entry, below: list[Entry]
+    ) -> Entry:
+        old = self._old[0] if self._old else None
+        call = Call(history, entry, entry.turn, is_fork=parent is not None)
+        if old and old.entry is entry:
+            self._old.popleft()
+            history.latest = entry.turn or history.latest
+        else:
+            if old and old.entry:
+                entry.slot = old.entry.slot
+            below = _before_first_reply(below)
+            history.base = dict(above.base)
+            self._silence_old_calls()
+            _rewrite(history, [*above.entries, entry, *below])
+            if old:
+                _withdraw(self._old.popleft())
+        self._below[history] = below
+        self._record(call)
+        return entry
+
+    def _replace(self, call: Call) -> None:
+        self._silence_old_calls()
+        if self._old:
+            _withdraw(self._old.popleft())
+        self._record(call)
+
+    def _record(self, call: Call) -> None:
+        call.branches, self._branches = self._branches, {}
+        self._calls.append(call)
+
+    def _silence_old_calls(self) -> None:
+        """Their outputs are gone already, so there is nothing to mark stale."""
+        for call in self._old:
+            if call.entry:
+                call.entry.on_stale = None
+
+
+def _before_first_reply(entries: list[Entry]) -> list[Entry]:
+    """Written messages still stand after an edit above them. A reply to the old text does not."""
+    cut = next((index for index, entry in enumerate(entries) if entry.turn), len(entries))
+    return entries[:cut]
+
+
+def _rewrite(history: History, entries: list[Entry]) -> None:
+    kept = set(entries)
+    dropped = [entry for entry in history.entries if entry not in kept and entry.owner is history]
+    history.entries = entries
+    pending = None
+    for entry in entries:
+        if entry.owner is history and entry.behind and not entry.turn:
+            entry.behind = pending  # it may have been waiting behind the turn that is now replaced
+        pending = entry.turn or pending
+    for entry in reversed(dropped):
+        if entry.on_stale:
+            entry.on_stale()
+        if entry.turn:
+            entry.turn.feed.cancel("a cell before it was changed")
+
+
+def _withdraw(call: Call) -> None:
+    with call.history.lock:
+        context = call.history.context()
+        if call.entry and (place := call.place(context)) is not None:
+            call.entry.on_stale = None
+            above = () if call.is_fork else context.entries[:place]
+            _rewrite(call.history, [*above, *_before_first_reply(list(context.entries[place + 1 :]))])
+    if work := call.sweep or (call.turn and call.turn.feed):
+        work.cancel("its cell was run again")

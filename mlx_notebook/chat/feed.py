@@ -1,0 +1,139 @@
+"""All that is known of one reply so far. A back end writes to it, from any thread, and anyone reads."""
+
+import logging
+import threading
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable
+
+from ..values.errors import ChatError
+from ..values.events import Cancel, Cancelled, Delta, Ending, Event, Failed, Finished, Notice, Progress, Started, Token
+
+Callback = Callable[[], None]
+_local = threading.local()
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        # These lists only grow, so a reader needs just the count of what it has seen.
+        self.text: list[str] = []
+        self.thinking: list[str] = []
+        self.tokens: list[Token] = []
+        self.prompt_ids = array("I")
+        self.cached_tokens = 0
+        self.cache_note = self.lead = self.notice = ""
+        self.progress: Progress | None = None
+        self.ending: Ending | None = None
+        self.began_at = time.perf_counter()
+        self.first_token_at = self.last_token_at = 0.0
+        self._cancel: Cancel | None = None
+        self._watchers: list[Callback] = []
+        self._when_done: list[Callback] = []
+
+    @property
+    def finished(self) -> bool:
+        return isinstance(self.ending, Finished)
+
+    @property
+    def lost(self) -> bool:
+        return isinstance(self.ending, Cancelled | Failed)
+
+    @property
+    def error(self) -> ChatError | None:
+        return self.ending.error if isinstance(self.ending, Failed) else None
+
+    def push(self, event: Event) -> None:
+        with self.changed:
+            if self.ending:
+                return
+            self._apply(event)
+            callbacks = list(self._watchers)
+            if self.ending:
+                callbacks += self._when_done
+                self._watchers, self._when_done, self._cancel = [], [], None
+            self.changed.notify_all()
+        _call_in_turn(callbacks)
+
+    def restart_clock(self) -> None:
+        self.began_at = time.perf_counter()
+
+    def on_cancel(self, cancel: Cancel) -> None:
+        with self.changed:
+            self._cancel = None if self.ending else cancel
+        if isinstance(self.ending, Cancelled):
+            cancel()
+
+    def cancel(self, note: str = "") -> None:
+        """End the reply now, however long the back end takes to notice."""
+        with self.changed:
+            cancel = self._cancel
+            self._cancel = None
+        if cancel:
+            self.when_done(cancel)
+        self.push(Cancelled(note))
+
+    def watch(self, callback: Callback) -> None:
+        """Call after each event, on whichever thread brought it."""
+        with self.changed:
+            if not self.ending:
+                self._watchers.append(callback)
+
+    def when_done(self, callback: Callback) -> None:
+        with self.changed:
+            if not self.ending:
+                self._when_done.append(callback)
+                return
+        _call_in_turn([callback])
+
+    def wait(self) -> Ending:
+        with self.changed:
+            while self.ending is None:
+                self.changed.wait()
+            return self.ending
+
+    def repeat(self, other: "Feed") -> None:
+        """Become a copy of a finished reply."""
+        self.push(Started(tuple(other.prompt_ids), len(other.prompt_ids), "The cell's last reply was reused.", other.lead))
+        for token in other.tokens:
+            self.push(Delta(token=token))
+        self.push(Delta("".join(other.text), "".join(other.thinking)))
+        self.push(other.wait())
+
+    def _apply(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            if event.text:
+                self.text.append(event.text)
+            if event.thinking:
+                self.thinking.append(event.thinking)
+            if event.token:
+                self.tokens.append(event.token)
+                self.last_token_at = time.perf_counter()
+                self.first_token_at = self.first_token_at or self.last_token_at
+                self.progress = None
+        elif isinstance(event, Progress):
+            self.progress = event
+        elif isinstance(event, Started):
+            self.prompt_ids = array("I", event.prompt_ids)
+            self.cached_tokens, self.cache_note, self.lead = event.cached_tokens, event.cache_note, event.lead
+        elif isinstance(event, Notice):
+            self.notice = f"{self.notice} {event.text}".strip()
+        else:
+            self.ending, self.progress = event, None
+
+
+def _call_in_turn(callbacks: list[Callback]) -> None:
+    """Callbacks end other feeds, whose callbacks end more: queue them, or a long chain overflows the stack."""
+    if (queued := getattr(_local, "queued", None)) is not None:
+        queued.extend(callbacks)
+        return
+    queued = _local.queued = deque(callbacks)
+    try:
+        while queued:
+            try:
+                queued.popleft()()
+            except Exception:
+                logging.getLogger("mlx_notebook").exception("A reply's callback failed")
+    finally:
+        _local.queued = None

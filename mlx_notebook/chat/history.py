@@ -1,0 +1,77 @@
+"""The state behind a Session: its entries, pending ones included."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from ..values.errors import ChatError
+from ..values.request import Message
+from ..values.units import plural
+from .context import Context, Entry
+from .work import Unfinished
+from .turn import Turn
+
+
+class History:
+    """Every change takes effect at once, in call order. Only reading waits."""
+
+    def __init__(self, name: str | None, base: Mapping[str, Any], entries: Iterable[Entry] = ()) -> None:
+        self.name = name
+        self.lock = threading.RLock()
+        self.base = dict(base)
+        self.entries = list(entries)
+        self.resets = 0
+        self.latest: Turn | None = None  # committed or not, for the inspector
+        self.unfinished = Unfinished()  # with undone turns, --once turns and sweeps
+
+    def context(self) -> Context:
+        with self.lock:
+            self.entries = [entry for entry in self.entries if not entry.lost]
+            return Context(self.base, tuple(self.entries))
+
+    def settled(self) -> Context:
+        """The history as it is now, once its pending turns have ended."""
+        context = self.context()
+        for entry in context.entries:
+            if entry.turn:
+                entry.turn.feed.wait()
+        return Context(context.base, tuple(entry for entry in context.entries if not entry.lost))
+
+    def start(self, turn: Turn) -> None:
+        turn.start()
+        self.unfinished.add(turn.feed)
+        self.latest = turn
+
+    def entry_for(self, turn: Turn) -> Entry:
+        return Entry(self, turn.messages, turn.sticky, turn, turn.context.pending)
+
+    def added_entry(self, context: Context, message: Message, settings: Mapping[str, Any]) -> Entry:
+        if message["role"] == "system":
+            return Entry(self, settings={**settings, "system": message["content"]})
+        return Entry(self, (message,), dict(settings), behind=context.pending)
+
+    def undo(self, count: int) -> None:
+        """An undone reply is not cancelled: a headless run would have finished it by now."""
+        with self.lock:
+            turns = [entry for entry in self.context().entries if entry.messages]
+            if count > len(turns):
+                raise ChatError(f"Cannot undo {plural(count, 'turn')}: the session has {len(turns)}.")
+            undone = turns[len(turns) - count :]
+            # Sticky options hold for later turns, so they stay.
+            self.entries = [
+                Entry(self, settings=entry.settings, left_by=entry.slot) if entry in undone else entry
+                for entry in self.entries
+                if entry not in undone or entry.settings
+            ]
+            self.latest = self.context().last_turn
+
+    def reset(self) -> None:
+        """Only the choice of model survives, with a system prompt that the session was made with."""
+        with self.lock:
+            model = {key: value for key, value in self.context().settings({}).items() if key != "system"}
+            self.become(Context({**model, "system": self.base["system"]} if "system" in self.base else model))
+
+    def become(self, context: Context) -> None:
+        with self.lock:
+            self.base, self.entries, self.latest = dict(context.base), list(context.entries), None
+            self.resets += 1

@@ -1,0 +1,1 @@
+"""Replies kept in a file, to be replayed or verified on any machine."""

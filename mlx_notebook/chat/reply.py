@@ -1,0 +1,169 @@
+"""A model's reply, as users hold it."""
+
+import asyncio
+import json
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..values.errors import ChatError, one_line
+from ..values.events import Cancelled, Finished, Token
+from ..values.units import clip
+from .feed import Feed
+from .options import Resolved
+
+# True while a prompt is rendered, where half a reply must not pass for a whole one.
+in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # those of the prompt's that were not computed
+    completion_tokens: int  # the end token included
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_to_first_token: float | None  # seconds
+    tokens_per_second: float | None  # after the first
+
+
+def measure(feed: Feed) -> Timing:
+    """So far, without waiting."""
+    span = feed.last_token_at - feed.first_token_at
+    generated = not isinstance(feed.ending, Finished) or feed.ending.source == "generated"
+    return Timing(
+        feed.first_token_at - feed.began_at if feed.tokens else None,
+        (len(feed.tokens) - 1) / span if span > 0 and generated else None,
+    )
+
+
+class Reply:
+    """Returned at once, and filled in the background. What describes the whole reply waits for its end."""
+
+    def __init__(self, feed: Feed, session: str | None, turn: int, model: str, resolved: Resolved) -> None:
+        self._feed = feed
+        self._resolved = resolved
+        self.session = session
+        self.turn = turn
+        self.model = model
+        self.seed = resolved.options.seed
+        self.earlier: tuple[Reply, ...] = ()  # what its cell gave on past runs, latest first
+
+    @property
+    def done(self) -> bool:
+        return self._feed.ending is not None
+
+    def cancel(self) -> None:
+        """Stop it. It keeps its text so far and stays out of the history. A finished reply is unchanged."""
+        self._feed.cancel()
+
+    @property
+    def text(self) -> str:
+        """The answer. Raises if the reply failed."""
+        if error := self.error:
+            raise type(error)(str(error))
+        if in_prompt.get() and self._feed.lost:
+            raise ChatError(f"The prompt uses {self!r}. Run that reply's cell again first.")
+        return self.partial_text
+
+    @property
+    def partial_text(self) -> str:
+        """The answer so far. Never waits and never raises."""
+        return "".join(self._feed.text)
+
+    @property
+    def error(self) -> ChatError | None:
+        return self._ended.error
+
+    @property
+    def thinking(self) -> str:
+        return "".join(self._ended.thinking)
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "cancelled"] | None:
+        """None if it failed."""
+        ending = self._feed.wait()
+        if isinstance(ending, Finished):
+            return "stop" if ending.cause in ("end", "stop") else "length"
+        return "cancelled" if isinstance(ending, Cancelled) else None
+
+    @property
+    def usage(self) -> Usage:
+        feed = self._ended
+        return Usage(len(feed.prompt_ids), feed.cached_tokens, len(feed.tokens))
+
+    @property
+    def timing(self) -> Timing:
+        return measure(self._ended)
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self._ended.prompt_ids.tolist()
+
+    @property
+    def tokens(self) -> list[Token]:
+        return list(self._ended.tokens)
+
+    @property
+    def value(self) -> Any:
+        """A constrained reply, parsed. Raises if it was cut short."""
+        options, text, ending = self._resolved.options, self.text, self._feed.ending
+        if not options.constrained:
+            raise ChatError("Only a reply with a schema, regex or choice has a value. Use .text.")
+        if not isinstance(ending, Finished):
+            raise ChatError("The reply was cancelled, so it has no value. Send it again.")
+        if ending.cause != "end":
+            remedy = "Remove the stop string" if ending.cause == "stop" else "Raise max_tokens or bound the schema"
+            raise ChatError(f"The reply was cut short, so it has no value. {remedy}.")
+        if options.schema is None:
+            return text
+        schema_class = self._resolved.schema_class
+        try:
+            return schema_class.model_validate_json(text) if schema_class else json.loads(text)
+        except ValueError as error:
+            raise ChatError(f"The reply does not validate: {one_line(error)}. Its text is in .text.") from None
+
+    def stream(self) -> Iterator[str]:
+        """The answer in pieces, from its start."""
+        feed, seen = self._feed, 0
+        while True:
+            with feed.changed:
+                while seen == len(feed.text) and not feed.ending:
+                    feed.changed.wait()
+                pieces = feed.text[seen:]
+            if not pieces:
+                _ = self.text  # raises if it failed
+                return
+            seen += len(pieces)
+            yield from pieces
+
+    def __await__(self) -> Generator[Any, None, str]:
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(ended.set)
+
+        self._feed.when_done(wake)
+        yield from ended.wait().__await__()
+        return self.text
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __format__(self, spec: str) -> str:
+        return format(self.text, spec)
+
+    def __repr__(self) -> str:
+        state = (self.finish_reason or "failed") if self.done else "running"
+        place = f"{self.session} turn {self.turn}" if self.session else f"turn {self.turn}"
+        return f"<Reply {place}, {self.model}, {state}: {clip(self.partial_text, 60)!r}>"
+
+    @property
+    def _ended(self) -> Feed:
+        self._feed.wait()
+        return self._feed

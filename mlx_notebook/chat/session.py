@@ -1,0 +1,145 @@
+"""A conversation, as users hold it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..values.errors import ChatError, did_you_mean
+from ..values.units import plural
+from . import session_file
+from .context import Context
+from .history import History
+from .messages import make_message, question
+from .options import check_value, checked, number
+from .prompts import render
+from .reply import Reply
+from .runtime import runtime
+from .sweep import Sweep
+from .sweep_run import plan_sweep
+from .sweep_grid import Grid, axes_from
+from .turn import Turn
+
+Path = str | os.PathLike[str]
+
+
+class Session:
+    """A chain of turns. Calls take effect in the order that they are made, and only reading waits."""
+
+    def __init__(
+        self,
+        model: Path | None = None,
+        system: str | None = None,
+        *,
+        revision: str | None = None,
+        adapter_path: Path | None = None,
+    ) -> None:
+        given = {"model": model, "system": system, "revision": revision, "adapter_path": adapter_path}
+        self._history = History(None, checked(given))
+
+    @property
+    def name(self) -> str | None:
+        """Its key in `sessions`, if the magics know it."""
+        return self._history.name
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The committed conversation. An answer that came with reasoning also has `thinking`."""
+        context = self._history.settled()
+        messages = context.messages(context.settings(runtime.defaults).get("system"))
+        return [{key: value for key, value in m.items() if isinstance(value, str)} for m in messages]
+
+    def send(self, text: str, *, once: bool = False, **options: Any) -> Reply:
+        """Ask, and return at once. Options are the flags of %%chat, with underscores."""
+        history, messages, given = self._history, question(text), checked(options)
+        with history.lock:
+            turn = Turn(history.context(), messages, given, history.name)
+            history.start(turn)
+            if not once:
+                history.entries.append(history.entry_for(turn))
+        return turn.reply
+
+    def add(self, role: str, content: str) -> None:
+        """Add a message and generate nothing. A system message replaces the one before it."""
+        history, message = self._history, make_message(role, content)
+        with history.lock:
+            entry = history.added_entry(history.context(), message, {})
+            history.entries.append(entry)
+
+    def fork(self) -> "Session":
+        """A session with the same past, pending turns included, and its own future."""
+        return _session_at(self._history.context())
+
+    def undo(self, n: int = 1) -> None:
+        """Drop the last `n` turns. A question with its reply is one turn, and so is an added message."""
+        self._history.undo(check_value("The number of turns", n, number(0, whole=True)))
+
+    def reset(self) -> None:
+        """Drop every turn. The model stays, and a system prompt given to `Session()`."""
+        self._history.reset()
+
+    def save(self, path: Path) -> None:
+        session_file.save(self._history.settled(), runtime.defaults, path)
+
+    @staticmethod
+    def load(path: Path) -> "Session":
+        """Open a saved session, or a list of role/content messages as JSON or JSON Lines."""
+        return _session_at(session_file.load(path))
+
+    def sweep(
+        self,
+        template: str,
+        each: Any = None,
+        *,
+        samples: int = 1,
+        expect: Callable[[Reply, dict[Any, Any]], object] | None = None,
+        min_pass: float | None = None,
+        **options: Any,
+    ) -> Sweep:
+        """Send a Jinja template once for each row, and leave the session unchanged.
+
+        `each` maps names to their values, or is a DataFrame or a list of dicts. Text options are
+        templates too, and `from_` names another session to branch from.
+        """
+        from_ = options.pop("from_", None)
+        checked(dict.fromkeys(options))  # a misspelt name is the call's mistake, not each row's
+
+        def plan(variables: dict[str, Any]) -> tuple[Context, str, dict[str, Any]]:
+            parent = from_ or self
+            if not isinstance(parent, Session):
+                parent = find_session(render(parent, variables))
+            given = {key: _render_option(value, variables) for key, value in options.items()}
+            return parent._history.context(), render(template, variables), checked(given)
+
+        run = plan_sweep(Grid(axes_from(each), samples), plan, self.name, expect, min_pass)
+        run.start(self._history)
+        run.check_min_pass()
+        return Sweep(run)
+
+    def __repr__(self) -> str:
+        context = self._history.context()
+        turns = plural(sum(bool(entry.messages) for entry in context.entries), "turn")
+        model = context.settings(runtime.defaults).get("model", "the default model")
+        return f"<Session {f'{self.name}, ' if self.name else ''}{turns}, {model}>"
+
+
+sessions: dict[str, Session] = {}
+
+
+def find_session(name: str) -> Session:
+    if name not in sessions:
+        advice = did_you_mean(name, sessions) or " `%chat list` shows those that exist."
+        raise ChatError(f"There is no session {name!r}.{advice}")
+    sessions[name]._history.name = name  # it may have been put there by hand
+    return sessions[name]
+
+
+def _session_at(context: Context) -> Session:
+    session = Session()
+    session._history.become(context)
+    return session
+
+
+def _render_option(value: Any, variables: dict[str, Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_render_option(item, variables) for item in value]
+    return render(value, variables) if isinstance(value, str) else value
