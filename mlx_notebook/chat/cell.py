@@ -66,9 +66,9 @@ class Cell:
         return Context(context.base, entries)
 
     def ask_once(
-        self, history: History, parent: History | None, messages: tuple[Message, ...], given: Mapping[str, Any]
+        self, history: History, context: Context, messages: tuple[Message, ...], given: Mapping[str, Any]
     ) -> Turn:
-        turn = self._start(history, Turn(self.branch_from(parent or history), messages, given, history.name))
+        turn = self._start(history, Turn(context, messages, given, history.name))
         self._replace(Call(history, turn=turn))
         return turn
 
@@ -77,24 +77,24 @@ class Cell:
         sweep.start(history)
 
     def ask(
-        self, history: History, parent: History | None, messages: tuple[Message, ...], given: Mapping[str, Any]
-    ) -> Entry:
+        self, history: History, fork: Context | None, messages: tuple[Message, ...], given: Mapping[str, Any]
+    ) -> tuple[Turn, Entry]:
         with history.lock:
-            above, below = self._surroundings(history, parent)
-            turn = Turn(above, messages, given, history.name)
-            same = self._in_place(history, above)
-            if not (same and same.turn and turn.repeats(same.turn) and same.settings == turn.sticky):
-                turn = self._start(history, turn)
-                same = None
-            return self._put(history, parent, above, same or history.entry_for(turn), below)
+            above, below = self._surroundings(history, fork)
+            turn, entry = Turn(above, messages, given, history.name), self._in_place(history, above)
+            if entry and entry.turn and turn.repeats(entry.turn) and entry.settings == turn.sticky:
+                turn = entry.turn
+            else:
+                entry = history.entry_for(self._start(history, turn))
+            return turn, self._put(history, fork, above, entry, below)
 
-    def add(self, history: History, parent: History | None, message: Message, settings: Mapping[str, Any]) -> Entry:
+    def add(self, history: History, fork: Context | None, message: Message, settings: Mapping[str, Any]) -> Entry:
         with history.lock:
-            above, below = self._surroundings(history, parent)
+            above, below = self._surroundings(history, fork)
             entry, old = history.added_entry(above, message, settings), self._in_place(history, above)
             if old and not old.turn and (old.messages, old.settings) == (entry.messages, entry.settings):
                 entry = old
-            return self._put(history, parent, above, entry, below)
+            return self._put(history, fork, above, entry, below)
 
     def _start(self, history: History, turn: Turn) -> Turn:
         if self._old and self._old[0].turn:
@@ -102,7 +102,7 @@ class Cell:
         history.start(turn)
         return turn
 
-    def _surroundings(self, history: History, parent: History | None) -> tuple[Context, list[Entry]]:
+    def _surroundings(self, history: History, fork: Context | None) -> tuple[Context, list[Entry]]:
         """What comes before this call's entry, and what comes after it."""
         context, old = history.context(), self._old[0] if self._old else None
         entries = list(context.entries)
@@ -113,8 +113,8 @@ class Cell:
             above = entries[: -len(below)]  # a loop that has grown
         else:
             above, below = entries, []
-        if parent:
-            return self.branch_from(parent), below
+        if fork:
+            return fork, below
         if old and old.is_fork and place is not None:
             return Context({}), below
         if old and old.entry:
@@ -127,11 +127,9 @@ class Cell:
         is_there = history.entries[: len(above.entries) + 1] == [*above.entries, entry]
         return entry if is_there and history.base == above.base else None
 
-    def _put(
-        self, history: History, parent: History | None, above: Context, entry: Entry, below: list[Entry]
-    ) -> Entry:
+    def _put(self, history: History, fork: Context | None, above: Context, entry: Entry, below: list[Entry]) -> Entry:
         old = self._old[0] if self._old else None
-        call = Call(history, entry, entry.turn, is_fork=parent is not None)
+        call = Call(history, entry, entry.turn, is_fork=fork is not None)
         if old and old.entry is entry:
             self._old.popleft()
             history.latest = entry.turn or history.latest

@@ -1,5 +1,6 @@
 """A conversation at one moment: what a new turn continues."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,10 @@ class Entry:
     slot: object = field(default_factory=object)  # its cell's place, which outlives a re-run
     left_by: object = None  # the slot of the undone turn whose settings these are
     on_stale: Callable[[], None] | None = None
+
+    @property
+    def answer_count(self) -> int:
+        return (self.turn is not None) + sum(message["role"] == "assistant" for message in self.messages)
 
     @property
     def lost(self) -> bool:
@@ -59,8 +64,12 @@ class Context:
 
     @property
     def answer_count(self) -> int:
-        added = sum(message["role"] == "assistant" for entry in self.entries for message in entry.messages)
-        return added + sum(entry.turn is not None for entry in self.entries)
+        return sum(entry.answer_count for entry in self.entries)
+
+    def before(self, turn: int) -> "Context":
+        """Without that turn and all that follows it."""
+        answers = itertools.accumulate(entry.answer_count for entry in self.entries)
+        return Context(self.base, tuple(e for e, count in zip(self.entries, answers, strict=True) if count < turn))
 
     def messages(self, system: str | None) -> list[Message]:
         """Whole only when nothing is pending."""

@@ -8,7 +8,19 @@ from collections import deque
 from collections.abc import Callable
 
 from ..values.errors import ChatError
-from ..values.events import Cancel, Cancelled, Delta, Ending, Event, Failed, Finished, Notice, Progress, Started, Token
+from ..values.events import (
+    Cancel,
+    Cancelled,
+    Delta,
+    Ending,
+    Event,
+    Failed,
+    Finished,
+    Notice,
+    Progress,
+    Started,
+    Token,
+)
 
 Callback = Callable[[], None]
 _local = threading.local()
@@ -95,7 +107,14 @@ class Feed:
 
     def repeat(self, other: "Feed") -> None:
         """Become a copy of a finished reply."""
-        self.push(Started(tuple(other.prompt_ids), len(other.prompt_ids), "The cell's last reply was reused.", other.lead))
+        self.push(
+            Started(
+                tuple(other.prompt_ids),
+                len(other.prompt_ids),
+                "The cell's last reply was reused.",
+                other.lead,
+            )
+        )
         for token in other.tokens:
             self.push(Delta(token=token))
         self.push(Delta("".join(other.text), "".join(other.thinking)))

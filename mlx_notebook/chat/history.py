@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from ..values.errors import ChatError
 from ..values.request import Message
 from ..values.units import plural
 from .context import Context, Entry
-from .work import Unfinished
 from .turn import Turn
+from .work import Unfinished
 
 
 class History:

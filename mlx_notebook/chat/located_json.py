@@ -27,7 +27,8 @@ def parse_values(text: str) -> list[Any]:
     decoder: Any = json.JSONDecoder()
     decoder.parse_object = parse_object
     decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    values, at = [], 0
+    values: list[Any] = []
+    at = 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         try:
             value, at = decoder.raw_decode(text, space.end())

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from ..values.events import Backend, Status
 from ..values.request import EngineSettings, ModelSpec
 from . import options
-from .work import Unfinished
 from .recording.recorder import DEFAULT_TOLERANCE, Recorder
+from .work import Unfinished
 
 ENGINE_CHECKS: dict[str, options.Check] = {
     "cache_bytes": options.number(0, whole=True),

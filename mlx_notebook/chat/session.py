@@ -15,8 +15,8 @@ from .prompts import render
 from .reply import Reply
 from .runtime import runtime
 from .sweep import Sweep
-from .sweep_run import plan_sweep
 from .sweep_grid import Grid, axes_from
+from .sweep_run import plan_sweep
 from .turn import Turn
 
 Path = str | os.PathLike[str]

@@ -15,7 +15,7 @@ RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")
 Cells = dict[Any, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Axis:
     name: str | None  # None for a table, whose columns are the variables
     values: list[Cells]
@@ -27,6 +27,7 @@ class Combination:
     row: Cells
     labels: Cells
     variant: Cells  # the labels by which pass rates are compared
+    variant_key: tuple[int, ...]  # their places in their axes
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -58,10 +59,12 @@ class Grid:
         self._variant_columns = [axis.name for axis in named]
 
     def __iter__(self) -> Iterator[Combination]:
-        for picks in itertools.product(*(zip(axis.values, axis.labels, strict=True) for axis in self._axes)):
-            row = {key: value for values, _ in picks for key, value in values.items()}
-            labels = {key: label for _, shown in picks for key, label in shown.items()}
-            yield Combination(row, labels, {column: labels[column] for column in self._variant_columns})
+        for places in itertools.product(*(range(len(axis.values)) for axis in self._axes)):
+            picks = list(zip(self._axes, places, strict=True))
+            row = {key: value for axis, at in picks for key, value in axis.values[at].items()}
+            labels = {key: label for axis, at in picks for key, label in axis.labels[at].items()}
+            variant = {column: labels[column] for column in self._variant_columns}
+            yield Combination(row, labels, variant, tuple(at for axis, at in picks if axis.name in variant))
 
 
 def axes_from(each: Any) -> list[Axis]:

@@ -5,14 +5,13 @@ import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 from ..values.errors import ChatError, as_chat_error, one_line
 from ..values.events import Failed, Finished
-from ..values.units import plural
 from .context import Context
 from .feed import Feed
 from .history import History
@@ -20,7 +19,7 @@ from .messages import question
 from .options import check_value, number, resolve
 from .reply import Reply
 from .runtime import runtime
-from .sweep_grid import RESULT_COLUMNS, Combination, Grid
+from .sweep_grid import Combination, Grid
 from .turn import Turn
 
 Expect = Callable[[Reply, dict[Any, Any]], object]
@@ -42,14 +41,15 @@ class Row:
 
 
 class SweepRun:
-    def __init__(self, rows: list[Row], columns: list[Any], expect: Expect | None, min_pass: float | None) -> None:
+    def __init__(self, rows: list[Row], grid: Grid, expect: Expect | None, min_pass: float | None) -> None:
         self.rows = rows
-        self.columns = columns
+        self.columns, self.samples = grid.columns, grid.samples
         self.expect = expect
         self.min_pass = min_pass
         self.scored: list[Row] = []  # in the order that they ended
         self.on_scored: Callable[[], None] = lambda: None
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
+        self.first_sent = self._unsent[0]
         self._sent: set[Row] = set()
         self._ended: queue.SimpleQueue[Row] = queue.SimpleQueue()
         self._whole = Feed()  # ends when every row is scored
@@ -150,7 +150,7 @@ def plan_sweep(grid: Grid, plan: Plan, session: str | None, expect: Expect | Non
         rows += [Row(len(rows) + offset, inputs, turn.reply, turn) for offset, turn in enumerate(turns)]
     if not any(row.turn for row in rows) and (first := rows[0].feed.error):
         raise first  # the cell's mistake, not a row's
-    return SweepRun(rows, grid.columns, expect, min_pass)
+    return SweepRun(rows, grid, expect, min_pass)
 
 
 def _sample_turns(context: Context, text: str, given: dict[str, Any], session: str | None, count: int) -> list[Turn]:

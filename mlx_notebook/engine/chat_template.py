@@ -30,9 +30,24 @@ INLINE_REASONING = (
 REASONING_FIELD = re.compile(r"reasoning_content|message\.thinking|message\[.thinking.\]")
 
 RESERVED_ARGUMENTS = frozenset(
-    "messages conversation conversations chat_template add_generation_prompt continue_final_message tokenize "
-    "padding truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs "
-    "sanitize_control_tokens pinned_date".split()
+    [
+        "messages",
+        "conversation",
+        "conversations",
+        "chat_template",
+        "add_generation_prompt",
+        "continue_final_message",
+        "tokenize",
+        "padding",
+        "truncation",
+        "max_length",
+        "return_tensors",
+        "return_dict",
+        "return_assistant_tokens_mask",
+        "tokenizer_kwargs",
+        "sanitize_control_tokens",
+        "pinned_date",
+    ]
 )
 
 

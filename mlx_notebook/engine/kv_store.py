@@ -163,7 +163,10 @@ class KVStore:
         """The segment that ends after `count` of this one's tokens."""
         if count == len(segment.tokens):
             return segment
-        first, rest = layers.cut(segment.slices, 0, count), layers.cut(segment.slices, count, len(segment.tokens))
+        first, rest = (
+            layers.cut(segment.slices, 0, count),
+            layers.cut(segment.slices, count, len(segment.tokens)),
+        )
         mx.eval(first, rest)
         head = self._attach(Segment(segment.parent, segment.tokens[:count], first, segment.complete))
         segment.parent, segment.tokens, segment.slices = head, segment.tokens[count:], rest

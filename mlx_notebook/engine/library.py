@@ -97,7 +97,11 @@ def is_named(spec: ModelSpec, name: str | None) -> bool:
 
 
 def _identity(spec: ModelSpec) -> Hashable:
-    return local_folder(spec.name) or spec.name, spec.revision, local_folder(spec.adapter_path) or spec.adapter_path
+    return (
+        local_folder(spec.name) or spec.name,
+        spec.revision,
+        local_folder(spec.adapter_path) or spec.adapter_path,
+    )
 
 
 def _result(entry: _Entry) -> "Source | None":

@@ -106,8 +106,8 @@ class Row:
         self.cache = self._drawn = self.leader = None
 
     def _restrict(self, logits: mx.array) -> mx.array:
-        constraint = self.job.constraint
-        return self._sampler.restrict(logits, self.tokens, constraint and constraint.allowed(logits.size))
+        allowed = self.job.constraint.allowed(logits.size) if self.job.constraint else None
+        return self._sampler.restrict(logits, self.tokens, allowed)
 
     def _accept(self, id: int, logits: mx.array) -> None:
         job, vocabulary = self.job, self.job.source.vocabulary

@@ -18,8 +18,7 @@ class Vocabulary:
         sample = tokenizer.encode("a b", add_special_tokens=False)
         byte_level = any("Ġ" in names[id] for id in sample)
         self._pieces = {
-            id: name.encode() if id in added and byte_level else _piece(name, byte_level)
-            for id, name in names.items()
+            id: name.encode() if id in added and byte_level else _piece(name, byte_level) for id, name in names.items()
         }
         # SentencePiece puts a space before a text's first word, which is not part of the text.
         self.adds_leading_space = self.text(sample).startswith(" ")

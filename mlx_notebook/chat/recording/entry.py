@@ -39,7 +39,12 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
         "weights": {key: value for key, value in weights.items() if value},
         "prompt_ids": list(started.prompt_ids),
         "tokens": [
-            [token.id, token.text, token.logprob, [[other.id, other.text, other.logprob] for other in token.top]]
+            [
+                token.id,
+                token.text,
+                token.logprob,
+                [[other.id, other.text, other.logprob] for other in token.top],
+            ]
             for delta in deltas
             if (token := delta.token)
         ],

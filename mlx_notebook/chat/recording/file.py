@@ -24,7 +24,8 @@ WRITE_DELAY_SECONDS = 1.0
 
 def parse(path: Path) -> tuple[date | None, dict[str, str]]:
     """The recording's date and its lines by key. An empty file has neither."""
-    day, lines = None, {}
+    day = None
+    lines: dict[str, str] = {}
     for number, line in enumerate(read_text(path, RecordingError).split("\n"), 1):
         if not (line := line.strip()):
             continue

@@ -25,7 +25,12 @@ EXPLAINED_MISSES = 25  # each reads the whole recording, and a sweep can miss th
 
 class Recorder:
     def __init__(
-        self, path: Any, mode: str | None, today: date, engine: Callable[[], Backend], tolerance: Callable[[], float]
+        self,
+        path: Any,
+        mode: str | None,
+        today: date,
+        engine: Callable[[], Backend],
+        tolerance: Callable[[], float],
     ) -> None:
         self.mode = _choose_mode(mode)
         self._engine, self._tolerance = engine, tolerance
@@ -39,8 +44,11 @@ class Recorder:
                 f"{path} does not exist, and {self.mode} mode never writes. "
                 "Create it with `mlx-notebook refresh NOTEBOOK`, and commit it."
             )
-        with suppress(RecordingError) if self._refresh == "regenerate" else suppress():
+        try:
             self._file.read()
+        except RecordingError:
+            if self._refresh != "regenerate":  # which is how a damaged file is replaced
+                raise
         self._journal({"event": "opened"})
 
     @property
@@ -172,7 +180,11 @@ class Recorder:
 def _choose_mode(asked: str | None) -> str:
     default = os.environ.get(environment.DEFAULT_MODE) or environment.process_default_mode
     override = os.environ.get(environment.MODE) or None
-    for mode, source in ((asked, "The mode"), (override, environment.MODE), (default, environment.DEFAULT_MODE)):
+    for mode, source in (
+        (asked, "The mode"),
+        (override, environment.MODE),
+        (default, environment.DEFAULT_MODE),
+    ):
         if mode is not None and mode not in environment.MODES:
             raise ChatError(f"{source} must be auto, replay or verify, not {mode!r}.")
     return override or asked or default

@@ -1,0 +1,12 @@
+/**
+ * What the kernel sends. See mlx_notebook/notebook/views/*_stream.py.
+ *
+ * @typedef {{kind: "reply" | "sweep", html: string, hint: string, blocking: boolean, columns?: string[]}} Setup
+ * @typedef {{settled?: string, keep?: number, tail?: string, plain?: string}} HtmlDelta
+ * @typedef {{thinking?: string, answer?: HtmlDelta}} TextDelta
+ * @typedef {{phase: string, label: string, share?: number, notice?: string}} Status
+ * @typedef {{note: string, footer: string}} Ending
+ * @typedef {{rates?: string, rows?: string[][], cards?: TextDelta[], notes?: [number, string][]}} SweepDelta
+ * @typedef {{number: number, keyframe?: boolean, status?: Status, ending?: Ending} & TextDelta & SweepDelta} Message
+ */
+export {};

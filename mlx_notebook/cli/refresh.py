@@ -1,0 +1,82 @@
+"""`mlx-notebook refresh`: run a notebook headless, then rewrite its outputs and recordings."""
+
+import json
+import os
+import tempfile
+from collections import Counter
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+
+from ..chat.files import read_text, write_atomically
+from ..chat.recording import entry, file
+from ..values import environment
+from ..values.errors import ChatError, one_line
+from ..values.units import plural
+
+
+def refresh(name: str, regenerate: bool) -> str:
+    """Nothing is written unless every cell succeeds. Returns a summary."""
+    path = Path(name)
+    try:
+        before = read_text(path)
+        notebook = nbformat.reads(before, as_version=4)
+    except OSError as error:
+        raise ChatError(f"Cannot read {name}: {error.strerror}. Check the name.") from None
+    except Exception as error:
+        raise ChatError(f"{name} is not a notebook: {one_line(error)}") from None
+    records = _run(notebook, path, regenerate)
+    if read_text(path) != before:
+        raise ChatError(f"{name} was edited while it ran, so nothing was written. Run refresh again.")
+    try:
+        recordings = _rewrite_recordings(records)
+        write_atomically(path, nbformat.writes(notebook) + "\n")
+    except OSError as error:
+        raise ChatError(f"Cannot write {error.filename}: {error.strerror}. Check its permissions.") from None
+    events = Counter(record["event"] for record in records)
+    counts = f"{events['generated']} generated, {events['replayed']} reused"
+    return f"Refreshed {name}: {counts}.{recordings}" if recordings else f"Refreshed {name}. It has no recording."
+
+
+def _run(notebook: Any, path: Path, regenerate: bool) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        journal = Path(folder, "journal.jsonl")
+        journal.touch()
+        steering = {
+            environment.MODE: "auto",
+            environment.JOURNAL: str(journal),
+            environment.REFRESH: "regenerate" if regenerate else "reuse",
+        }
+        client = NotebookClient(
+            notebook,
+            timeout=None,
+            record_timing=False,
+            store_widget_state=False,
+            coalesce_streams=True,
+            resources={"metadata": {"path": str(path.resolve().parent)}},
+        )
+        try:
+            client.execute(env={**os.environ, **steering})
+        except CellExecutionError as error:
+            raise ChatError(
+                f"Cell {client.code_cells_executed} of {path} failed, so nothing was written.\n"
+                f"{error.ename}: {error.evalue}"
+            ) from None
+        except Exception as error:
+            raise ChatError(f"{path} could not be run, so nothing was written: {one_line(error)}") from None
+        return [json.loads(line) for line in journal.read_text().splitlines()]
+
+
+def _rewrite_recordings(records: list[dict[str, Any]]) -> str:
+    summary = ""
+    for name, day in {record["file"]: record["date"] for record in records}.items():
+        used = [record["entry"] for record in records if record["file"] == name and record["entry"]]
+        lines = {entry.key_of(each["request"]): entry.to_line(each) for each in used}
+        with file.locked(Path(name)):
+            file.write(Path(name), date.fromisoformat(day), lines)
+        summary += f" {Path(name).name} holds {plural(len(lines), 'request')}."
+    return summary

@@ -1,0 +1,63 @@
+"""The pieces that every output is made of.
+
+Styles are inline because untrusted notebooks lose <style>. Their colours are JupyterLab's theme
+variables, each with a fallback for other viewers.
+"""
+
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+from ...frontend.terminal import inert
+
+MUTED = "color:var(--jp-ui-font-color2,#616161);font-size:12px"
+BORDER = "var(--jp-border-color2,#e0e0e0)"
+TONES = {
+    "plain": "var(--jp-brand-color1,#1976d2)",
+    "good": "var(--jp-success-color1,#388e3c)",
+    "cut": "var(--jp-warn-color1,#f57c00)",
+    "stopped": "var(--jp-ui-font-color2,#616161)",
+    "failed": "var(--jp-error-color1,#d32f2f)",
+    "stale": "var(--jp-warn-color1,#f57c00)",
+}
+ICONS = {"cut": "✂", "stopped": "■", "failed": "✖", "stale": "↻"}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A saved output. nbval compares `data`, so that depends on nothing but the request and the reply."""
+
+    data: dict[str, str]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def bundle(text: str, html: str, **metadata: Any) -> Bundle:
+    return Bundle({"text/plain": inert(text), "text/html": html}, {"mlx_notebook": metadata} if metadata else {})
+
+
+def frame(heading: str, body: str, tone: str = "plain") -> str:
+    # The two ignore classes keep MathJax 3 and 2 from reading prices as maths.
+    line = "dashed" if tone in ("stale", "stopped") else "solid"
+    return (
+        f'<div class="mlxn mlxn-{tone} mathjax_ignore tex2jax_ignore" '
+        f'style="border-left:3px {line} {TONES[tone]};padding:2px 0 2px 12px;overflow-wrap:anywhere">\n'
+        f'<div class="mlxn-heading" style="{MUTED};margin-bottom:4px">{escape(heading)}</div>\n{body}</div>'
+    )
+
+
+def note(text: str, tone: str) -> str:
+    if not text:
+        return ""
+    icon = f'<span aria-hidden="true" style="color:{TONES[tone]}">{ICONS[tone]}</span> ' if tone in ICONS else ""
+    return f'<div class="mlxn-note" style="font-size:13px;white-space:pre-wrap">{icon}{escape(text)}</div>\n'
+
+
+def plain(text: str) -> str:
+    return f'<div style="white-space:pre-wrap;margin-bottom:.5em">{escape(text, quote=False)}</div>\n'
+
+
+def panel(summary: str, body: str, name: str) -> str:
+    return (
+        f'<details class="mlxn-{name}" style="margin-bottom:6px">'
+        f'<summary style="{MUTED};cursor:pointer">{escape(summary)}</summary>{body}</details>\n'
+    )

@@ -1,0 +1,101 @@
+"""The saved outputs of a conversation: a reply, an added message, a transcript."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from html import escape
+
+from ...chat.feed import Feed
+from ...chat.turn import Turn
+from ...frontend import wording
+from ...values.request import Message, Options
+from ...values.units import plural
+from . import html
+from .code import render_code
+from .markdown import render_markdown
+
+STALE = "Stale: the conversation above has changed, so this is no longer in it. Run the cell again."
+
+
+def _render_json(text: str) -> str:
+    return render_code(text, "json")
+
+
+def renderer(options: Options, format: str) -> Callable[[str], str]:
+    if options.schema is not None and format != "text":
+        return _render_json
+    return html.plain if format == "text" or options.constrained else render_markdown
+
+
+def final_text(feed: Feed, render: Callable[[str], str]) -> str:
+    text = "".join(feed.text)
+    if render is _render_json:
+        with suppress(ValueError):  # cut short
+            return json.dumps(json.loads(text), indent=2, ensure_ascii=False)
+    return text
+
+
+def tone_of(feed: Feed) -> str:
+    if feed.lost:
+        return "failed" if feed.error else "stopped"
+    return "cut" if wording.ending(feed) else "plain"
+
+
+def thinking_panel(thinking: str) -> str:
+    style = f"{html.MUTED};font-size:13px;white-space:pre-wrap;padding:4px 0 0 14px"
+    return html.panel("Reasoning", f'<div style="{style}">{escape(thinking, quote=False)}</div>', "thinking")
+
+
+class ReplyOutput:
+    def __init__(self, turn: Turn, format: str, once: bool) -> None:
+        self.turn = turn
+        self.once = once
+        self.heading = wording.heading(turn, once)
+        self.render = renderer(turn.options, format)
+        self.raises = False  # the cell will show a failure itself, as its error
+
+    def note(self) -> str:
+        feed = self.turn.feed
+        if feed.error and self.raises:
+            return "Failed."
+        return wording.ending(feed) or ("" if feed.text or feed.thinking else "The reply is empty.")
+
+    def bundle(self, stale: bool) -> html.Bundle:
+        feed, reply = self.turn.feed, self.turn.reply
+        thinking, text = "".join(feed.thinking), final_text(feed, self.render)
+        tone, note = ("stale", STALE) if stale else (tone_of(feed), self.note())
+        faded = ' style="opacity:.6"' if stale else ""
+        answer = f'<div class="mlxn-answer"{faded}>\n{self.render(text) if text else ""}</div>\n'
+        body = (thinking and thinking_panel(thinking)) + answer + html.note(note, tone)
+        parts = [self.heading, thinking and f"[Reasoning]\n{thinking}\n[Answer]", text, note and f"[{note}]"]
+        notice = {"notice": feed.notice} if feed.notice else {}
+        timing = {key: value and round(value, 3) for key, value in asdict(reply.timing).items()}
+        return html.bundle(
+            "\n".join(filter(None, parts)),
+            html.frame(self.heading, body, tone),
+            finish_reason=reply.finish_reason,
+            usage=asdict(reply.usage),
+            timing=timing,
+            **notice,
+        )
+
+
+def added_bundle(session: str, message: Message, stale: bool) -> html.Bundle:
+    what = "system prompt set" if message["role"] == "system" else f"{message['role']} message added"
+    heading = f"{session} · {what} · {plural(len(message['content']), 'character')}"
+    note = STALE if stale else ""
+    tone = "stale" if stale else "plain"
+    return html.bundle(f"{heading}\n{note}".strip(), html.frame(heading, html.note(note, tone), tone))
+
+
+def history_bundle(session: str, messages: list[dict[str, str]]) -> html.Bundle:
+    heading = f"{session} · {plural(len(messages), 'message')}"
+    lines, body = [heading], ""
+    for message in messages:
+        role, content = message["role"], message["content"]
+        lines.append(f"{role}: {content}")
+        body += f'<div style="{html.MUTED};font-weight:600">{role}</div>\n'
+        body += thinking_panel(message["thinking"]) if "thinking" in message else ""
+        body += render_markdown(content) if role == "assistant" else html.plain(content)
+    return html.bundle("\n".join(lines), html.frame(heading, body))

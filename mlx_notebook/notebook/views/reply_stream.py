@@ -1,0 +1,88 @@
+"""The messages that bring a live view of one reply up to date. js/src/reply-view.js reads them."""
+
+import time
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+from ...chat.feed import Feed
+from ...frontend import wording
+from . import html
+from .changes import changes_panel
+from .html_stream import HtmlStream
+from .reply_output import ReplyOutput, thinking_panel, tone_of
+
+STATISTICS_SECONDS = 0.5
+
+
+class TextStream:
+    """One reply's reasoning and answer."""
+
+    def __init__(self, feed: Feed, render: Callable[[str], str]) -> None:
+        self._feed = feed
+        self._answer = HtmlStream(render)
+        self._thought = self._said = 0
+
+    @staticmethod
+    def skeleton() -> str:
+        return f'<div hidden>{thinking_panel("")}</div><div class="mlxn-answer"></div>'
+
+    def delta(self, last: bool) -> dict[str, Any]:
+        thinking, text = self._feed.thinking[self._thought :], self._feed.text[self._said :]
+        self._thought += len(thinking)
+        self._said += len(text)
+        delta: dict[str, Any] = {"thinking": "".join(thinking)} if thinking else {}
+        if text or (last and self._said):
+            delta["answer"] = self._answer.append("".join(text), last)
+        return delta
+
+    def whole(self) -> dict[str, Any]:
+        return {"thinking": "".join(self._feed.thinking[: self._thought]), "answer": self._answer.whole()}
+
+
+def status_of(feed: Feed) -> dict[str, Any]:
+    if progress := feed.progress:
+        share = {"share": round(progress.done / progress.total, 3)} if progress.total else {}
+        return {"phase": progress.stage, "label": wording.waiting(progress), **share}
+    return {"phase": "writing" if feed.tokens else "load", "label": wording.statistics(feed) or "Starting"}
+
+
+class ReplyStream:
+    kind = "reply"
+
+    def __init__(self, final: ReplyOutput, hint: str) -> None:
+        self._final = final
+        self._hint = hint
+        self.work = self._feed = final.turn.feed
+        self._text = TextStream(self._feed, final.render)
+        self._status: dict[str, Any] = {}
+        self._status_at = 0.0
+        self.heading = final.heading
+
+    @property
+    def done(self) -> bool:
+        return self._feed.ending is not None
+
+    def watch(self, callback: Callable[[], None]) -> None:
+        self._feed.watch(callback)
+
+    def setup(self) -> dict[str, Any]:
+        return {"html": html.frame(self.heading, TextStream.skeleton()), "hint": self._hint}
+
+    def delta(self, last: bool) -> dict[str, Any]:
+        delta, status = self._text.delta(last), status_of(self._feed)
+        is_routine = status["phase"] == self._status.get("phase") == "writing"
+        if status != self._status and not (is_routine and time.monotonic() - self._status_at < STATISTICS_SECONDS):
+            self._status, self._status_at = status, time.monotonic()
+            delta["status"] = status | {"notice": self._feed.notice}
+        return delta
+
+    def whole(self) -> dict[str, Any]:
+        return self._text.whole() | {"status": status_of(self._feed) | {"notice": self._feed.notice}}
+
+    def ending(self) -> dict[str, Any]:
+        feed = self._feed
+        lines = filter(None, (wording.statistics(feed), self._hint, feed.notice))
+        footer = "".join(f'<div style="{html.MUTED}">{escape(line)}</div>' for line in lines)
+        changes = changes_panel(self._final.turn.reply) if feed.finished else ""
+        return {"note": html.note(self._final.note(), tone_of(feed)), "footer": footer + changes}

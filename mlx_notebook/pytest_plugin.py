@@ -1,0 +1,55 @@
+"""`--chat-mode` for pytest. Every pytest run imports this, so it imports almost nothing."""
+
+import json
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from .values import environment
+
+_journal = pytest.StashKey[Path]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("mlx_notebook").addoption(
+        "--chat-mode",
+        choices=environment.MODES,
+        help="How notebooks use their recordings: replay (the default) needs no model, "
+        "verify checks each reply against the model, and auto generates what is missing.",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    patch.setattr(environment, "process_default_mode", "replay")
+    mode = config.getoption("--chat-mode")
+    if mode:
+        patch.setenv(environment.MODE, mode)
+    if mode or config.getoption("--nbval", False) or config.getoption("--nbval-lax", False):
+        patch.setenv(environment.DEFAULT_MODE, "replay")
+        if not hasattr(config, "workerinput"):  # pytest-xdist's workers write to their controller's
+            handle, name = tempfile.mkstemp(prefix="mlx_notebook-", suffix=".jsonl")
+            os.close(handle)
+            config.stash[_journal] = Path(name)
+            config.add_cleanup(Path(name).unlink)
+            patch.setenv(environment.JOURNAL, name)
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    journal = config.stash.get(_journal, None)
+    records = [json.loads(line) for line in journal.read_text().splitlines()] if journal else []
+    if not records:
+        return
+    events = Counter(record["event"] for record in records)
+    summary = f"mlx_notebook: {events['replayed']} replies replayed, {events['verified']} verified"
+    if events["verified"]:
+        summary += f" (largest margin {max(record.get('margin', 0) for record in records):.2f})"
+    if events["generated"]:
+        summary += f", {events['generated']} generated"
+    terminalreporter.write_line(summary)
+    if others := sum(record.get("same_weights") is False for record in records):
+        terminalreporter.write_line(f"mlx_notebook: {others} verified against other weights than were recorded")
