@@ -29,16 +29,6 @@ class Combination:
     variant: Cells  # the labels by which pass rates are compared
     variant_key: tuple[int, ...]  # their places in their axes
 
-    @property
-    def variables(self) -> dict[str, Any]:
-        """For templates, where an empty cell is empty text and never `nan`."""
-        cells = {key: "" if value is None else value for key, value in self.row.items()}
-        return row_variables(cells)
-
-
-def row_variables(row: Cells) -> dict[str, Any]:
-    return {"row": row} | {key: value for key, value in row.items() if isinstance(key, str)}
-
 
 class Grid:
     def __init__(self, axes: list[Axis], samples: Any) -> None:
@@ -57,6 +47,11 @@ class Grid:
         if named and len(named) == len(axes) and self.samples == 1:
             named.remove(max(named, key=lambda axis: len(axis.values)))
         self._variant_columns = [axis.name for axis in named]
+
+    def variables(self, row: Cells) -> dict[str, Any]:
+        """`row` is the whole row, even beside a column of that name, unless --each gave it a meaning."""
+        columns = {key: value for key, value in row.items() if isinstance(key, str)}
+        return columns if any(axis.name == "row" for axis in self._axes) else columns | {"row": row}
 
     def __iter__(self) -> Iterator[Combination]:
         for places in itertools.product(*(range(len(axis.values)) for axis in self._axes)):

@@ -137,8 +137,10 @@ def plan_sweep(grid: Grid, plan: Plan, session: str | None, expect: Expect | Non
         raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
     rows: list[Row] = []
     for inputs in grid:
+        # In a prompt, an empty cell is empty text and never "nan".
+        cells = {key: "" if value is None else value for key, value in inputs.row.items()}
         try:
-            turns = _sample_turns(*plan(inputs.variables), session, grid.samples)
+            turns = _sample_turns(*plan(grid.variables(cells)), session, grid.samples)
         except ChatError as error:
             for _ in range(grid.samples):
                 feed = Feed()

@@ -72,7 +72,10 @@ class ChatTemplate:
             opening, closing = json.dumps(self.reasoning.open), json.dumps(self.reasoning.close)
             preamble += INLINE_REASONING.replace("OPEN", opening).replace("CLOSE", closing)
         self._source = source and f"{preamble}\n{source}"
-        self._empty_answer = "" if self._accepts_empty_answer() else " "
+        self._empty_answer = ""
+        if self._render_answer("") is None:  # a reply cut before its first word must still fit the history
+            self._empty_answer = " "
+        self.turn_end = self._token_after_an_answer()
 
     def prompt(self, request: Request) -> list[int]:
         arguments = self._arguments(request)
@@ -161,18 +164,21 @@ class ChatTemplate:
             shaped["content"] = self._empty_answer
         return shaped
 
-    def _accepts_empty_answer(self) -> bool:
-        """A reply can be cut before its first word, and must still fit in the history."""
-        self._empty_answer = ""
-        question: Message = {"role": "user", "content": "A"}
-        messages: list[Message] = [question, {"role": "assistant", "content": ""}, question]
+    def _render_answer(self, answer: str) -> list[int] | None:
+        """A conversation with this answer in its history, or None if the template refuses it."""
+        question: Message = {"role": "user", "content": "Q"}
+        messages: list[Message] = [question, {"role": "assistant", "content": answer}, question]
         try:
-            self._render(messages, {"pinned_date": []}, tokenize=False)
+            return self._render(messages, {"pinned_date": []}, tokenize=True)
         except ChatError:
             raise
         except Exception:
-            return False
-        return True
+            return None
+
+    def _token_after_an_answer(self) -> int | None:
+        one, other = self._render_answer("A"), self._render_answer("B")
+        after = common_prefix(one[::-1], other[::-1]) if one and other else 0
+        return one[-after] if one and after else None
 
     def _check_nothing_dropped(self, messages: Sequence[Message], arguments: dict[str, Any]) -> None:
         # Templates trim and rewrite contents, so look for stand-ins that nothing would touch.

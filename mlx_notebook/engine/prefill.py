@@ -1,5 +1,7 @@
 """Bringing one row's cache up to its first token, a chunk at a time, and sharing what that computes."""
 
+from contextlib import suppress
+
 import mlx.core as mx
 
 from ..values.events import Delta, Progress, Started
@@ -71,7 +73,8 @@ def follow_leader(row: Row, cached: int, prefilling: list[Row], store: KVStore) 
 
 def publish(row: Row, store: KVStore) -> None:
     if row.cache and row.fed:
-        store.insert(row.job.source, row.tokens[: row.fed], row.cache)
+        with suppress(Exception):  # a cache that cannot be kept is only computed again
+            store.insert(row.job.source, row.tokens[: row.fed], row.cache)
 
 
 def tokens_to_goal(row: Row) -> int:

@@ -56,7 +56,12 @@ class Row:
         return Drafter(self.job.prompt, self.job.request.draft)
 
     def next_input(self) -> mx.array:
-        return self._drawn[0] if self._drawn else mx.array(self.tokens[-1], mx.uint32)
+        if not self._drawn:
+            return mx.array(self.tokens[-1], mx.uint32)
+        token = self._drawn[0]
+        for end, stand_in in self.job.end_stand_ins.items():
+            token = mx.where(token == end, stand_in, token)
+        return token
 
     def report(self, progress: Progress) -> None:
         if progress != self._progress:
@@ -113,7 +118,7 @@ class Row:
         job, vocabulary = self.job, self.job.source.vocabulary
         logprob, likeliest = log_probabilities(to_numpy(logits), id)
         top = tuple(Alternative(other, vocabulary.label(other), value) for other, value in likeliest)
-        self.tokens.append(id)
+        self.tokens.append(job.end_stand_ins.get(id, id))
         own_text, thinking, text = job.transcript.add(id)
         if job.constraint:
             job.constraint.advance(id, job.transcript.reasoning)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import mlx.core as mx
 
@@ -236,8 +236,7 @@ class Scheduler:
 
     def _put_away(self, row: Row) -> None:
         if not isinstance(row.ending, Failed):
-            with suppress(Exception):  # a cache that cannot be kept is only computed again
-                prefill.publish(row, self.store)
+            prefill.publish(row, self.store)
         row.release()
 
     def _preempt(self) -> None:

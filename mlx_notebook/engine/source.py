@@ -33,6 +33,9 @@ class Job:
     lead: tuple[str, str]  # the reasoning and answer in --prefill
     constraint: Constraint | None = None
     branch_points: set[int] = field(default_factory=set)
+    # Decoding runs a pass ahead, so a reply's end token enters the cache. One that cannot be trimmed
+    # gets the token that the template will put there, or the next turn could not use it.
+    end_stand_ins: dict[int, int] = field(default_factory=dict)
 
 
 class Source:
@@ -91,6 +94,8 @@ class Source:
             job.constraint.begin(transcript.reasoning, self.template.encode_prefill(lead[1]))
         if self.needs_checkpoints:
             job.branch_points = self.template.branch_points(request, prompt)
+            if (turn_end := self.template.turn_end) is not None:
+                job.end_stand_ins = dict.fromkeys(self.vocabulary.end_ids - {turn_end}, turn_end)
         return job
 
     def _room(self, prompt_tokens: int, max_tokens: int | None) -> int:

@@ -12,7 +12,7 @@ from ..chat.prompts import render, single_brace_hint
 from ..chat.reply import Reply
 from ..chat.session import Session, find_session, sessions
 from ..chat.sweep import Sweep
-from ..chat.sweep_grid import Grid, row_variables
+from ..chat.sweep_grid import Grid
 from ..chat.sweep_run import Expect, plan_sweep
 from ..frontend import flags
 from ..values.errors import ChatError
@@ -85,12 +85,12 @@ class ChatCell:
             return self._branch(names), self._text(names), arguments.options(names)
 
         grid = Grid(arguments.axes(variables), arguments.text("samples", variables) or 1)
-        run = plan_sweep(grid, plan, self._name, self._expectation(), arguments.text("min_pass", variables))
+        run = plan_sweep(grid, plan, self._name, self._expectation(grid), arguments.text("min_pass", variables))
         self._execution.cell.start_sweep(self._history, run)
         self._keep(Sweep(run))
         self._showing.sweep(self._name, run)
 
-    def _expectation(self) -> Expect | None:
+    def _expectation(self, grid: Grid) -> Expect | None:
         if "expect" not in self._arguments:
             return None
         arguments, variables = self._arguments, dict(self._variables)  # as they are now
@@ -98,7 +98,7 @@ class ChatCell:
             compile_expression(arguments.text("expect", variables) or "", "--expect")
 
         def expect(reply: Reply, row: dict[Any, Any]) -> object:
-            names = ChainMap({"reply": reply}, row_variables(row), variables)
+            names = ChainMap({"reply": reply}, grid.variables(row), variables)
             return evaluate(arguments.text("expect", names) or "", names, "--expect")
 
         return expect

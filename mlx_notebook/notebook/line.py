@@ -9,10 +9,10 @@ from ..values.errors import ChatError, did_you_mean
 
 MAX_LINE = 20_000
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_TAG = re.compile(
-    rf"""\{{\{{(?:{_STRING}|[^'"])*?\}}\}}(?!\}})|\{{%(?:{_STRING}|[^'"])*?%\}}""",
-    re.DOTALL,
-)
+_EXPRESSION = _FLAT = rf"""(?:{_STRING}|[^'"{{}}])"""
+for _ in range(6):  # levels of dict literal, whose braces do not end the tag
+    _EXPRESSION = rf"(?:{_FLAT}|\{{{_EXPRESSION}*\}})"
+_TAG = re.compile(rf"""\{{\{{{_EXPRESSION}*\}}\}}|\{{%(?:{_STRING}|[^'"])*?%\}}""", re.DOTALL)
 _IN_BRACKETS = re.compile(rf"{_STRING}|\\.|.", re.DOTALL)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
@@ -31,9 +31,11 @@ def split(line: str) -> list[str]:
     units: list[str] = []
     pieces: list[str] = []
     quote, at = "", 0
+    unclosed: set[int] = set()
+    last_tag_end = max(line.rfind("}}"), line.rfind("%}"))
     while at < len(line):
         char, end = line[at], at + 1
-        if tag := char == "{" and _TAG.match(line, at):
+        if tag := char == "{" and at < last_tag_end and _TAG.match(line, at):
             end = tag.end()
             pieces.append(tag[0])
         elif quote and line.startswith('\\"', at):
@@ -46,8 +48,8 @@ def split(line: str) -> list[str]:
             units += ["".join(pieces)] if pieces else []
             pieces = []
         else:
-            if not quote and char in _CLOSERS and line[at - 1 : at] != "\\":
-                end = _after_brackets(line, at) or end
+            if not quote and char in _CLOSERS and line[at - 1 : at] != "\\" and at not in unclosed:
+                end = _after_brackets(line, at, unclosed) or end
             pieces.append(line[at:end])
         at = end
     if quote:
@@ -56,16 +58,17 @@ def split(line: str) -> list[str]:
     return [*units, "".join(pieces)] if pieces else units
 
 
-def _after_brackets(line: str, start: int) -> int | None:
-    """None for a bracket that never closes, which is then an ordinary character."""
-    expected = []
+def _after_brackets(line: str, start: int, unclosed: set[int]) -> int | None:
+    """None for a bracket that never closes. It is an ordinary character, and is noted to save rescanning."""
+    opened = []
     for piece in _IN_BRACKETS.finditer(line, start):
         if piece[0] in _CLOSERS:
-            expected.append(_CLOSERS[piece[0]])
-        elif piece[0] == expected[-1]:
-            expected.pop()
-            if not expected:
+            opened.append(piece.start())
+        elif piece[0] == _CLOSERS[line[opened[-1]]]:
+            opened.pop()
+            if not opened:
                 return piece.end()
+    unclosed.update(opened)
     return None
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from traitlets import Any as AnyTrait
-from traitlets import Bool, Enum, Float, Int, Unicode, observe, validate
+from traitlets import Bool, Enum, Float, Int, Unicode, observe
 
-from ..chat.options import checked
 from ..chat.runtime import SETTING_CHECKS, runtime
 from ..frontend import flags
+from ..values.errors import ChatError
 from . import commands
 from .chat_cell import FORMATS, ChatCell
 from .executions import Executions
@@ -48,22 +48,25 @@ class ChatMagics(Magics):
     wait = Bool(False, help="True makes every cell block, as --wait does.").tag(config=True)
 
     def __init__(self, shell: Any) -> None:
+        self._bad_settings: dict[str, str] = {}
         super().__init__(shell)
         self.executions = Executions(shell)
 
-    @validate(*SETTING_CHECKS)
-    def _check_setting(self, proposal: Any) -> Any:
-        checked({proposal.trait.name: proposal.value}, SETTING_CHECKS)
-        return proposal.value
-
     @observe(*SETTING_CHECKS)
     def _apply_setting(self, change: Any) -> None:
-        runtime.configure({change.name: change.new})
+        # %config only logs an error, and the notebook would go on with the old value. So %%chat raises it.
+        self._bad_settings.pop(change.name, None)
+        try:
+            runtime.configure({change.name: change.new})
+        except ChatError as error:
+            self._bad_settings[change.name] = f"ChatMagics.{error} Set it again with %config."
 
     @no_var_expand
     @needs_local_scope
     @cell_magic("chat")
     def chat_cell(self, line: str, cell: str, local_ns: dict[str, Any] | None = None) -> None:
+        for problem in self._bad_settings.values():
+            raise ChatError(problem)
         ChatCell(line, cell, self._variables(local_ns), self.executions.current(self.live), self).run()
 
     chat_cell.__doc__ = f"""Send the cell's body to a local language model.

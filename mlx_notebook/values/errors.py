@@ -31,5 +31,7 @@ def as_chat_error(error: BaseException, doing: str, remedy: str = "Run it again.
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no name is near."""
-    near = difflib.get_close_matches(word, list(known), n=3, cutoff=0.65)
+    close = difflib.get_close_matches(word, list(known), n=3, cutoff=0.65)
+    likeness = {name: difflib.SequenceMatcher(None, name, word).ratio() for name in close}
+    near = [name for name in close if likeness[name] > likeness[close[0]] - 0.1]
     return f" Did you mean {' or '.join(near)}?" if near else ""

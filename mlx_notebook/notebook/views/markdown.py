@@ -24,7 +24,7 @@ def _bracketed_maths(state: Any, silent: bool) -> bool:
 
 def _image_as_link(token: Any) -> str:
     address = escape(token.attrGet("src"))
-    return f'<a href="{address}" target="_blank" rel="noopener noreferrer">{escape(token.content) or address}</a>'
+    return f'<a href="{address}" target="_blank" rel="noopener">{escape(token.content) or address}</a>'
 
 
 def _build() -> MarkdownIt:
@@ -49,9 +49,7 @@ def _build() -> MarkdownIt:
         "math_inline_double": lambda token: render_maths(token.content, block=True),
         "math_block": lambda token: f"<p>{render_maths(token.content, block=True)}</p>\n",
         "image": _image_as_link,
-        "link_open": lambda token: (
-            f'<a href="{escape(token.attrGet("href"))}" target="_blank" rel="noopener noreferrer">'
-        ),
+        "link_open": lambda token: f'<a href="{escape(token.attrGet("href"))}" target="_blank" rel="noopener">',
         "table_open": lambda token: '<table style="margin-left:0">\n',
     }
     for name, rule in rules.items():

@@ -59,7 +59,7 @@ class SweepOutput:
         return html.note(ending, tone_of(row.feed)) + verdict[row.passed]
 
     def cards(self, bodies: list[str]) -> str:
-        style = f"flex:1 1 200px;min-width:0;border:1px solid {html.BORDER};border-radius:4px;padding:6px 10px"
+        style = f"flex:1 1 130px;min-width:0;border:1px solid {html.BORDER};border-radius:4px;padding:6px 10px"
         cards = "".join(
             f'<div class="mlxn-card" style="{style}">'
             f'<div style="{html.MUTED};font-weight:600">{escape(self.card_label(row))}</div>\n{body}</div>\n'

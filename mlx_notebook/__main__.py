@@ -1,0 +1,5 @@
+"""`python -m mlx_notebook` is the `mlx-notebook` command."""
+
+from .cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,48 @@
+import pytest
+from support.by_hand import ByHand, ids, make_model_want, source_of, text
+from support.tiny import SLIDING, assert_matches_cold, reference, write_model
+
+from mlx_notebook.engine.model import Model
+
+OPTIONS = {"max_tokens": 80, "temp": 1, "regex": "[a-z ]{90}"}
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of tokens in each forward pass."""
+    sizes, forward = [], Model.forward
+    monkeypatch.setattr(Model, "forward", lambda self, x, cache: (sizes.append(x.size), forward(self, x, cache))[1])
+    return sizes
+
+
+@pytest.mark.parametrize("spoil", [lambda id, at: id, lambda id, at: id + (at % 25 == 24)])
+def test_a_previous_reply_saves_passes_and_changes_nothing(tiny, passes, spoil):
+    plain = ids(ByHand(drafts=False).ask(tiny, "Write", **OPTIONS))
+    passes.clear()
+    engine = ByHand()
+    drafted = engine.ask(tiny, "Write", draft=[spoil(id, at) for at, id in enumerate(plain)], **OPTIONS)
+    assert ids(drafted) == plain and len(passes) < 40
+    assert_matches_cold(reference(tiny), drafted.prompt_ids, drafted.tokens)
+    turns = [("user", "Write"), ("assistant", text(drafted)), ("user", "More")]
+    follow_up = engine.ask(tiny, [{"role": role, "content": content} for role, content in turns], max_tokens=4)
+    assert follow_up.cached_tokens >= len(drafted.prompt_ids) + 79
+    assert_matches_cold(reference(tiny), follow_up.prompt_ids, follow_up.tokens)
+
+
+def test_text_copied_from_the_prompt_saves_passes_and_a_stop_still_cuts_it(tiny, monkeypatch, passes):
+    passage = "Pack my box with five dozen liquor jugs, then quietly vex a grumpy wizard. END of story"
+    make_model_want(monkeypatch, source_of(tiny).template.encode_marker(passage))
+    feed = ByHand().ask(tiny, f"Copy: {passage}", stop="END")
+    assert text(feed) == passage.partition("END")[0] and len(passes) < 25
+
+
+def test_a_useless_draft_costs_no_extra_work(tiny, passes):
+    feed = ByHand().ask(tiny, "Write", draft=range(200, 280), **OPTIONS)
+    assert sum(passes) <= len(feed.prompt_ids) + 80
+
+
+def test_a_cache_that_cannot_be_trimmed_is_never_drafted(tmp_path, passes):
+    folder = write_model(tmp_path, SLIDING)
+    plain = ids(ByHand().ask(folder, "Write", **OPTIONS))
+    assert ids(ByHand().ask(folder, "Write", draft=plain, **OPTIONS)) == plain
+    assert passes[-79:] == [1] * 79

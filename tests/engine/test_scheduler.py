@@ -1,0 +1,160 @@
+import pytest
+from support.by_hand import ByHand, ids, source_of
+from support.tiny import assert_matches_cold, reference
+
+from mlx_notebook.engine import scheduler
+from mlx_notebook.engine.device import Device
+from mlx_notebook.engine.model import Model
+from mlx_notebook.values.events import Cancelled
+
+ENDLESS = {"regex": "[a-z]{900}"}
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(Model, "chunk_size", lambda self, seconds: 64)
+
+
+def row_bytes(tiny, tokens):
+    return Model(source_of(tiny)).cache_bytes(tokens)
+
+
+def test_requests_join_and_leave_a_batch_with_their_own_options(tiny):
+    options = [
+        {"max_tokens": 30},
+        {"max_tokens": 5, "temp": 1, "seed": 3},
+        {"max_tokens": 18, "temp": 0.8, "seed": 4, "top_k": 9, "top_p": 0.9, "min_p": 0.01},
+        {"max_tokens": 12, "repetition_penalty": 1.5, **ENDLESS},
+    ]
+    alone = [ids(ByHand().ask(tiny, f"Prompt {index}", **each)) for index, each in enumerate(options)]
+    engine, feeds, sizes = ByHand(), [], []
+    for index, each in enumerate(options):
+        feeds.append(engine.send(tiny, f"Prompt {index}", **each))
+        engine.step(2)
+        sizes.append(sum(len(batch.rows) for batch in engine.scheduler.batches))
+    engine.run()
+    assert sizes == [1, 2, 2, 3]
+    assert [ids(feed) for feed in feeds] == alone
+
+
+def test_a_long_prefill_holds_up_neither_a_stream_nor_a_short_request(tiny):
+    engine = ByHand()
+    stream = engine.send(tiny, "Go", max_tokens=100, **ENDLESS)
+    engine.step()
+    long = engine.send(tiny, "x" * 2000, max_tokens=1)
+    engine.step(3)
+    short = engine.send(tiny, "Quick", max_tokens=2)
+    engine.step(5)
+    assert short.finished and len(stream.tokens) == 9
+    assert 0 < long.progress.done < 1000
+
+
+def test_short_requests_cannot_starve_a_long_one(tiny):
+    engine = ByHand()
+    long = engine.send(tiny, "x" * 300, max_tokens=1)
+    for index in range(40):
+        engine.send(tiny, f"{index} " * 8, max_tokens=1)
+        engine.step()
+    assert long.finished
+
+
+def test_one_long_context_does_not_pad_seven_short_ones(tiny):
+    engine = ByHand()
+    engine.send(tiny, "x" * 1500, max_tokens=200, **ENDLESS)
+    for index in range(7):
+        engine.send(tiny, f"Short {index}", max_tokens=200, **ENDLESS)
+    engine.step(32)
+    assert sorted(len(batch.rows) for batch in engine.scheduler.batches) == [1, 7]
+
+
+@pytest.mark.parametrize("limit", ["batch", "budget"])
+def test_requests_past_a_limit_wait_their_turn_and_can_be_cancelled(tiny, limit):
+    engine = ByHand(max_batch=2) if limit == "batch" else ByHand(cache_bytes=row_bytes(tiny, 40) * 2)
+    feeds = [engine.send(tiny, f"{index}", max_tokens=10, **ENDLESS) for index in range(5)]
+    engine.step(2)
+    assert [bool(feed.tokens) for feed in feeds] == [True, True, False, False, False]
+    assert feeds[3].progress.stage == "queue"
+    feeds[3].stop()
+    engine.step()
+    assert isinstance(feeds[3].ending, Cancelled)
+    engine.run()
+    assert [len(feed.tokens) for feed in feeds] == [10, 10, 10, 0, 10]
+
+
+def test_replies_that_outgrow_the_budget_take_turns_and_are_unchanged(tiny):
+    engine = ByHand(cache_bytes=row_bytes(tiny, 20) * 3)
+    feeds = [engine.send(tiny, f"{index}", max_tokens=60, temp=1, **ENDLESS) for index in range(3)]
+    engine.step(2)
+    assert len(engine.scheduler.running) == 3
+    engine.step(20)
+    assert len(engine.scheduler.waiting) == 1
+    assert engine.scheduler.status().cache_bytes <= engine.scheduler.budget
+    engine.run()
+    for index, feed in enumerate(feeds):
+        assert ids(feed) == ids(ByHand().ask(tiny, f"{index}", max_tokens=60, temp=1, **ENDLESS))
+
+
+def test_a_request_larger_than_the_budget_is_served_and_not_kept(tiny):
+    engine = ByHand(cache_bytes=1000)
+    feeds = [engine.ask(tiny, "Larger than the budget", max_tokens=4) for _ in range(2)]
+    assert [feed.cached_tokens for feed in feeds] == [0, 0]
+    assert engine.scheduler.store.nbytes == 0
+    assert_matches_cold(reference(tiny), feeds[1].prompt_ids, feeds[1].tokens)
+
+
+def test_when_nothing_can_progress_only_the_newest_waiter_fails(tiny, monkeypatch):
+    now = [0.0]
+    engine = ByHand(clock=lambda: now[0])
+    engine.ask(tiny, "Load it", max_tokens=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Device, "free_bytes", lambda self: 0)
+        older, newer = (engine.send(tiny, prompt, max_tokens=2) for prompt in ("Older", "Newer"))
+        engine.step(2)
+        assert not newer.ending
+        now[0] += scheduler.STALL_SECONDS
+        engine.step(3)
+    assert "no free memory" in str(newer.error) and not older.ending
+    engine.run()
+    assert older.finished
+
+
+def test_cancelling_mid_prefill_keeps_what_was_computed(tiny):
+    engine = ByHand()
+    feed = engine.send(tiny, "x" * 500, max_tokens=3)
+    engine.step(3)
+    feed.stop()
+    engine.step()
+    assert isinstance(feed.ending, Cancelled) and not engine.scheduler.running
+    again = engine.ask(tiny, "x" * 500, max_tokens=3)
+    assert again.cached_tokens == 3 * 64
+    assert_matches_cold(reference(tiny), again.prompt_ids, again.tokens)
+
+
+def test_cancelling_mid_decode_leaves_a_neighbour_and_keeps_the_prompt(tiny):
+    engine = ByHand()
+    doomed, neighbour = (engine.send(tiny, prompt, max_tokens=20, **ENDLESS) for prompt in ("Doomed", "Neighbour"))
+    engine.step(5)
+    doomed.stop()
+    engine.run()
+    assert 0 < len(doomed.tokens) < 20
+    assert ids(neighbour) == ids(ByHand().ask(tiny, "Neighbour", max_tokens=20, **ENDLESS))
+    assert engine.ask(tiny, "Doomed", max_tokens=1).cached_tokens == len(doomed.prompt_ids) - 1
+
+
+def test_followers_go_on_when_the_row_computing_their_prefix_is_cancelled(tiny):
+    engine = ByHand()
+    leader, follower = (engine.send(tiny, "x" * 400 + tail, max_tokens=2) for tail in "ab")
+    engine.step(2)
+    leader.stop()
+    engine.run()
+    assert follower.finished and follower.cached_tokens == 2 * 64
+
+
+def test_a_sweep_leaves_a_place_for_a_chat(tiny):
+    engine = ByHand(max_batch=4)
+    for index in range(12):
+        engine.send(tiny, f"Row {index}", background=True, max_tokens=50, **ENDLESS)
+    engine.step(4)
+    chat = engine.send(tiny, "Mine", max_tokens=2)
+    engine.step(2)
+    assert chat.finished

@@ -1,0 +1,82 @@
+"""From tokens to streamed text: characters, stop strings and reasoning."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.by_hand import ByHand, make_model_want, source_of, text
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from mlx_notebook.engine.reasoning import FORMATS, ReasoningSplitter
+from mlx_notebook.engine.stops import StopFilter
+from mlx_notebook.engine.transcript import Transcript
+from mlx_notebook.engine.vocabulary import Vocabulary
+
+
+def say(tiny, monkeypatch, reply, **options):
+    make_model_want(monkeypatch, source_of(tiny).template.encode_marker(reply + "<|done|>"))
+    return ByHand().ask(tiny, "Hi", **options)
+
+
+def test_a_character_split_across_tokens_streams_whole(tiny, monkeypatch):
+    feed = say(tiny, monkeypatch, "é日🙂")
+    assert feed.text == ["é", "日", "🙂"]
+    assert len(feed.tokens) == 10 and "".join(token.text for token in feed.tokens) == "é日🙂"
+
+
+def test_a_character_cut_by_max_tokens_is_dropped(tiny, monkeypatch):
+    assert text(say(tiny, monkeypatch, "a🙂", max_tokens=3)) == "a"
+
+
+def test_a_stop_string_that_spans_tokens_is_never_streamed(tiny, monkeypatch):
+    feed = say(tiny, monkeypatch, "one EN two END three", stop=["END", "zzz"])
+    assert (text(feed), feed.ending.cause) == ("one EN two ", "stop")
+
+
+def test_text_held_for_a_stop_string_is_released_at_the_end(tiny, monkeypatch):
+    assert text(say(tiny, monkeypatch, "one EN", stop="END")) == "one EN"
+
+
+def test_prefill_starts_the_reply_and_no_stop_string_cuts_it(tiny, monkeypatch):
+    feed = say(tiny, monkeypatch, " b, c", prefill="a, <|done|>", stop=",")
+    assert text(feed) == "a, <|done|> b"
+    assert list(feed.prompt_ids).count(min(source_of(tiny).vocabulary.end_ids)) == 1
+
+
+def test_control_tokens_are_not_printed(tiny, monkeypatch):
+    assert text(say(tiny, monkeypatch, " a<|go|>b")) == " ab"
+
+
+@given(st.lists(st.text("abc", max_size=4), max_size=8), st.text("abc", min_size=1, max_size=4))
+def test_any_split_of_a_text_stops_at_the_same_place(pieces, stop):
+    stops = StopFilter((stop,))
+    streamed = "".join(map(stops.feed, pieces)) + stops.flush()
+    assert streamed == "".join(pieces).split(stop)[0]
+
+
+@given(st.sampled_from(FORMATS), st.booleans(), st.integers(1, 9))
+def test_reasoning_is_split_from_the_answer_however_it_is_chunked(format, opened_by_prompt, size):
+    opening = f"{format.open}\n"
+    reply = f"{'' if opened_by_prompt else opening}I <see.\n{format.close}{format.header}"
+    reply += ("" if format.header else "\n\n") + f"It is {format.open}."
+    splitter = ReasoningSplitter(format, "assistant\n" + (opening if opened_by_prompt else ""))
+    parts = [splitter.feed(reply[at : at + size]) for at in range(0, len(reply), size)] + [splitter.flush()]
+    assert ["".join(side) for side in zip(*parts, strict=True)] == ["I <see.", f"It is {format.open}."]
+
+
+@pytest.mark.parametrize("reply", ["<thin", " <b>bold</b>", "plain"])
+def test_a_reply_with_no_reasoning_is_all_answer(reply):
+    splitter = ReasoningSplitter(FORMATS[3], "")
+    parts = [*map(splitter.feed, reply), splitter.flush()]
+    assert ["".join(side) for side in zip(*parts, strict=True)] == ["", reply]
+
+
+def test_sentencepiece_spaces_and_bytes():
+    pieces = ["<unk>", "▁", "a", "b", "▁a", "▁b", "<0xC3>", "<0xA9>"]
+    core = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")]))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), [0])
+    for prefill, expected in (("", "a bé"), ("x", " a bé")):
+        transcript = Transcript(vocabulary, None, [], ())
+        transcript.begin(prefill)
+        assert "".join(transcript.add(id)[2] for id in (4, 5, 6, 7, 0)) == expected

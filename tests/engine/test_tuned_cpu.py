@@ -1,0 +1,94 @@
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.kernels import run_python
+
+import mlx_notebook as mn
+from mlx_notebook.engine import scheduler
+from mlx_notebook.engine.cpu import library, operations
+from mlx_notebook.engine.device import TUNING_SWITCH, Device, device
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or mx.default_device() != mx.cpu, reason="the tuned path is for Linux CPUs"
+)
+SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 33, 48, 49, 100])
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(np.float32)
+
+
+def test_it_is_on_even_though_mlx_was_imported_first():
+    assert (device().name, device().notice) == ("CPU (tuned)", "")
+
+
+@given(
+    SIZES, st.sampled_from([1, 2, 25, 301, 1000]), st.sampled_from([1, 7, 64, 256, 260]), st.booleans(), st.booleans()
+)
+def test_matrix_products_are_right(m, n, k, flip_a, flip_b):
+    assert device().tuned
+    a, b, c = normal(m, k), normal(k, n), normal(m, n)
+    left, right = mx.array(a.T.copy()).T if flip_a else mx.array(a), mx.array(b.T.copy()).T if flip_b else mx.array(b)
+    np.testing.assert_allclose(left @ right, a @ b, atol=1e-3)
+    np.testing.assert_allclose(mx.addmm(mx.array(c), left, right, alpha=2.0), c + 2 * a @ b, atol=1e-3)
+
+
+@given(
+    st.integers(1, 3), st.sampled_from([(4, 4), (6, 2), (3, 1)]), SIZES, SIZES, st.sampled_from([8, 20, 64]), st.data()
+)
+def test_attention_is_mlxs(batch, heads, length, past, width, data):
+    context = length + past
+    q = mx.array(normal(batch, length, heads[0], width) * 3).transpose(0, 2, 1, 3)
+    k, v = (mx.array(normal(batch, heads[1], context + 9, size))[:, :, 2 : context + 2] for size in (width, 16))
+    visible = mx.array(normal(batch, 1, length, context) > 0) | (mx.arange(context) == 0)
+    mask = data.draw(st.sampled_from([None, "causal", visible, visible[0, 0], visible[:, :, :1]]))
+    expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask)
+    with pytest.MonkeyPatch.context() as patch, device().fast_operations():
+        patch.setattr(operations, "MIN_SCORES", 0)
+        patch.setattr(device()._operations, "_mlx_attention", None)
+        native = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask)
+    np.testing.assert_allclose(native, expected, atol=2e-5)
+
+
+def test_sigmoid_is_right_over_its_whole_range():
+    x = np.concatenate([np.linspace(-30, 30, 9001), [-np.inf, np.inf, -1e30, 1e30, np.nan]]).astype(np.float32)
+    with device().fast_operations():
+        native = mx.sigmoid(mx.array(x))
+    np.testing.assert_allclose(native, 0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2), rtol=1e-6, atol=1e-12)
+
+
+def test_the_switch_turns_it_off_in_silence(tiny):
+    code = f"""
+import mlx_notebook as mn
+print(mn.Session({tiny!r}).send("Hi", choice=["ok"]).text, mn.status().backend, "kernels-" in open("/proc/self/maps").read())
+"""
+    result = run_python(code, MLX_DISABLE_COMPILE="1", **{TUNING_SWITCH: "0"})
+    assert (result.stdout, result.stderr) == ("ok CPU False\n", "")
+
+
+def test_where_it_cannot_be_done_replies_still_come_and_the_user_is_told_once(tiny, monkeypatch):
+    def no_blas():
+        raise OSError("OpenBLAS is missing. Run `pip install scipy-openblas32`")
+
+    monkeypatch.setattr(library, "_open_blas", no_blas)
+    untuned = Device()
+    monkeypatch.setattr(scheduler, "device", lambda: untuned)
+    with pytest.warns(RuntimeWarning, match="slow.*pip install scipy-openblas32") as warned:
+        assert [mn.Session(tiny).send("Hi", choice=["ok"]).text for _ in range(2)] == ["ok", "ok"]
+    assert len(warned) == 1 and "slow" in mn.status().notice
+
+
+def test_weights_that_do_not_fit_in_float32_are_left_as_they_are(tiny, monkeypatch):
+    monkeypatch.setattr(Device, "free_bytes", lambda self: 500_000)
+    with pytest.warns(RuntimeWarning, match="in float32.*smaller model"):
+        assert mn.Session(tiny).send("Hi", choice=["ok"]).text == "ok"
+
+
+def test_a_gpu_is_left_alone(monkeypatch):
+    monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
+    monkeypatch.setattr(library, "load", lambda: pytest.fail("the CPU path was loaded"))
+    assert not Device().tuned and not Device().notice

@@ -1,0 +1,105 @@
+"""The magics in a real kernel, and the protocol that live front ends see."""
+
+import time
+
+import pytest
+from support.kernels import Kernel, scripted_setup
+
+from mlx_notebook.notebook.views.output import WIDGET_TYPE
+
+LONG = "word " * 3000
+
+
+@pytest.fixture(scope="module")
+def shared_kernel():
+    kernel = Kernel()
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    shared_kernel.run(scripted_setup(pause=0.01) + "\nimport mlx_notebook as mn; mn.sessions.clear()")
+    shared_kernel.messages.clear()
+    return shared_kernel
+
+
+def of_type(kind):
+    return lambda message: message["msg_type"] == kind
+
+
+def test_loading_the_extension_imports_nothing_heavy_and_starts_no_thread():
+    kernel = Kernel()
+    try:
+        assert kernel.run("%load_ext mlx_notebook") == []
+        kernel.run("import sys, threading")
+        assert kernel.value("{'mlx', 'mlx_lm', 'transformers'} & set(sys.modules)") == "set()"
+        assert "mlx_notebook" not in kernel.value("threading.enumerate()")
+    finally:
+        kernel.close()
+
+
+def test_live_streams_then_saves_the_same_bundle_that_headless_displays(kernel):
+    cell = "%%chat --once\n**Some** words to say"
+    (headless,) = kernel.run(cell)
+    assert not any(map(of_type("comm_open"), kernel.messages))
+    shown = kernel.run(cell, cell="a")[0]
+    assert set(shown["data"]) == {"text/plain", WIDGET_TYPE} and "before it finished" in shown["data"]["text/plain"]
+    final = kernel.until(of_type("update_display_data"))["content"]
+    assert (final["transient"], final["data"]) == (shown["transient"], headless["data"])
+    widget = shown["data"][WIDGET_TYPE]["model_id"]
+    kernel.until(lambda message: message["msg_type"] == "comm_close" and message["content"]["comm_id"] == widget)
+    deltas = [m["content"]["data"].get("content") for m in kernel.messages if m["msg_type"] == "comm_msg"]
+    numbers = [delta["number"] for delta in deltas if delta]
+    assert numbers == list(range(1, len(numbers) + 1)) and numbers
+
+
+def test_a_mistake_is_a_real_error_output_of_one_line(kernel):
+    (output,) = kernel.run("%%chat --tmep 1\nq")
+    assert (output["kind"], output["traceback"]) == (
+        "error",
+        ["ChatError: There is no option --tmep. Did you mean --temp?"],
+    )
+
+
+def interrupt(kernel, code, cell):
+    request = kernel.send(code, cell)
+    kernel.until(lambda m: m["msg_type"] == "execute_input" and m["parent_header"]["msg_id"] == request)
+    time.sleep(0.5)
+    kernel.manager.interrupt_kernel()
+    assert "KeyboardInterrupt" in [output.get("ename") for output in kernel.outputs(request)]
+    time.sleep(0.2)  # the kernel refuses what arrives just after an error
+
+
+@pytest.mark.parametrize("cell", [None, "a"])
+def test_interrupting_a_blocking_magic_cancels_its_turn(kernel, cell):
+    interrupt(kernel, f"%%chat --wait -o r\n{LONG}", cell)
+    assert kernel.value("r.finish_reason, mn.sessions['default'].messages") == "cancelled []"
+
+
+@pytest.mark.parametrize("code", ["r.text", "%chat wait"])
+def test_interrupting_a_wait_ends_only_the_wait(kernel, code):
+    kernel.run(f"%%chat -o r\n{LONG}", cell="a")
+    interrupt(kernel, code, "b")
+    assert kernel.value("r.done") == "False"
+
+
+def test_a_real_engine_is_unloaded_reloaded_and_restarted_cleanly_during_generation(tiny, capfd):
+    kernel, endless = Kernel(), f"%%chat -m {tiny} --regex [a-z]{{4000}} -o r\nGo"
+    try:
+        kernel.run("%load_ext mlx_notebook\nimport threading")
+        for command in ("%reload_ext", "%unload_ext"):
+            kernel.run(endless, cell="a")
+            kernel.run(f"next(r.stream())\n{command} mlx_notebook")
+            assert "mlx_notebook" not in kernel.value("threading.enumerate()")
+            assert kernel.value("r.finish_reason") == "cancelled"
+        assert kernel.value("get_ipython().find_cell_magic('chat')") == "None"
+        kernel.run("%load_ext mlx_notebook")
+        kernel.run(endless, cell="a")
+        kernel.run("next(r.stream())")
+        process = kernel.manager.provisioner.process
+        kernel.client.shutdown(restart=True)
+        assert process.wait(60) == 0
+    finally:
+        kernel.close()
+    assert "Traceback" not in capfd.readouterr().err

@@ -1,0 +1,116 @@
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlx_notebook.notebook.views.html_stream import HtmlStream
+from mlx_notebook.notebook.views.markdown import render_markdown
+from mlx_notebook.notebook.views.pass_rates import wilson_interval
+
+PIECES = [
+    "\n",
+    "\n\n",
+    "\r\n",
+    "word ",
+    "🙂",
+    "- ",
+    "1. ",
+    "2",
+    "> ",
+    "# ",
+    "```",
+    "~~~",
+    "    ",
+    "  ",
+    "**",
+    "$",
+    "$$",
+]
+PIECES += ["|a|b|\n", "|-|-|\n", "---", "===", "[x]", "[x]: http://a.example", "\\[", "\\]", "<div>", "`", "\u00a0"]
+
+
+class Tags(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.names, self.attributes, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.names.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<div>hi</div>",
+        "<img src=x onerror=alert(1)>",
+        "[a](javascript:alert(1)) <javascript:alert(1)> [b](data:text/html,x) [c](/api/x)",
+        "$5 or $10, $3,$4 and US$7",
+        "&lt;script&gt; <script>alert(1)</script>",
+    ],
+)
+def test_markup_and_prices_stay_text(text):
+    page = Tags(render_markdown(text))
+    assert page.names == {"p"} and page.text.strip() == text.replace("&lt;", "<").replace("&gt;", ">")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '![a"><img src=x>](http://a.example/x.png)',
+        r"$\href{javascript:alert(1)}{x}$ $\text{<img src=x>}$ $\style{background:url(http://a.example)}{x}$",
+        '```"><img src=x>\n</code><img src=x>\n```',
+        "```html\n<img src=x>\n```",
+        r"$$\frac{<img src=x>$$",
+    ],
+)
+def test_nothing_loads_or_runs(text):
+    page = Tags(render_markdown(text))
+    assert "img" not in page.names
+    assert not [value for name, value in page.attributes if name == "src" or "javascript:" in value or "url(" in value]
+
+
+def test_tables_code_and_maths():
+    assert "table" in Tags(render_markdown("|a|b|\n|-|-|\n|1|2|")).names
+    assert "keyword-color" in render_markdown("```python\ndef f(): pass\n```")
+    for text in ("It is $5 while $x^2$ grows", r"\(x^2\)", "$$\nx^2\n$$", r"\[ x^2 \]"):
+        assert render_markdown(text).count("<msup>") == 1
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(PIECES), max_size=30))
+def test_streamed_html_is_the_final_html(pieces):
+    stream, settled, tail = HtmlStream(render_markdown), "", ""
+    for piece in pieces:
+        delta = stream.append(piece)
+        settled += delta.get("settled", "")
+        tail = tail.encode("utf-16-le")[: 2 * delta["keep"]].decode("utf-16-le") + delta["tail"]
+    assert settled + tail == render_markdown("".join(pieces))
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"), [("", "word "), ("```python\n", "x = 1\n"), ("", "- item\n"), ("", "Text.\n\n")]
+)
+def test_rendering_work_grows_with_the_text_and_not_its_square(monkeypatch, start, piece):
+    from mlx_notebook.notebook.views import markdown
+
+    rendered = []
+    monkeypatch.setattr(markdown._parser, "render", lambda text: rendered.append(len(text)) or text)
+    totals = []
+    for count in (1000, 4000):
+        stream = HtmlStream(render_markdown)
+        for text in (start, *[piece] * count):
+            stream.append(text)
+        totals.append(sum(rendered))
+        rendered.clear()
+    assert totals[1] < 4.5 * totals[0]
+
+
+def test_the_confidence_interval_is_wilsons():
+    assert wilson_interval(15, 20) == pytest.approx((0.5313, 0.8881), abs=1e-4)
+    assert wilson_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)

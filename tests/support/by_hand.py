@@ -1,0 +1,83 @@
+"""The real scheduler with no thread: tests call `step()` themselves."""
+
+import functools
+from datetime import date
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.options import checked, resolve
+from mlx_notebook.engine.row import Row
+from mlx_notebook.engine.sampling import Sampler
+from mlx_notebook.engine.scheduler import Scheduler
+from mlx_notebook.engine.source import Source
+from mlx_notebook.values.request import EngineSettings, ModelSpec, Request
+
+TODAY = date(2031, 3, 4)
+
+
+@functools.cache
+def source_of(folder):
+    return Source(ModelSpec(folder), Path(folder), trust_remote_code=False)
+
+
+def request_for(folder, messages, background=False, draft=(), today=TODAY, **options):
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    resolved = resolve(checked(options)).options
+    return Request(ModelSpec(folder), tuple(messages), resolved, today, background=background, draft=tuple(draft))
+
+
+class ByHand:
+    """Also a Backend, so that sessions can run on it."""
+
+    def __init__(self, clock=None, **settings):
+        self.scheduler = Scheduler(EngineSettings(**settings), *[clock] if clock else [])
+
+    def submit(self, request, emit):
+        row = Row(source_of(request.model.name).prepare(request), emit)
+        self.scheduler.add(row)
+        return lambda: self.scheduler.cancel(row)
+
+    def send(self, folder, messages, **options):
+        feed = Feed()
+        feed.stop = self.submit(request_for(folder, messages, **options), feed.push)
+        return feed
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.scheduler.step()
+
+    def run(self, limit=5000):
+        for _ in range(limit):
+            if not (self.scheduler.waiting or self.scheduler.running):
+                return
+            self.scheduler.step()
+        raise AssertionError("the scheduler never finished")
+
+    def ask(self, folder, messages, **options):
+        feed = self.send(folder, messages, **options)
+        self.run()
+        return feed
+
+    def close(self):
+        pass
+
+
+def ids(feed):
+    return [token.id for token in feed.tokens]
+
+
+def text(feed):
+    return "".join(feed.text)
+
+
+def make_model_want(monkeypatch, script):
+    """Whatever its weights, the model now prefers these ids in turn. A constraint can still forbid them."""
+
+    def choose(self, logits, position):
+        wanted = script[min(position, len(script) - 1)]
+        return mx.argmax(logits + 1000 * (mx.arange(logits.size) == wanted))
+
+    monkeypatch.setattr(Sampler, "choose", choose)

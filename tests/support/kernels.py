@@ -1,0 +1,98 @@
+"""Real kernels, and notebooks on disk."""
+
+import os
+import queue
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from jupyter_client.manager import start_new_kernel
+
+TESTS = Path(__file__).resolve().parents[1]
+
+
+def child_environment(**more):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MLX_NOTEBOOK_", "PYTEST_"))}
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return inherited | {"PYTHONPATH": str(TESTS), "PATH": path} | more
+
+
+def scripted_setup(pause=0.0):
+    return f"%load_ext mlx_notebook\nfrom support import scripted\nengine = scripted.install(pause={pause})"
+
+
+def run_module(module, *arguments, cwd=None, stdin=None, **environment):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    env = child_environment(**environment)
+    return subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, timeout=500)
+
+
+def run_python(code, cwd=None, **environment):
+    command, env = [sys.executable, "-c", code], child_environment(**environment)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=300)
+
+
+def nbval(path, *flags, **environment):
+    flags = flags if "--nbval-lax" in flags else ("--nbval", *flags)
+    return run_module("pytest", "-q", "-p", "no:cacheprovider", *flags, path.name, cwd=path.parent, **environment)
+
+
+def write_notebook(path, *sources):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)), metadata=kernel), path)
+    return path
+
+
+def edit_cell(path, index, change):
+    notebook = nbformat.read(path, 4)
+    change(notebook.cells[index])
+    nbformat.write(notebook, path)
+
+
+class Kernel:
+    """Speaks as a headless runner does or, given a cell id, as a live front end."""
+
+    def __init__(self, cwd=None, **environment):
+        self.manager, self.client = start_new_kernel(env=child_environment(**environment), cwd=cwd)
+        self.messages = []
+
+    def send(self, code, cell=None):
+        content = {"code": code, "silent": False, "store_history": True, "allow_stdin": bool(cell)}
+        message = self.client.session.msg("execute_request", content, metadata={"cellId": cell} if cell else {})
+        self.client.shell_channel.send(message)
+        return message["header"]["msg_id"]
+
+    def until(self, wanted, timeout=120):
+        """The first message so far, or to come, for which `wanted` is true."""
+        deadline, at = time.monotonic() + timeout, 0
+        while True:
+            for message in self.messages[at:]:
+                if wanted(message):
+                    return message
+            at = len(self.messages)
+            try:
+                self.messages.append(self.client.get_iopub_msg(timeout=max(deadline - time.monotonic(), 0.01)))
+            except queue.Empty:
+                raise AssertionError("the kernel never sent the message") from None
+
+    def outputs(self, request):
+        def is_ours(message):
+            return message["parent_header"].get("msg_id") == request
+
+        self.until(lambda message: is_ours(message) and message["content"].get("execution_state") == "idle")
+        kinds = ("stream", "display_data", "update_display_data", "execute_result", "error")
+        return [m["content"] | {"kind": m["msg_type"]} for m in self.messages if is_ours(m) and m["msg_type"] in kinds]
+
+    def run(self, code, cell=None):
+        return self.outputs(self.send(code, cell))
+
+    def value(self, expression):
+        (output,) = self.run(f"print({expression}, end='')")
+        assert output["kind"] == "stream", output
+        return output["text"]
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)

@@ -1,0 +1,28 @@
+"""What some tests need from the machine. Without it they skip, and under CI=true they fail."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def shared(name):
+    path = REPOSITORY.parent / "shared" / name
+    if not path.exists():
+        missing(f"../shared/{name} is missing")
+    return path
+
+
+def chromium():
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        missing("Chromium is missing: put it on PATH, or set CHROMIUM")
+    return path
