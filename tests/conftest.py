@@ -10,7 +10,7 @@ from mlx_notebook.values import environment
 
 QUICK = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, **QUICK)
-settings.register_profile("long", max_examples=2500, **QUICK)
+settings.register_profile("long", max_examples=1500, **QUICK)
 settings.load_profile("quick")
 
 

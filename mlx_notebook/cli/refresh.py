@@ -59,6 +59,8 @@ def _run(notebook: Any, path: Path, regenerate: bool) -> list[dict[str, Any]]:
             coalesce_streams=True,
             resources={"metadata": {"path": str(path.resolve().parent)}},
         )
+        manager = client.create_kernel_manager()
+        manager.transport, manager.ip = "ipc", str(Path(folder, "kernel"))  # opens no port
         try:
             client.execute(env={**os.environ, **steering})
         except CellExecutionError as error:

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from .layers import Cache, evaluate
+from .layers import Cache, evaluate, merge_layer
 from .model import Model
 from .row import Row
 
@@ -109,4 +109,4 @@ class Batch:
 
 
 def _merged(caches: list[Cache]) -> Cache:
-    return [same_layer[0].merge(list(same_layer)) for same_layer in zip(*caches, strict=True)]
+    return [merge_layer(same_layer) for same_layer in zip(*caches, strict=True)]

@@ -22,7 +22,7 @@ MAX_VERIFY_CHUNK = 256
 
 def begin(row: Row, model: Model, store: KVStore, match: Match) -> None:
     row.cache = model.new_cache()
-    store.restore(match, row.cache, room=len(row.tokens) - match.usable + layers.GROWTH // 2)
+    store.restore(match, row.cache, room=len(row.tokens) - match.usable + layers.GROWTH // 4)
     row.fed = match.usable
     if match.shared - match.usable >= MIN_SHARED:
         row.marks.add(match.shared)  # two prompts part here, so a third may too

@@ -1,0 +1,69 @@
+"""Timing, reporting and the model that the benchmarks share."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from support.needs import SMOL
+
+import mlx_notebook as mn
+
+REPEATS = 3
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def medians(*measures: Callable[[], float], repeats: int = REPEATS) -> list[float]:
+    """Taken in turn, so that a machine's drift hits each alike."""
+    rounds = [[measure() for measure in measures] for _ in range(repeats)]
+    return [statistics.median(values) for values in zip(*rounds, strict=True)]
+
+
+def report(name: str, value: float, detail: str, at_least: float | None = None, at_most: float | None = None) -> None:
+    verdict = ""
+    if at_least is not None:
+        verdict = f"{'met' if value >= at_least else 'MISSED'}: at least {at_least:g}"
+    if at_most is not None:
+        verdict = f"{'met' if value <= at_most else 'MISSED'}: at most {at_most:g}"
+    print(f"  {name:<58} {value:8.2f}  {verdict:<24} {detail}", flush=True)
+
+
+def ask(messages: Any, **options: Any) -> mn.Reply:
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return mn.complete(messages, **{"model": SMOL} | options)
+
+
+def finish(replies: Iterable[mn.Reply]) -> list[str]:
+    return [reply.text for reply in list(replies)]
+
+
+def forget_caches() -> None:
+    mn.configure(cache_bytes=0)
+    mn.configure(cache_bytes=None)
+
+
+def model_folder(name: str = SMOL) -> Path:
+    from mlx_notebook.engine.download import fetch
+    from mlx_notebook.values.request import ModelSpec
+
+    return fetch(ModelSpec(name), False, lambda *_: None)
+
+
+def mlx_lm_model() -> tuple[Any, Any]:
+    """As mlx-lm loads it, in the precision that the engine uses."""
+    import mlx.core as mx
+    import mlx_lm
+
+    from mlx_notebook.engine.device import device
+
+    network, tokenizer = mlx_lm.load(str(model_folder()))
+    if device().tuned:
+        network.set_dtype(mx.float32)
+    mx.eval(network.state)
+    return network, tokenizer

@@ -1,0 +1,75 @@
+"""Days of use on a small budget, and what shared prefixes cost."""
+
+import gc
+import random
+import statistics
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+from support.tiny import reference, write_model
+
+import mlx_notebook as mn
+
+from .common import ask, forget_caches, report, seconds
+
+BUDGET = 4_000_000
+AT_ONCE = 4
+WORDS = {"regex": "[a-z ]{8}", "max_tokens": 4}
+
+
+def many_sessions(model: str, count: int, turns: int) -> None:
+    forget_caches()
+    mn.configure(cache_bytes=BUDGET)
+    gc.collect()
+    weights, choose = mx.get_active_memory(), random.Random(0)
+    sessions = [mn.Session(model, system=f"Session {number} " * 8) for number in range(count)]
+    for session in sessions:
+        session.add("user", "A first question")
+        session.add("assistant", "abcd")
+    mx.reset_peak_memory()
+    highest, times = 0, []
+
+    def some_turns() -> None:
+        nonlocal highest
+        chosen = choose.sample(sessions, AT_ONCE)
+        for reply in [session.send(f"Question {choose.random():.6f}", **WORDS) for session in chosen]:
+            for _ in reply.stream():
+                highest = max(highest, mx.get_active_memory() - weights)
+        for session in chosen:
+            # Of steady length, so that any growth in time is the engine's and not the prompt's.
+            session.undo(2 if len(session.messages) > 7 else 0)
+
+    for _ in range(turns // AT_ONCE):
+        times.append(seconds(some_turns) / AT_ONCE)
+    peak = (mx.get_peak_memory() - weights) / BUDGET
+    detail = f"sampled at each token; inside a pass it peaks at {peak:.2f}"
+    report(f"{count:,} sessions: MLX memory over the weights / budget", highest / BUDGET, detail, at_most=1.1)
+    quarter = len(times) // 4
+    early, late = statistics.median(times[quarter : 2 * quarter]), statistics.median(times[-quarter:])
+    detail = f"{late * 1000:.1f} ms and {early * 1000:.1f} ms, over {turns:,} turns"
+    report(f"{count:,} sessions: time a turn, last quarter / second", late / early, detail, at_most=1.1)
+
+
+def branches(model: str) -> None:
+    forget_caches()
+    replies = [ask(f"{'x' * 2000} branch {number}", model=model, **WORDS) for number in range(50)]
+    sequences = [reply.prompt_ids + [token.id for token in reply.tokens[:-1]] for reply in replies]
+    stored, network, theirs = mn.status().cache_bytes, reference(model), LRUPromptCache(max_size=50)
+    for tokens in sequences:
+        cache = make_prompt_cache(network)
+        network(mx.array([tokens]), cache=cache)
+        theirs.insert_cache("model", tokens, cache)
+    one_copy = sum(array[:, :, :2000].nbytes for layer in cache for array in (layer.keys, layer.values))
+    detail = f"{stored / 1e6:.2f} MB; LRUPromptCache holds {theirs.nbytes / 1e6:.1f} MB"
+    report("50 branches of a 2,000-token prefix / one copy", stored / one_copy, detail, at_most=2)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_model(Path(folder))
+        assert ask("Warm up", model=model, **WORDS).text
+        many_sessions(model, 200, 2000)
+        many_sessions(model, 2000, 2000)
+        branches(model)

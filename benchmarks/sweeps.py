@@ -1,0 +1,76 @@
+"""Sweeps against mlx-lm's batching, at scale, and the cost of a constraint."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+from support.tiny import write_model
+
+import mlx_notebook as mn
+from mlx_notebook.engine.device import device
+from mlx_notebook.engine.model import Model
+
+from . import ours
+from .common import ask, finish, forget_caches, medians, mlx_lm_model, report, seconds
+
+STORY = {"type": "object", "properties": {"story": {"type": "string", "minLength": 600}}, "required": ["story"]}
+
+
+def against_batch_generate() -> None:
+    fed, forward = [], Model.forward
+    Model.forward = lambda model, tokens, cache: (fed.append(tokens.size), forward(model, tokens, cache))[1]
+    began = time.perf_counter()
+    sweep = ours.start_sweep()
+    finish(sweep)
+    took, Model.forward = time.perf_counter() - began, forward
+    prompts = [reply.prompt_ids for reply in sweep]
+    prefix = len(os.path.commonprefix(prompts))
+    rest = sum(reply.usage.prompt_tokens - prefix + reply.usage.completion_tokens for reply in sweep)
+    detail = f"{sum(fed):,} tokens went through the model; the prefix has {prefix}, the rows at most {rest}"
+    report("Times that the shared prefix is computed", -((rest - sum(fed)) // prefix), detail, at_most=1)
+    model = mlx_lm_model()
+    with device().fast_operations():
+        theirs = seconds(lambda: mlx_lm.batch_generate(*model, prompts, max_tokens=8))
+    report("The sweep, against mlx_lm.batch_generate", theirs / took, f"{took:.1f} s and {theirs:.1f} s", at_least=5)
+
+
+def constraint_cost() -> None:
+    mn.configure(drafts=False)
+
+    def rate(**options: object) -> float:
+        return ask("Write a long story, as JSON.", max_tokens=48, **options).timing.tokens_per_second or 0
+
+    held, free = medians(lambda: rate(schema=STORY), rate, repeats=5)
+    report(
+        "Decode speed under a schema / free", held / free, f"{held:.1f} and {free:.1f} tokens a second", at_least=0.9
+    )
+
+
+def at_scale(model: str) -> None:
+    mn.unload()
+    session = mn.Session(model, system="A shared instruction. " * 10)
+    mn.configure(cache_bytes=None)
+
+    def run(count: int) -> tuple[float, int]:
+        forget_caches()
+        mx.reset_peak_memory()
+        each = {"number": range(10_000, 10_000 + count)}
+        took = seconds(lambda: finish(session.sweep("Row {{ number }}", each, max_tokens=8, regex="[a-z]{9}")))
+        return took, mx.get_peak_memory()
+
+    run(20)
+    few, many = run(200), run(2000)
+    report("2,000 rows / 200 rows, time", many[0] / few[0], f"{many[0]:.1f} s and {few[0]:.2f} s", at_most=11)
+    detail = f"{many[1] / 1e6:.1f} MB and {few[1] / 1e6:.1f} MB"
+    report("2,000 rows / 200 rows, MLX's peak memory", many[1] / few[1], detail, at_most=1.1)
+
+
+def main() -> None:
+    assert ask("Warm up", max_tokens=2, schema=STORY).text
+    constraint_cost()
+    against_batch_generate()
+    with tempfile.TemporaryDirectory() as folder:
+        at_scale(write_model(Path(folder)))

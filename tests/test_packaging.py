@@ -1,0 +1,44 @@
+"""The package as users get it: built with no Node, and used far from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from support.kernels import run_module, run_python
+from support.needs import REPOSITORY
+
+USE = """
+import sys
+sys.path.insert(0, SITE)
+import IPython, mlx_notebook as mn
+from mlx_notebook.notebook.views.widget import LiveWidget
+
+shell = IPython.InteractiveShell.instance()
+shell.run_cell("%load_ext mlx_notebook")
+shell.run_cell(f"%%chat -m {MODEL} --choice works\\nHi")
+print(mn.__file__.startswith(SITE), "catch_up" in LiveWidget._esm, mn.status().backend)
+"""
+
+
+def test_a_wheel_built_from_the_source_archive_works_outside_the_checkout(tiny, tmp_path):
+    tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=REPOSITORY, text=True).strip("\0").split("\0")
+    for name in tracked:
+        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(REPOSITORY / name, tmp_path / "source" / name)
+    built = run_module("build", "--no-isolation", "--outdir", tmp_path, tmp_path / "source")
+    assert built.returncode == 0, built.stdout + built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        names = wheel.namelist()
+    assert "mlx_notebook/py.typed" in names and any(name.endswith("LICENSE") for name in names)
+    assert sum(name.endswith(".so") for name in names) == (sys.platform == "linux")
+    result = run_python(f"SITE, MODEL = {str(tmp_path / 'site')!r}, {tiny!r}\n{USE}", cwd=tmp_path, PATH="")
+    assert "\nworks\nTrue True " in result.stdout, result.stderr
+    assert result.stdout.split("True True ")[1].strip() in ("CPU (tuned)", "Metal", "CUDA")
+
+
+def test_the_bundles_load_nothing_from_elsewhere():
+    bundles = [path.read_text() for path in (REPOSITORY / "mlx_notebook/static").iterdir()]
+    assert len(bundles) == 4
+    assert not [word for text in bundles for word in ("://", "import(", "@import", "url(") if word in text]
