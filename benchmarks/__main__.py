@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 DEFAULT = ["engine", "drafts", "memory", "views", "recordings", "sweeps"]
-ON_REQUEST = ["peers", "calibration"]
+ON_REQUEST = ["peers", "calibration", "screenshots"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure mlx_notebook against its targets.")
 parser.add_argument(
