@@ -44,6 +44,8 @@ def test_every_example_runs(tmp_path):
     kernel = Kernel(cwd=tmp_path)
     try:
         for code in examples:
-            assert not [output for output in kernel.run(code) if output["kind"] == "error" or output.get("name") == "stderr"], code
+            assert not [
+                output for output in kernel.run(code) if output["kind"] == "error" or output.get("name") == "stderr"
+            ], code
     finally:
         kernel.close()

@@ -13,6 +13,7 @@ from .reply import Reply
 from .runtime import runtime
 from .session import Session, sessions
 from .sweep import Sweep
+from .sweep_run import SweepRun
 from .turn import Turn
 
 __all__ = ["ChatError", "RecordingError", "Reply", "Session", "Sweep", "sessions"]
@@ -47,6 +48,9 @@ def status() -> Status:
 def unload(model: str | os.PathLike[str] | None = None) -> None:
     """Cancel a model's requests and free it, or every model. Sessions reload it when next used."""
     name = None if model is None else os.fspath(model)
+    for work in runtime.unfinished:
+        if isinstance(work, SweepRun):
+            work.cancel_unsent(name, "its model was unloaded")
     if not (runtime.started_engine and runtime.started_engine.unload(name)) and name is not None:
         loaded = [loaded.name for loaded in status().models]
         raise ChatError(f"{name} is not loaded.{did_you_mean(name, loaded) or ' `%chat status` lists what is.'}")

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..values.errors import ChatError
 from ..values.request import Message
 from .context import Context, Entry
 from .history import History
@@ -25,8 +26,15 @@ class Call:
     turn: Turn | None = None
     sweep: SweepRun | None = None
     is_fork: bool = False
+    below: list[Entry] = field(default_factory=list)  # what followed its entry when it was placed
+    finished_before: Turn | None = None
     # For each session that it branched from: the slot it came after, and that session's reset count.
     branches: dict[History, tuple[object, int]] = field(default_factory=dict)
+
+    @property
+    def last_finished(self) -> Turn | None:
+        """So that undoing a bad edit brings its reply back at once."""
+        return self.turn if self.turn and self.turn.feed.finished else self.finished_before
 
     def place(self, context: Context) -> int | None:
         return context.entries.index(self.entry) if self.entry in context.entries else None
@@ -59,9 +67,12 @@ class Cell:
         if old and old.history is history and (place := old.place(context)) is not None:
             entries = entries[:place]
         elif old and history in old.branches and old.branches[history][1] == history.resets:
-            slots = [None, *(entry.slot for entry in entries)]
-            if (slot := old.branches[history][0]) in slots:
-                entries = entries[: slots.index(slot)]
+            slots = [entry.slot for entry in entries]
+            if (slot := old.branches[history][0]) is None:
+                # It saw an empty session. What has since been written at the start was meant for it.
+                entries = tuple(_before_first_reply(list(entries)))
+            elif slot in slots:
+                entries = entries[: slots.index(slot) + 1]
         self._branches[history] = entries[-1].slot if entries else None, history.resets
         return Context(context.base, entries)
 
@@ -98,7 +109,7 @@ class Cell:
 
     def _start(self, history: History, turn: Turn) -> Turn:
         if self._old and self._old[0].turn:
-            turn.succeed(self._old[0].turn)
+            turn.succeed(self._old[0].turn, self._old[0].last_finished)
         history.start(turn)
         return turn
 
@@ -107,13 +118,22 @@ class Cell:
         context, old = history.context(), self._old[0] if self._old else None
         entries = list(context.entries)
         place = old.place(context) if old and old.history is history else None
+        # A loop that has grown, or a retry after a failure, goes above the cells that were below it.
+        was_lost = old and old.history is history and old.entry and old.entry.lost
+        below = old.below if old and was_lost else self._below.get(history, [])
         if place is not None:
             above, below = entries[:place], entries[place + 1 :]
-        elif (below := self._below.get(history, [])) and entries[-len(below) :] == below:
-            above = entries[: -len(below)]  # a loop that has grown
+        elif below and entries[-len(below) :] == below:
+            above = entries[: -len(below)]
         else:
             above, below = entries, []
         if fork:
+            started_it = old and old.history is history and old.is_fork and (place is not None or was_lost)
+            if any(entry.messages and not (started_it and entry.owner is not history) for entry in above):
+                raise ChatError(
+                    f"{history.name} already has turns, which --from would drop. "
+                    f"Name a new session, or run `%chat reset {history.name}` first."
+                )
             return fork, below
         if old and old.is_fork and place is not None:
             return Context({}), below
@@ -129,7 +149,9 @@ class Cell:
 
     def _put(self, history: History, fork: Context | None, above: Context, entry: Entry, below: list[Entry]) -> Entry:
         old = self._old[0] if self._old else None
-        call = Call(history, entry, entry.turn, is_fork=fork is not None)
+        call = Call(
+            history, entry, entry.turn, is_fork=fork is not None, finished_before=old.last_finished if old else None
+        )
         if old and old.entry is entry:
             self._old.popleft()
             history.latest = entry.turn or history.latest
@@ -142,13 +164,14 @@ class Cell:
             _rewrite(history, [*above.entries, entry, *below])
             if old:
                 _withdraw(self._old.popleft())
-        self._below[history] = below
+        self._below[history] = call.below = below
         self._record(call)
         return entry
 
     def _replace(self, call: Call) -> None:
         self._silence_old_calls()
         if self._old:
+            call.finished_before = self._old[0].last_finished
             _withdraw(self._old.popleft())
         self._record(call)
 
@@ -173,11 +196,9 @@ def _rewrite(history: History, entries: list[Entry]) -> None:
     kept = set(entries)
     dropped = [entry for entry in history.entries if entry not in kept and entry.owner is history]
     history.entries = entries
-    pending = None
     for entry in entries:
-        if entry.owner is history and entry.behind and not entry.turn:
-            entry.behind = pending  # it may have been waiting behind the turn that is now replaced
-        pending = entry.turn or pending
+        if not entry.turn and entry.behind and any(entry.behind is gone.turn for gone in dropped):
+            entry.behind = None  # that turn is being replaced, which must not lose what was written after it
     for entry in reversed(dropped):
         if entry.on_stale:
             entry.on_stale()

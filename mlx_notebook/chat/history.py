@@ -66,10 +66,12 @@ class History:
             self.latest = self.context().last_turn
 
     def reset(self) -> None:
-        """Only the choice of model survives, with a system prompt that the session was made with."""
+        """The model that the session started with stays. A later change of model goes with its turn."""
         with self.lock:
-            model = {key: value for key, value in self.context().settings({}).items() if key != "system"}
-            self.become(Context({**model, "system": self.base["system"]} if "system" in self.base else model))
+            first = next((entry for entry in self.context().entries if entry.settings or entry.turn), Entry(None))
+            model = {key: value for key, value in first.settings.items() if key != "system"}
+            kept = Entry(self, settings=model, left_by=first.left_by or first.slot)
+            self.become(Context(self.base, (kept,) if model else ()))
 
     def become(self, context: Context) -> None:
         with self.lock:

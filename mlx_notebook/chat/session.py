@@ -11,7 +11,7 @@ from .context import Context
 from .history import History
 from .messages import make_message, question
 from .options import check_value, checked, number
-from .prompts import render
+from .prompts import render, render_option
 from .reply import Reply
 from .runtime import runtime
 from .sweep import Sweep
@@ -74,7 +74,7 @@ class Session:
         self._history.undo(check_value("The number of turns", n, number(0, whole=True)))
 
     def reset(self) -> None:
-        """Drop every turn. The model stays, and a system prompt given to `Session()`."""
+        """Drop every turn. It keeps the model that it started with, and a system prompt given to `Session()`."""
         self._history.reset()
 
     def save(self, path: Path) -> None:
@@ -107,7 +107,7 @@ class Session:
             parent = from_ or self
             if not isinstance(parent, Session):
                 parent = find_session(render(parent, variables))
-            given = {key: _render_option(value, variables) for key, value in options.items()}
+            given = {key: _render_option(key, value, variables) for key, value in options.items()}
             return parent._history.context(), render(template, variables), checked(given)
 
         run = plan_sweep(Grid(axes_from(each), samples), plan, self.name, expect, min_pass)
@@ -139,7 +139,15 @@ def _session_at(context: Context) -> Session:
     return session
 
 
-def _render_option(value: Any, variables: dict[str, Any]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_render_option(item, variables) for item in value]
-    return render(value, variables) if isinstance(value, str) else value
+def _render_option(key: str, value: Any, variables: dict[str, Any]) -> Any:
+    repeats = key in ("stop", "choice", "template_arg")
+    if repeats and isinstance(value, str | list | tuple):
+        items = [value] if isinstance(value, str) else value
+        return [
+            text
+            for item in items
+            for text in (render_option(item, variables, repeats) if isinstance(item, str) else [item])
+        ]
+    if isinstance(value, str):
+        return next(iter(render_option(value, variables, repeats)), "" if key == "system" else None)
+    return value

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..values.errors import ChatError
+from .foreign import is_from
 from .options import check_value, number
-from .prompts import is_from
 
 MAX_ROWS = 20_000
 RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")

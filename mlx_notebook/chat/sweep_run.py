@@ -12,6 +12,7 @@ from typing import Any
 
 from ..values.errors import ChatError, as_chat_error, one_line
 from ..values.events import Failed, Finished
+from ..values.local_files import is_named
 from .context import Context
 from .feed import Feed
 from .history import History
@@ -80,6 +81,12 @@ class SweepRun:
         for row in self.rows:
             row.feed.cancel(note)
 
+    def cancel_unsent(self, model: str | None, note: str) -> None:
+        """Or they would load a model again as soon as it was unloaded."""
+        for row in list(self._unsent):
+            if row.turn and is_named(row.turn.model, model):
+                row.feed.cancel(note)
+
     def check_min_pass(self) -> None:
         """Waits, if there is a minimum."""
         if self.min_pass is None:
@@ -117,7 +124,7 @@ class SweepRun:
                 row.passed = False
             elif self.expect and row.feed.finished:
                 try:
-                    row.passed = bool(self.expect(row.reply, dict(row.inputs.row)))
+                    row.passed = _verdict(self.expect(row.reply, dict(row.inputs.row)))
                 except BaseException as error:
                     row.passed = False
                     cause = f"expect raised {type(error).__name__}: {one_line(error)}"
@@ -153,6 +160,12 @@ def plan_sweep(grid: Grid, plan: Plan, session: str | None, expect: Expect | Non
     if not any(row.turn for row in rows) and (first := rows[0].feed.error):
         raise first  # the cell's mistake, not a row's
     return SweepRun(rows, grid, expect, min_pass)
+
+
+def _verdict(result: object) -> bool:
+    if isinstance(result, Reply) or callable(result):  # always true, and never what was meant
+        raise ChatError(f"expect gave a {type(result).__name__}, not true or false. Call it, or compare its .text.")
+    return bool(result)
 
 
 def _sample_turns(context: Context, text: str, given: dict[str, Any], session: str | None, count: int) -> list[Turn]:

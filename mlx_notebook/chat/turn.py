@@ -66,9 +66,9 @@ class Turn:
         theirs = (other.request, other._circumstances, other.reply._resolved.schema_class)
         return other.feed.finished and self.request is not None and mine == theirs
 
-    def succeed(self, previous: "Turn") -> None:
+    def succeed(self, previous: "Turn", last_finished: "Turn | None") -> None:
         """Take over from the last run of the same cell, whose reply is reused or serves as a draft."""
-        self._previous = previous
+        self._previous = last_finished or previous
         earlier = (previous.reply, *previous.reply.earlier) if previous.feed.text else previous.reply.earlier
         self.reply.earlier, previous.reply.earlier = earlier[:EARLIER_REPLIES], ()
 
@@ -103,7 +103,7 @@ class Turn:
         previous, self._previous = self._previous, None
         self.feed.restart_clock()
         if previous and self.repeats(previous):
-            self.reply.earlier = self.reply.earlier[1:]
+            self.reply.earlier = tuple(reply for reply in self.reply.earlier if reply is not previous.reply)
             self.feed.repeat(previous.feed)
             return
         if previous and previous.model == self.model:

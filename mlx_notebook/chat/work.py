@@ -1,6 +1,6 @@
 """Keeping track of replies and sweeps until they end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 
@@ -14,8 +14,8 @@ class Unfinished:
     def __init__(self) -> None:
         self._work: dict[Work, None] = {}
 
-    def __len__(self) -> int:
-        return len(self._work)
+    def __iter__(self) -> Iterator[Work]:
+        return iter(list(self._work))
 
     def add(self, work: Work) -> None:
         self._work[work] = None
@@ -23,9 +23,9 @@ class Unfinished:
 
     def cancel(self, note: str = "") -> None:
         # Oldest first: a sweep before its rows, or each cancelled row would send the next.
-        for work in list(self._work):
+        for work in self:
             work.cancel(note)
 
     def wait(self) -> list[object]:
         """For what is unfinished now. Returns how each ended."""
-        return [work.wait() for work in list(self._work)]
+        return [work.wait() for work in self]

@@ -32,8 +32,22 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _as_the_magic_reads(words: list[str]) -> list[str]:
+    """An option takes the next word even if it starts with a dash, and some have escapes."""
+    result, rest = [], iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        flag = flags.BY_NAME.get(name)
+        if flag and flag.value and flag in CHAT_FLAGS and (given := value if equals else next(rest, None)) is not None:
+            if flag.key in flags.WITH_ESCAPES:
+                given = given.replace("\\n", "\n").replace("\\t", "\t")
+            word = f"{flag.names[-1]}={given}"
+        result.append(word)
+    return result
+
+
 def main(argv: list[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = build_parser().parse_args(_as_the_magic_reads(sys.argv[1:] if argv is None else argv))
     try:
         if arguments.command == "refresh":
             from .refresh import refresh

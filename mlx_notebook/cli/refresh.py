@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from nbclient.exceptions import CellExecutionError
 from ..chat.files import read_text, write_atomically
 from ..chat.recording import entry, file
 from ..values import environment
-from ..values.errors import ChatError, one_line
+from ..values.errors import ChatError, RecordingError, one_line
 from ..values.units import plural
 
 
@@ -78,7 +79,10 @@ def _rewrite_recordings(records: list[dict[str, Any]]) -> str:
     for name, day in {record["file"]: record["date"] for record in records}.items():
         used = [record["entry"] for record in records if record["file"] == name and record["entry"]]
         lines = {entry.key_of(each["request"]): entry.to_line(each) for each in used}
+        dropped = 0
         with file.locked(Path(name)):
+            with suppress(FileNotFoundError, RecordingError):
+                dropped = len(file.parse(Path(name))[1].keys() - lines.keys())
             file.write(Path(name), date.fromisoformat(day), lines)
-        summary += f" {Path(name).name} holds {plural(len(lines), 'request')}."
+        summary += f" {Path(name).name} now holds {plural(len(lines), 'request')} ({dropped} dropped as unused)."
     return summary

@@ -7,7 +7,8 @@ from typing import Any
 
 import platformdirs
 
-from ..chat.options import checked
+from ..chat.context import Context, with_settings
+from ..chat.options import STICKY, checked
 from ..chat.runtime import runtime
 from ..chat.session import Session
 from ..frontend import terminal
@@ -20,7 +21,12 @@ HELP = "/undo [N], /reset, /save FILE, /exit. Ctrl-C stops a reply, Ctrl-D exits
 class TerminalChat:
     def __init__(self, options: dict[str, Any], load: str | None) -> None:
         self._options = checked(options)
-        self._session = Session.load(load) if load else Session()
+        self._session = Session(**{key: value for key, value in self._options.items() if key in STICKY})
+        if load:
+            loaded = Session.load(load)._history.context()
+            given = self._session._history.base
+            settings = with_settings(loaded.settings({}), given)
+            self._session._history.become(Context(settings, tuple(e for e in loaded.entries if e.messages)))
         self._interactive = sys.stdin.isatty()
         runtime.notify = terminal.aside
 

@@ -11,9 +11,10 @@ import mlx.core as mx
 from ..values.errors import ChatError, as_chat_error
 from ..values.events import Cancel, Cancelled, Emit, Ending, Event, Failed, Status
 from ..values.lane import Lane
+from ..values.local_files import is_named
 from ..values.request import MAX_QUEUE, EngineSettings, ModelSpec, Request
 from .device import device
-from .library import Library, is_named
+from .library import Library
 
 if TYPE_CHECKING:
     from .row import Row

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..values.errors import ChatError, as_chat_error
 from ..values.events import Emit, Progress
-from ..values.local_files import Signature, local_folder, signature
+from ..values.local_files import Signature, is_named, local_folder, signature
 from ..values.request import ModelSpec
 
 if TYPE_CHECKING:
@@ -90,10 +90,6 @@ class Library:
         except BaseException as error:
             entry.source.set_exception(as_chat_error(error, f"Loading {name}", "Check its files."))
         entry.watchers = []
-
-
-def is_named(spec: ModelSpec, name: str | None) -> bool:
-    return name is None or (local_folder(spec.name) or spec.name) == (local_folder(name) or name)
 
 
 def _identity(spec: ModelSpec) -> Hashable:

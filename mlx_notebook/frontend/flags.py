@@ -67,6 +67,7 @@ GROUPS = {
     "The cell": CELL,
     "Sweeps": SWEEP,
 }
+WITH_ESCAPES = ("stop", "prefill", "system")  # where \n and \t are a newline and a tab
 BY_NAME = {name: flag for flags in GROUPS.values() for flag in flags for name in flag.names}
 
 

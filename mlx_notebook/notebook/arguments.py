@@ -1,5 +1,7 @@
 """A %%chat line's values, rendered and converted with the notebook's variables."""
 
+import ast
+import builtins
 import functools
 import re
 from collections.abc import Mapping
@@ -7,14 +9,13 @@ from types import CodeType
 from typing import Any
 
 from ..chat import options
-from ..chat.prompts import render, unknown_name
+from ..chat.prompts import render, render_option, unknown_name
 from ..chat.sweep_grid import Axis, named_axis, table_axis
 from ..frontend import flags
 from ..values.errors import ChatError, one_line
 from .line import Parsed, unescape
 
 Variables = Mapping[str, Any]
-WITH_ESCAPES = ("stop", "prefill", "system")
 OPTION_FLAGS = (*flags.STICKY, *flags.GENERATION, *flags.CONSTRAINTS)
 NOT_FOR_ROLES = (
     *flags.GENERATION,
@@ -52,8 +53,12 @@ class Arguments:
 
     def texts(self, key: str, variables: Variables) -> list[str]:
         values = self._parsed.values.get(key, [])
-        advice = f"Fix the value of --{key.replace('_', '-')}"
-        return [render(unescape(value) if key in WITH_ESCAPES else value, variables, advice) for value in values]
+        flag = flags.BY_NAME[f"--{key.replace('_', '-')}"]
+        advice = f"Fix the value of {flag.names[-1]}"
+        sources = [unescape(value) if key in flags.WITH_ESCAPES else value for value in values]
+        if flag not in OPTION_FLAGS:
+            return [render(source, variables, advice) for source in sources]
+        return [text for source in sources for text in render_option(source, variables, flag.repeats, advice)]
 
     def text(self, key: str, variables: Variables) -> str | None:
         return next(iter(self.texts(key, variables)), None)
@@ -68,7 +73,14 @@ class Arguments:
         for flag in OPTION_FLAGS:
             if flag.key in self:
                 texts = self.texts(flag.key, variables)
-                given[flag.key] = True if flag.value is None else texts if flag.repeats else texts[0]
+                if flag.value is None:
+                    given[flag.key] = True
+                elif texts:
+                    given[flag.key] = texts if flag.repeats else texts[0]
+                elif flag.key == "system":
+                    given["system"] = ""  # no system prompt, rather than the session's
+                elif flag.key == "choice":
+                    raise ChatError("--choice was given an empty value. Give at least one text.")
         if "schema" in given:
             # So that a schema pasted as JSON reads too.
             json_words = {"true": True, "false": False, "null": None}
@@ -100,6 +112,18 @@ def compile_expression(source: str, flag: str) -> CodeType:
     except (SyntaxError, ValueError) as error:
         problem = error.msg if isinstance(error, SyntaxError) else error
         raise ChatError(f"{flag} takes a Python expression, and {source!r} is not one ({problem}).") from None
+
+
+def check_names(source: str, variables: Variables, flag: str) -> None:
+    """Catch a misspelt name now, rather than once in each row."""
+    compile_expression(source, flag)
+    nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    for node in names:
+        if node.id not in bound and node.id not in variables and not hasattr(builtins, node.id):
+            raise unknown_name(node.id, variables)
 
 
 def evaluate(source: str, variables: Variables, flag: str) -> Any:

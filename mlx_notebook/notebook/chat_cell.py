@@ -1,5 +1,6 @@
 """Running one %%chat cell."""
 
+import inspect
 import re
 from collections import ChainMap
 from typing import Any
@@ -18,7 +19,7 @@ from ..frontend import flags
 from ..values.errors import ChatError
 from ..values.request import ROLES
 from . import line as grammar
-from .arguments import Arguments, Variables, compile_expression, evaluate, identifier
+from .arguments import Arguments, Variables, check_names, evaluate, identifier
 from .executions import Execution
 from .showing import Showing
 
@@ -95,11 +96,13 @@ class ChatCell:
             return None
         arguments, variables = self._arguments, dict(self._variables)  # as they are now
         if not arguments.is_templated("expect"):
-            compile_expression(arguments.text("expect", variables) or "", "--expect")
+            known = {**variables, **grid.variables(dict.fromkeys(grid.columns)), "reply": None}
+            check_names(arguments.text("expect", variables) or "", known, "--expect")
 
         def expect(reply: Reply, row: dict[Any, Any]) -> object:
             names = ChainMap({"reply": reply}, grid.variables(row), variables)
-            return evaluate(arguments.text("expect", names) or "", names, "--expect")
+            verdict = evaluate(arguments.text("expect", names) or "", names, "--expect")
+            return verdict(reply, row) if inspect.isfunction(verdict) else verdict
 
         return expect
 

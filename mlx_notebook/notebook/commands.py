@@ -43,11 +43,11 @@ def command(usage: str, help: str) -> Callable[[Callable[..., Result]], None]:
 def _list() -> Result:
     lines = []
     for name, session in sessions.items():
-        context, running = session._history.context(), len(session._history.unfinished)
+        context = session._history.context()
         last = context.last_turn
         model = context.settings(runtime.defaults).get("model") or (last.model.name if last else "the default model")
         turns = plural(sum(bool(entry.messages) for entry in context.entries), "turn")
-        lines.append(f"{name}: {turns}, {wording.model_label(model)}{f', {running} running' if running else ''}")
+        lines.append(f"{name}: {turns}, {wording.model_label(model)}")
     return "\n".join(lines) or "There are no sessions yet. A %%chat cell starts one."
 
 
@@ -63,7 +63,7 @@ def _undo(session: str = "default", count: Any = None) -> None:
     find_session(session).undo(1 if count is None else count)
 
 
-@command("reset [S]", "empty a session, which keeps its model")
+@command("reset [S]", "empty a session, which keeps its first model")
 def _reset(session: str = "default") -> None:
     if session != "default" or session in sessions:
         find_session(session).reset()
@@ -85,7 +85,8 @@ def _unfinished(session: str | None) -> Unfinished:
 
 @command("status", "the back end, models, requests and cache")
 def _status() -> Result:
-    return wording.status_report(runtime.engine().status())
+    is_replaying = runtime.recorder and runtime.recorder.mode == "replay"  # which must not need mlx
+    return wording.status_report(api.status() if is_replaying else runtime.engine().status())
 
 
 @command("inspect [S]", "the last prompt's tokens, and the reply's probabilities")

@@ -4,7 +4,7 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from traitlets import Any as AnyTrait
-from traitlets import Bool, Enum, Float, Int, Unicode, observe
+from traitlets import Bool, Enum, observe
 
 from ..chat.runtime import SETTING_CHECKS, runtime
 from ..frontend import flags
@@ -18,31 +18,33 @@ def _setting(kind: Any, help: str, default: Any = None) -> Any:
     return kind(default, allow_none=True, help=help).tag(config=True)
 
 
-def _flag_default(kind: Any, flag: str, default: Any = None) -> Any:
-    return _setting(kind, f"The default for {flag}: {flags.BY_NAME[flag].help}.", default)
+def _flag_default(flag: str, default: Any = None) -> Any:
+    # Untyped, so that a bad value reaches our own check and is not just logged.
+    return _setting(AnyTrait, f"The default for {flag}: {flags.BY_NAME[flag].help}.", default)
 
 
 @magics_class
 class ChatMagics(Magics):
-    model = _flag_default(AnyTrait, "--model")
-    revision = _flag_default(Unicode, "--revision")
-    adapter_path = _flag_default(AnyTrait, "--adapter-path")
-    system = _flag_default(Unicode, "--system")
-    temp = _flag_default(Float, "--temp", 0.0)
-    top_p = _flag_default(Float, "--top-p")
-    top_k = _flag_default(Int, "--top-k")
-    min_p = _flag_default(Float, "--min-p")
-    repetition_penalty = _flag_default(Float, "--repetition-penalty")
-    max_tokens = _flag_default(Int, "--max-tokens")
-    stop = _flag_default(AnyTrait, "--stop")
-    seed = _flag_default(AnyTrait, "--seed", 0)
+    model = _flag_default("--model")
+    revision = _flag_default("--revision")
+    adapter_path = _flag_default("--adapter-path")
+    system = _flag_default("--system")
+    temp = _flag_default("--temp", 0.0)
+    temperature = _setting(AnyTrait, "Another name for temp.")
+    top_p = _flag_default("--top-p")
+    top_k = _flag_default("--top-k")
+    min_p = _flag_default("--min-p")
+    repetition_penalty = _flag_default("--repetition-penalty")
+    max_tokens = _flag_default("--max-tokens")
+    stop = _flag_default("--stop")
+    seed = _flag_default("--seed", 0)
     think = _setting(Bool, "True for --think, False for --no-think, None for the template's own default.")
     template_arg = _setting(AnyTrait, "A dict of variables for the chat template.")
     cache_bytes = _setting(AnyTrait, "The budget for all KV caches. None is a quarter of the device's memory.")
-    max_batch = _setting(Int, "How many requests run at once. None is 32.")
+    max_batch = _setting(AnyTrait, "How many requests run at once. None is 32.")
     drafts = _setting(Bool, "False stops guessing tokens from the prompt and from a cell's last reply.")
     trust_remote_code = _setting(Bool, "True lets a model's repository run its own code.")
-    verify_tolerance = _setting(Float, "The largest margin that verify mode accepts. None is 0.5.")
+    verify_tolerance = _setting(AnyTrait, "The largest margin that verify mode accepts. None is 0.5.")
     live = _setting(Bool, "True streams and False blocks, whatever the front end seems to be.")
     format = Enum(FORMATS, "markdown", help="The default for --format.").tag(config=True)
     wait = Bool(False, help="True makes every cell block, as --wait does.").tag(config=True)
@@ -52,7 +54,7 @@ class ChatMagics(Magics):
         super().__init__(shell)
         self.executions = Executions(shell)
 
-    @observe(*SETTING_CHECKS)
+    @observe(*SETTING_CHECKS, "temperature")
     def _apply_setting(self, change: Any) -> None:
         # %config only logs an error, and the notebook would go on with the old value. So %%chat raises it.
         self._bad_settings.pop(change.name, None)

@@ -68,7 +68,7 @@ class Showing:
             output.show()
         # One row's failure is a result. A recording's, or every row's, is the cell's.
         errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
-        if not errors and all(row.feed.error for row in run.rows):
+        if not errors and all(row.error for row in run.rows):
             errors = [row.error for row in run.rows if row.error]
         if errors:
             raise type(errors[0])(f"{len(errors)} of {len(run.rows)} rows failed. The first: {errors[0]}")

@@ -33,3 +33,8 @@ def signature(model: ModelSpec) -> Signature:
     """Cheap, and valid on this machine only. Empty for a Hub model with no adapter."""
     stats = ((path, path.stat()) for path in local_files(model))
     return tuple((str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats)
+
+
+def is_named(spec: ModelSpec, name: str | None) -> bool:
+    """None names every model."""
+    return name is None or (local_folder(spec.name) or spec.name) == (local_folder(name) or name)

@@ -61,3 +61,11 @@ def test_single_braces_get_a_hint_only_around_a_variable():
     assert "{{ a }}" in single_brace_hint("See {a}.", {"a": 1})
     for source in ("{b}", "{{a}}", r"\frac{a}{a}", "${a}", "x^{a}", '{"a": 1}'):
         assert single_brace_hint(source, {"a": 1}) == ""
+
+
+def test_frames_and_replies_stay_whole_inside_filters_and_containers(engine):
+    engine.pause = 0.01
+    session = mn.Session("m")
+    variables = {"t": pd.Series({404: 3, 500: 9}), "r": session.send("a b"), "s": session.sweep("{{ x }}", {"x": [1]})}
+    source = "{{ 'T:' ~ t }} {{ t | indent(1) }} {{ {'k': [r]} }} {{ s }}"
+    assert render(source, variables) == "T:404,3\n500,9 404,3\n 500,9 {'k': ['a b']} ['1']"

@@ -201,3 +201,13 @@ def test_a_process_killed_mid_write_leaves_a_readable_file(path):
         writer.wait()
         assert len(file.parse(path)[1]) > count
         count = len(file.parse(path)[1])
+
+
+def test_identical_requests_that_overlap_get_one_reply(engine, path):
+    mn.record(path, "auto")
+    engine.manual = True
+    replies = [mn.Session("m").send("Hi") for _ in range(4)]
+    for cancelled in (2, 0):
+        replies[cancelled].cancel()
+    engine.calls[1].finish("one")
+    assert ([reply.text for reply in replies], len(engine.calls)) == (["", "one", "", "one"], 2)

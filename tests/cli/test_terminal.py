@@ -56,7 +56,17 @@ def test_chat_through_a_terminal(spawn, tmp_path):
 
 def test_piped_input_gives_only_replies_on_standard_output(tiny):
     result = run_module(
-        "mlx_notebook", "chat", "-m", tiny, "--prefill", "A\x1b[2J", "--max-tokens", "1", stdin="\ufeffone\r\n\ntwo\n"
+        "mlx_notebook",
+        "chat",
+        "-m",
+        tiny,
+        "--prefill",
+        "A\x1b[2J",
+        "--stop",
+        "---",
+        "--max-tokens",
+        "1",
+        stdin="\ufeffone\r\n\ntwo\n",
     )
     assert result.returncode == 0 and result.stdout.count("A\\x1b[2J") == 2 and "\x1b" not in result.stdout
     assert result.stderr == "Cut short by --max-tokens.\n" * 2

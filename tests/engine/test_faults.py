@@ -204,3 +204,10 @@ def test_a_reply_ends_at_the_end_of_the_context(tmp_path):
     reply = session.send("Hi", **LETTERS)
     assert (reply.finish_reason, reply.usage.prompt_tokens + reply.usage.completion_tokens) == ("length", 30)
     assert session.messages[-1]["content"] == reply.text
+
+
+def test_unload_stops_a_sweep_rather_than_let_it_load_the_model_again(tiny):
+    sweep = mn.Session(tiny).sweep("{{ n }}", {"n": range(200)}, **LETTERS)
+    next(sweep[0].stream())
+    mn.unload()
+    assert all(reply.done for reply in sweep) and not mn.status().models

@@ -233,3 +233,22 @@ def test_tab_completes(notebook, typed, expected):
     assert [typed[: each.start] + each.text for each in found] == [
         f"{typed.rpartition(' ')[0]} {word}" for word in expected
     ]
+
+
+def test_a_lone_expression_spreads_a_list_and_unsets_on_none(notebook, engine):
+    notebook.run("labels = ['good', 'bad']")
+    notebook.run("%%chat --each k=[None, 40] --top-k {{ k }} --choice {{ labels }} --choice other\nq")
+    assert [(c.request.options.top_k, c.request.options.choice) for c in engine.calls] == [
+        (k, ("good", "bad", "other")) for k in (0, 40)
+    ]
+    assert "Did you mean labels?" in str(notebook.attempt("%%chat --choice {{ lables }}\nq"))
+
+
+def test_expect_cannot_pass_or_fail_by_accident(notebook, engine):
+    notebook.run("def is_one(reply, row): return reply.text == '1'")
+    cell = '%%chat --each label=[1, 2] --expect "{}"\n{{{{ label }}}}'
+    assert "Did you mean label?" in str(notebook.attempt(cell.format("reply.text == lable"))) and not engine.calls
+    for expression in ("is_one", "any(c == '1' for c in reply.text)"):
+        assert "50% passed" in notebook.run(cell.format(expression))
+    for expression in ("reply", "reply.text.isdigit"):
+        assert "not true or false" in str(notebook.attempt(cell.format(expression)))

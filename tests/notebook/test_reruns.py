@@ -177,3 +177,36 @@ def test_superseded_replies_and_finished_widgets_are_released(notebook, run, eng
         runtime.unfinished.wait()
     pump.close()
     assert replies_alive() - before <= 12 and len(_instances) == widgets
+
+
+def test_a_failed_edit_keeps_its_place_and_its_last_reply(notebook, run, engine):
+    run("a", "", "a")
+    run("note", "--role user", "note")
+    assert notebook.attempt("%%chat\nFAIL", "a")
+    run("a", "", "a")
+    assert (said(), len(engine.calls)) == (["a", "a", "note"], 2)
+
+
+def test_a_question_asked_too_early_sees_the_document_but_not_later_turns(notebook, run, engine):
+    run("q", "--once", "q")
+    run("document", "--role user", "document")
+    run("later", "", "later")
+    run("q", "--once", "q")
+    assert engine.calls[-1].contents == ["document", "q"]
+
+
+def test_from_never_drops_another_cells_turns_but_a_stopped_fork_can_be_retried(notebook, run, engine):
+    run("a", "", "a")
+    run("b", "b", "b")
+    assert "already has turns" in str(notebook.attempt("%%chat b --from default\nq", "new"))
+    assert notebook.attempt("%%chat f --from default\nFAIL", "f")
+    run("f", "f --from default", "f")
+    assert (said("b"), said("f")) == (list("bb"), list("aaff"))
+
+
+def test_reset_keeps_the_first_model_until_its_cell_drops_it(notebook, run):
+    run("a", "-m first", "a")
+    run("b", "-m second", "b")
+    notebook.run("%chat reset")
+    assert "first" in run("once", "--once", "q")
+    assert "scripted" in run("a", "", "a")

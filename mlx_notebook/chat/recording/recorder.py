@@ -11,12 +11,13 @@ from typing import Any
 
 from ...values import environment
 from ...values.errors import ChatError, RecordingError, as_chat_error
-from ...values.events import Backend, Cancel, Delta, Emit, Event, Failed, Finished, Started
+from ...values.events import Backend, Cancel, Delta, Emit, Ending, Event, Failed, Finished, Started
 from ...values.request import Expected, Request
 from ..options import check_value, name
 from . import entry
 from .file import REGENERATE, RecordingFile
 from .fingerprint import fingerprint
+from .in_flight import InFlight
 from .misses import diff_with_nearest
 
 DEFAULT_TOLERANCE = 0.5  # logits; docs/recordings.md has the calibration
@@ -39,6 +40,7 @@ class Recorder:
         self._staged: dict[str, str] = {}  # under refresh, which writes the file only if all goes well
         self._folders: dict[str, Path] = {}
         self._misses = 0
+        self._in_flight = InFlight()
         if self.mode != "auto" and not self._file.path.exists():
             raise RecordingError(
                 f"{path} does not exist, and {self.mode} mode never writes. "
@@ -84,14 +86,15 @@ class Recorder:
         if recorded and (weights is None or weights == recorded["weights"].get("fingerprint")):
             self._show(recorded, Finished("end", source="replayed"), emit)
         elif self.mode == "auto":
-            return self._generate(request, described, weights, emit)
+            waiting = self._in_flight.join(key, lambda: self.submit(request, emit), emit)
+            return waiting or self._generate(request, described, weights, emit)
         else:
             emit(Failed(self._miss(described, lines)))
         return lambda: None
 
     def _generate(self, request: Request, described: entry.Json, weights: str | None, emit: Emit) -> Cancel:
         events: list[Event] = []
-        cancelled = False
+        key, cancelled = entry.key_of(described), False
 
         def receive(event: Event) -> None:
             events.append(event)
@@ -101,13 +104,19 @@ class Recorder:
                 except Exception as error:
                     event = Failed(as_chat_error(error, "Recording the reply"))
             emit(event)
+            if isinstance(event, Ending):
+                self._in_flight.land(key)
 
         def cancel() -> None:
             nonlocal cancelled
             cancelled = True
             cancel_in_engine()
 
-        cancel_in_engine = self._engine().submit(request, receive)
+        try:
+            cancel_in_engine = self._engine().submit(request, receive)
+        except BaseException:
+            self._in_flight.land(key)
+            raise
         return cancel
 
     def _keep(self, new: entry.Json) -> None:

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from ...chat.runtime import runtime
 from ...chat.session import sessions
 from ...chat.turn import Turn
+from ...frontend.flags import WITH_ESCAPES
 from ...values.request import Options
-from ..arguments import WITH_ESCAPES
 from ..line import escape
 
 
