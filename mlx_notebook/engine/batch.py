@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from .layers import Cache, evaluate, merge_layer
+from .layers import Cache, evaluate, layers, merge_layer
 from .model import Model
 from .row import Row
 
@@ -60,8 +60,8 @@ class Batch:
                 layer.filter(staying)
         else:
             self._cache = self._extract(staying[0]) if staying else []
-        self.rows = [self.rows[index] for index in staying]
         evaluate(self._cache)  # or it would hold on to the wider cache that it was cut from
+        self.rows = [self.rows[index] for index in staying]  # last, so that a failure above reaches every row
 
     def decode(self, drafts: bool) -> None:
         if drafts and self.model.trims and len(self.rows) == 1 and self._decode_draft(self.rows[0]):
@@ -70,7 +70,8 @@ class Batch:
             return
         logits = self.model.forward(mx.stack([row.next_input() for row in self.rows])[:, None], self._cache)
         # The device works on this pass while the tokens of the last one are read and reported.
-        mx.async_eval(logits)
+        # A batch's offsets are arrays, which would pile up unevaluated in a layer that never reads them.
+        mx.async_eval(logits, [getattr(layer, "offset", None) for layer in layers(self._cache)])
         for index, row in enumerate(self.rows):
             row.fed += 1
             row.settle()

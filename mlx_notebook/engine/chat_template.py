@@ -1,7 +1,9 @@
 """A model's own chat template: messages in, token ids out."""
 
+import functools
 import json
 import re
+import uuid
 from collections.abc import Sequence
 from datetime import date
 from typing import Any
@@ -134,10 +136,8 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], arguments: dict[str, Any], tokenize: bool) -> Any:
         shaped = [self._shape(message) for message in messages]
-        common = {"add_generation_prompt": True, "tokenize": tokenize, **arguments}
         if not self._source:
-            del common["pinned_date"]
-            return self._wrapper.apply_chat_template(shaped, **common)
+            return self._render_in_python(shaped, arguments, tokenize)
         try:
             return self._tokenizer.apply_chat_template(
                 shaped,
@@ -145,13 +145,36 @@ class ChatTemplate:
                 return_dict=False,
                 sanitize_control_tokens=tokenize,
                 tokenizer_kwargs={"verbose": False},
-                **common,
+                add_generation_prompt=True,
+                tokenize=tokenize,
+                **arguments,
             )
         except jinja2.TemplateSyntaxError as error:
             raise ChatError(
                 f"The chat template of {self._name} does not parse (line {error.lineno - 1}: "
                 f"{error.message}). Fix the template, or use another model."
             ) from None
+
+    def _render_in_python(self, messages: list[dict[str, Any]], arguments: dict[str, Any], tokenize: bool) -> Any:
+        """transformers cannot keep control-token text as text here, so each one is encoded in two parts."""
+        seam = uuid.uuid4().hex
+        for message in messages:
+            for key in message.keys() - {"role"}:
+                message[key] = self._control_text.sub(lambda match: match[0] + seam, message[key])
+        arguments = {name: value for name, value in arguments.items() if name != "pinned_date"}
+        text = self._wrapper.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
+        first, *rest = text.split(seam)
+        if not tokenize:
+            return "".join([first, *rest])
+        later = (id for part in rest for id in self._encode_within(part, split_special_tokens=False))
+        return [*self._tokenizer.encode(first, add_special_tokens=False), *later]
+
+    @functools.cached_property
+    def _control_text(self) -> re.Pattern[str]:
+        """Matches the first character of any control token."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        texts = [token.content for token in added if token.special or token.content[0] in "<["]
+        return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).")
 
     def _shape(self, message: Message) -> dict[str, Any]:
         shaped: dict[str, Any] = {"role": message["role"], "content": message["content"]}

@@ -10,7 +10,7 @@ import mlx.core as mx
 import psutil
 
 TUNING_SWITCH = "MLX_NOTEBOOK_TUNE_CPU"
-CACHE_SHARE = 0.25
+CACHE_SHARE, SHARE_AFTER_WEIGHTS, LEAST_SHARE = 0.25, 0.5, 0.02
 
 
 class Device:
@@ -51,8 +51,12 @@ class Device:
             return min(unused, psutil.virtual_memory().available + mx.get_cache_memory())
         return unused
 
-    def default_cache_bytes(self) -> int:
-        return int(self.total_bytes() * CACHE_SHARE)
+    def default_cache_bytes(self, weight_bytes: int = 0) -> int:
+        total = self.total_bytes()
+        # Metal slows down well before all of the memory is in use.
+        usable = total if self.is_cpu else mx.device_info().get("max_recommended_working_set_size", total)
+        left = (usable - weight_bytes) * SHARE_AFTER_WEIGHTS
+        return int(max(min(total * CACHE_SHARE, left), total * LEAST_SHARE))
 
 
 def _container_limit() -> int:

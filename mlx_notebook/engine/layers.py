@@ -5,6 +5,7 @@ attention, and below the window for sliding attention. Any other layer has only 
 exactly the position where it was copied.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -52,7 +53,28 @@ def copy_states(cache: Cache, length: int) -> States:
     def own(value: Any) -> Any:
         return mx.contiguous(value) if isinstance(value, mx.array) else value
 
-    return {i: tree_map(own, layer.state) for i, layer in enumerate(layers(cache)) if not is_sliceable(layer, length)}
+    return {i: tree_map(own, _state(layer)) for i, layer in enumerate(layers(cache)) if not is_sliceable(layer, length)}
+
+
+def _state(layer: Any) -> Any:
+    if type(layer) is RotatingKVCache and (excess := layer.keys.shape[2] - layer.max_size) > 0:
+        # After a prompt's chunk it holds that whole chunk, of which only the window matters.
+        layer = copy.copy(layer)
+        layer.keys, layer.values = (layer._trim(excess, side) for side in (layer.keys, layer.values))
+        layer._idx = layer.max_size
+    return layer.state if _state_can_be_set(layer) else copy.deepcopy(vars(layer))
+
+
+def _set_state(layer: Any, state: Any) -> None:
+    state = copy.deepcopy(state)  # MLX assigns in place to the Python object. No data is copied.
+    if _state_can_be_set(layer):
+        layer.state = state
+    else:
+        vars(layer).update(state)
+
+
+def _state_can_be_set(layer: Any) -> bool:
+    return type(layer).state.fset is not None
 
 
 def fill(cache: Cache, pieces: list[tuple[Slices, int]], states: States, room: int) -> None:
@@ -63,8 +85,7 @@ def fill(cache: Cache, pieces: list[tuple[Slices, int]], states: States, room: i
     length = sum(count for _, count in pieces)
     for i, layer in enumerate(layers(cache)):
         if i in states:
-            # MLX assigns in place to the Python object, so the stored one must not be handed out.
-            layer.state = tree_map(lambda v: mx.array(v) if isinstance(v, mx.array) else v, states[i])
+            _set_state(layer, states[i])
             continue
         spare = room if type(layer) is KVCache else 0
         layer.keys, layer.values = (

@@ -1,10 +1,11 @@
 """A loaded model, and what its cache allows."""
 
+import functools
 import time
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from ..values.events import ModelStatus
 from . import layers
@@ -26,7 +27,7 @@ class Model:
         # MLX is lazy, so these passes show shapes and raise errors without computing anything.
         cache = self.new_cache()
         self.vocabulary_size = self.network(mx.array([[0, 0]]), cache=cache).shape[-1]
-        self._layer_sizes = [_layer_size(layer) for layer in layers.layers(cache)]
+        self._layer_sizes = [self._layer_size(index, layer) for index, layer in enumerate(layers.layers(cache))]
         self.trims = all(type(layer) is KVCache for layer in layers.layers(cache))
         self.batches = self._can_batch(cache)
         source.needs_checkpoints = not self.trims
@@ -65,20 +66,33 @@ class Model:
 
     def _can_batch(self, cache: Cache) -> bool:
         try:
-            merged = [layer.merge([layer, layer]) for layer in cache]
-            self.network(mx.array([[0], [0]]), cache=merged)
-            for layer in merged:
-                layer.extract(1)
+            # Two sizes, as a mask of the wrong shape still broadcasts where rows and heads are as many.
+            for rows in (2, 3):
+                merged = [layer.merge([layer] * rows) for layer in cache]
+                self.network(mx.array([[0]] * rows), cache=merged)
+                for layer in merged:
+                    layer.extract(1)
         except Exception:
             return False  # a cache with no merge, or a rope that takes one offset
         return True
 
+    def _layer_size(self, index: int, layer: Any) -> tuple[int, int, int | None]:
+        """Fixed bytes, bytes a token, and the most tokens that the layer keeps."""
+        if isinstance(layer, ArraysCache):
+            return layer.nbytes, 0, None
+        keys = getattr(layer, "keys", None)
+        if keys is None:
+            shorter, longer = (sizes[index] for sizes in self._probed_bytes)
+            return shorter, max(longer - shorter, 0) // layers.GROWTH, None
+        slots = (keys if isinstance(keys, mx.array) else keys[0]).shape[2]
+        most = layer.max_size + MAX_CHUNK if isinstance(layer, RotatingKVCache) else None
+        return 0, layers.byte_count([keys, layer.values]) // slots, most
 
-def _layer_size(layer: Any) -> tuple[int, int, int | None]:
-    """Fixed bytes, bytes a token, and the most tokens that the layer keeps."""
-    keys = getattr(layer, "keys", None)
-    if keys is None:
-        return layer.nbytes, 0, None
-    slots = (keys if isinstance(keys, mx.array) else keys[0]).shape[2]
-    most = layer.max_size + MAX_CHUNK if isinstance(layer, RotatingKVCache) else None
-    return 0, layers.byte_count([keys, layer.values]) // slots, most
+    @functools.cached_property
+    def _probed_bytes(self) -> list[list[int]]:
+        """Each layer's bytes at two lengths, for a model with a kind of cache of its own."""
+        cache, sizes = self.new_cache(), []
+        for _ in range(2):
+            self.network(mx.array([[0] * layers.GROWTH]), cache=cache)
+            sizes.append([layer.nbytes for layer in layers.layers(cache)])
+        return sizes

@@ -39,6 +39,7 @@ class Row:
         self.cache: Cache | None = None  # None while waiting, and while a batch holds it
         self.marks = set(job.branch_points)  # positions at which to store the cache
         self.leader: tuple[Row, int] | None = None  # a row that is computing its prefix, and how far
+        self.held_since: float | None = None  # when it first had to wait for the budget
         self.started = False
         self.ending: Ending | None = None
         self.background = job.request.background

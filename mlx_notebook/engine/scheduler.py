@@ -21,6 +21,8 @@ from .source import Source
 # How long one step may spend on prompts: briefly while replies stream, longer when none does.
 SHARED_PREFILL_SECONDS, LONE_PREFILL_SECONDS = 0.5, 3.0
 STALL_SECONDS = 30.0
+# For this long, chats that fit the budget may start ahead of a request that does not.
+OVERTAKING_SECONDS = 30.0
 PASS_REMEDY = "If memory ran out, lower cache_bytes or max_batch, or use a smaller model."
 
 
@@ -42,7 +44,8 @@ class Scheduler:
 
     def configure(self, settings: EngineSettings) -> None:
         self.settings = settings
-        self.budget = device().default_cache_bytes() if settings.cache_bytes is None else settings.cache_bytes
+        weights = sum(model.status.weight_bytes for model in self.models.values())
+        self.budget = device().default_cache_bytes(weights) if settings.cache_bytes is None else settings.cache_bytes
         self._fit_store()
 
     @property
@@ -81,6 +84,7 @@ class Scheduler:
         self._retire()
         self.models.pop(source, None)
         self.store.drop(source)
+        self.configure(self.settings)
 
     def status(self) -> Status:
         return Status(
@@ -112,23 +116,25 @@ class Scheduler:
         # Sweep rows leave a place for someone's chat. They enter in waves, as joining copies the batch.
         decoding = sum(row.background for batch in self.batches for row in batch.rows)
         background_limit = max(limit - 1, 1) if decoding <= limit // 4 else 0
-        out_of_budget = False
+        held_since = None  # of the first row that waits for the budget
         for row in sorted(self.waiting, key=lambda row: row.background):
             if row.leader and row.leader[0] in self.prefilling and row.leader[0].fed < row.leader[1]:
                 row.report(Progress("queue", "another request that is reading the same prompt"))
             elif running >= (background_limit if row.background else limit):
                 row.report(Progress("queue", f"a place in the batch (max_batch is {limit})"))
-            elif out_of_budget:
+            elif held_since is not None and (row.background or self._clock() - held_since >= OVERTAKING_SECONDS):
                 row.report(Progress("queue", "room in the cache"))
             elif not row.ending:
                 try:
-                    out_of_budget = not self._try_start(row, alone=running == 0)
+                    if not self._try_start(row, alone=running == 0):
+                        row.held_since = self._clock() if row.held_since is None else row.held_since
+                        held_since = row.held_since if held_since is None else held_since
                 except Exception as error:
                     row.fail(error, "Starting the request", PASS_REMEDY)
                 running += row in self.prefilling
 
     def _try_start(self, row: Row, alone: bool) -> bool:
-        """Start a row if it need not wait. False if it waits for the budget, which it must get first."""
+        """Start a row if it need not wait. False if it waits for the budget."""
         model = self._model_for(row)
         if model is None:
             return True
@@ -140,9 +146,12 @@ class Scheduler:
         if not alone and self.reserved_bytes() + needed + match.nbytes > self.budget:
             row.report(Progress("queue", "room in the cache"))
             return False
-        if needed > device().free_bytes() + self.store.nbytes:
+        if (shortfall := needed - device().free_bytes()) > self.store.nbytes:
             row.report(Progress("queue", f"{size(needed)} of free memory"))
             return True
+        if shortfall > 0:
+            self.store.resize(self.store.nbytes - shortfall)
+            match = self.store.match(source, prefix)
         if not row.started:
             self._prompt_tokens += len(row.tokens)
             self._cached_tokens += match.usable
@@ -164,6 +173,7 @@ class Scheduler:
                 for other in wanting:
                     other.fail(error, f"Loading {source.spec.name}", "Check that mlx-lm supports it.")
                 return None
+            self.configure(self.settings)
             for notice in {device().notice, self.models[source].notice} - {""} - self._notices_given:
                 self._notices_given.add(notice)
                 row.emit(Notice(notice))

@@ -114,9 +114,9 @@ class Source:
 
 
 def _context_length(config: dict[str, Any]) -> int:
-    text = {**config, **config.get("text_config", {})}
+    text = {**config, **(config.get("text_config") or {})}
     stated = next((text[key] for key in CONTEXT_KEYS if text.get(key)), UNSTATED_CONTEXT)
-    scaling = text.get("rope_scaling") or {}
+    scaling = text.get("rope_scaling") or text.get("rope_parameters") or {}
     if scaling.get("rope_type", scaling.get("type")) == "yarn":  # stretches the context it was trained on
         return max(stated, int(scaling.get("factor", 1) * scaling.get("original_max_position_embeddings", 0)))
     return int(stated)

@@ -7,7 +7,7 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_adapters
-from support.by_hand import ByHand, ids, text
+from support.by_hand import ByHand, ids, source_of, text
 from support.tiny import FAMILIES, LLAMA, SLIDING, assert_matches_cold, reference, write_model
 
 import mlx_notebook as mn
@@ -115,3 +115,52 @@ def test_two_models_decode_in_the_same_steps(tiny, tmp_path):
     assert all(text(feed) and not feed.ending for feed in feeds)
     engine.run()
     assert [ids(feed) for feed in feeds] == alone
+
+
+GEMMA2 = LLAMA | {"model_type": "gemma2", "head_dim": 16, "query_pre_attn_scalar": 16}
+DEEPSEEK_V41 = {
+    "model_type": "deepseek_v41",
+    **dict.fromkeys(["hidden_size", "moe_intermediate_size"], 32),
+    **dict.fromkeys(["head_dim", "q_lora_rank", "o_lora_rank", "index_head_dim", "sliding_window"], 16),
+    **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "o_groups", "index_n_heads", "hc_mult"], 2),
+    "qk_rope_head_dim": 8,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+    "hc_sinkhorn_iters": 2,
+    "compress_ratios": [0, 2],
+    "kv_source_layer_ids": [1],
+    "index_source_layer_ids": [1],
+}
+
+
+def test_a_mask_that_only_happens_to_fit_two_rows_does_not_count_as_batching(tmp_path):
+    folder, engine = write_model(tmp_path, GEMMA2), ByHand()
+    feeds = [engine.send(folder, prompt, **WORDS) for prompt in ("Short", "A much longer prompt than that")]
+    engine.run()
+    for feed in feeds:
+        assert_matches_cold(reference(folder), feed.prompt_ids, feed.tokens)
+
+
+def test_a_models_own_kind_of_cache_is_reused_and_its_growth_is_counted(tmp_path):
+    folder, engine = write_model(tmp_path, DEEPSEEK_V41), ByHand()
+    first, *again = (engine.ask(folder, "A prompt that is longer than the window", **WORDS) for _ in range(3))
+    for feed in again:
+        assert feed.cached_tokens == len(first.prompt_ids) - 1 and ids(feed) == ids(first)
+    (model,) = engine.scheduler.models.values()
+    model.prefill([0] * 2000, cache := model.new_cache())
+    assert model.cache_bytes(10) < sum(layer.nbytes for layer in cache) <= model.cache_bytes(2000)
+
+
+def test_a_checkpoint_keeps_only_the_window(tmp_path):
+    folder, engine = write_model(tmp_path, SLIDING), ByHand()
+    engine.ask(folder, "x" * 200, max_tokens=1)
+    again = engine.ask(folder, "x" * 200, **WORDS)
+    checkpoint = engine.scheduler.store.match(source_of(folder), list(again.prompt_ids[:-1])).checkpoint
+    assert {state[0].shape[2] for state in checkpoint.states.values()} == {SLIDING["sliding_window"]}
+    assert_matches_cold(reference(folder), again.prompt_ids, again.tokens)
+
+
+def test_a_stretched_context_is_read_from_either_form_of_config(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    for key in ("rope_scaling", "rope_parameters"):
+        assert source_of(write_model(tmp_path / key, LLAMA | {key: yarn, "text_config": None})).context == 16384

@@ -10,7 +10,7 @@ from support.kernels import run_python
 from support.tiny import LLAMA, write_model, write_tokenizer
 
 import mlx_notebook as mn
-from mlx_notebook.engine import backend, prefill
+from mlx_notebook.engine import backend, batch, prefill
 from mlx_notebook.engine.batch import Batch
 from mlx_notebook.engine.constraints import Constraint
 from mlx_notebook.engine.kv_store import KVStore
@@ -211,3 +211,11 @@ def test_unload_stops_a_sweep_rather_than_let_it_load_the_model_again(tiny):
     next(sweep[0].stream())
     mn.unload()
     assert all(reply.done for reply in sweep) and not mn.status().models
+
+
+def test_a_failure_while_one_row_leaves_a_batch_still_ends_that_row(tiny, monkeypatch):
+    engine = ByHand()
+    leaving, staying = (engine.send(tiny, "Hi", max_tokens=count, **LETTERS) for count in (3, 9))
+    break_when(monkeypatch, batch, "evaluate", lambda *_: True, MemoryError("out of memory"))
+    engine.run()
+    assert leaving.finished and "out of memory" in str(staying.error)

@@ -158,3 +158,35 @@ def test_a_sweep_leaves_a_place_for_a_chat(tiny):
     chat = engine.send(tiny, "Mine", max_tokens=2)
     engine.step(2)
     assert chat.finished
+
+
+def test_short_chats_overtake_a_request_that_waits_for_the_budget_but_not_for_ever(tiny):
+    now = [0.0]
+    engine = ByHand(clock=lambda: now[0], cache_bytes=row_bytes(tiny, 100) * 3)
+    engine.send(tiny, "Running", max_tokens=30, **ENDLESS)
+    large = engine.send(tiny, "x" * 1500, max_tokens=1)
+    early = engine.send(tiny, "Early", max_tokens=2)
+    engine.step(4)
+    now[0] += scheduler.OVERTAKING_SECONDS
+    late = engine.send(tiny, "Late", max_tokens=2)
+    engine.step(4)
+    assert early.finished and not (large.tokens or late.tokens)
+    engine.run()
+    assert large.finished and late.finished
+
+
+def test_idle_entries_make_way_when_the_machine_is_short_of_memory(tiny, monkeypatch):
+    engine = ByHand()
+    engine.ask(tiny, "x" * 900, max_tokens=1)
+    monkeypatch.setattr(Device, "free_bytes", lambda self: 0)
+    assert engine.ask(tiny, "Small", max_tokens=1).finished
+    assert engine.scheduler.store.evictions
+
+
+def test_the_default_budget_leaves_room_for_the_weights(tiny, monkeypatch):
+    weights = Model(source_of(tiny)).status.weight_bytes
+    monkeypatch.setattr(Device, "total_bytes", lambda self: weights + 100_000)
+    monkeypatch.setattr(Device, "free_bytes", lambda self: 10**9)
+    engine = ByHand()
+    engine.ask(tiny, "Load it", max_tokens=1)
+    assert 0 < engine.scheduler.budget <= 50_000

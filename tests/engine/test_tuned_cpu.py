@@ -92,3 +92,14 @@ def test_a_gpu_is_left_alone(monkeypatch):
     monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
     monkeypatch.setattr(library, "load", lambda: pytest.fail("the CPU path was loaded"))
     assert not Device().tuned and not Device().notice
+
+
+def test_replies_still_work_after_a_user_turns_compilation_on(tiny):
+    code = f"""
+import mlx.core as mx, mlx_notebook as mn
+ask = lambda letter: mn.Session({tiny!r}).send(letter * 300, max_tokens=2).usage.completion_tokens
+ask("x")
+mx.enable_compile()
+print(ask("y"))
+"""
+    assert run_python(code).stdout.strip() == "2"

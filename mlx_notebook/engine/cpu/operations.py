@@ -43,6 +43,16 @@ def _in_rows(array: mx.array) -> np.ndarray:
     return view if readable else view.copy()
 
 
+def _evaluated(*arrays: Any) -> bool:
+    try:
+        mx.eval(*arrays)
+    except ValueError as error:
+        if "function transformations" in str(error):  # a user has turned mx.compile on again
+            return False
+        raise
+    return True
+
+
 class Operations:
     def __init__(self, kernels: ctypes.CDLL) -> None:
         self._kernels = kernels
@@ -69,9 +79,9 @@ class Operations:
             and q.shape[2] <= k.shape[2]
             and (not isinstance(mask, mx.array) or mask.dtype == mx.bool_)
             and q.size // q.shape[3] * k.shape[2] >= MIN_SCORES
+            and _evaluated(q, k, v, mask)
         ):
             return self._mlx_attention(q, k, v, scale=scale, mask=mask, **more)
-        mx.eval(q, k, v, mask)
         queries, keys, values = map(_in_rows, (q, k, v))
         batch, heads, length, key_size = queries.shape
         _, kv_heads, context, value_size = values.shape
@@ -92,9 +102,8 @@ class Operations:
 
     def _sigmoid(self, x: Any, /, **more: Any) -> Any:
         active = getattr(self._local, "active", False) and isinstance(x, mx.array)
-        if not active or more or x.dtype != mx.float32 or x.size < MIN_SIGMOIDS:
+        if not active or more or x.dtype != mx.float32 or x.size < MIN_SIGMOIDS or not _evaluated(x):
             return self._mlx_sigmoid(x, **more)
-        mx.eval(x)
         values = np.ascontiguousarray(np.asarray(x))
         out = np.empty_like(values)
         self._kernels.sigmoid(values.ctypes, out.ctypes, ctypes.c_size_t(values.size))
