@@ -25,9 +25,10 @@ def many_sessions(model: str, count: int, turns: int) -> None:
     gc.collect()
     weights, choose = mx.get_active_memory(), random.Random(0)
     sessions = [mn.Session(model, system=f"Session {number} " * 8) for number in range(count)]
-    for session in sessions:
-        session.add("user", "A first question")
-        session.add("assistant", "abcd")
+    for number, session in enumerate(sessions):
+        for _ in range(2 + number % 2):  # the lengths that they keep to below
+            session.add("user", "Question 0.000000")
+            session.add("assistant", "abcd")
     mx.reset_peak_memory()
     highest, times = 0, []
 
