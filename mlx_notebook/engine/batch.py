@@ -2,7 +2,8 @@
 
 import mlx.core as mx
 
-from .layers import Cache, evaluate, layers, merge_layer
+from . import merging
+from .layers import Cache, evaluate, layers
 from .model import Model
 from .row import Row
 
@@ -16,6 +17,7 @@ class Batch:
         self.rows: list[Row] = []
         self._cache: Cache = []  # one row's own cache, or the merged cache of several
         self._joining: list[Row] = []
+        self._shared = 0  # first tokens that the merged cache holds once for all rows
 
     @property
     def members(self) -> list[Row]:
@@ -23,13 +25,23 @@ class Batch:
 
     def reserved_bytes(self, *newcomers: Row) -> int:
         rows = [*self.members, *newcomers]
-        return len(rows) * self.model.cache_bytes(max((len(row.tokens) for row in rows), default=0))
+        longest, cache_bytes = max((len(row.tokens) for row in rows), default=0), self.model.cache_bytes
+        return len(rows) * cache_bytes(longest) - (len(rows) - 1) * (cache_bytes(self._shared) - cache_bytes(0))
 
     def suits(self, row: Row) -> bool:
         if row.job.source is not self.model.source or not self.model.batches:
             return False
         lengths = [len(member.tokens) for member in (*self.members, row)]
-        return max(lengths) <= 2 * min(lengths) + FREE_PADDING
+        return max(lengths) <= 2 * min(lengths) + FREE_PADDING and self._keeps_its_prefix_with(row)
+
+    def _keeps_its_prefix_with(self, row: Row) -> bool:
+        """A pass of its own costs a stranger less than a copy of the prefix for every row would."""
+        first, last = self.members[0], self.members[-1]
+        if (shared := merging.shared_length(self.model, [first, row])) or self._shared:
+            return shared >= self._shared
+        if row.background and not first.background:  # the rest of its wave follows it
+            return not merging.shared_length(self.model, [row, row])
+        return first is last or not merging.shared_length(self.model, [first, last])
 
     def add(self, row: Row) -> None:
         """It joins at the next `merge`, as each merge copies the whole cache."""
@@ -42,10 +54,11 @@ class Batch:
         if len(self.rows) == 1:
             caches.insert(0, self._cache)
         if len(self.rows) > 1:
-            for layer, more in zip(self._cache, _merged(caches), strict=True):
+            for layer, more in zip(self._cache, merging.merge(caches, self._shared), strict=True):
                 layer.extend(more)
         else:
-            self._cache = caches[0] if len(caches) == 1 else _merged(caches)
+            self._shared = merging.shared_length(self.model, self.members)
+            self._cache = caches[0] if len(caches) == 1 else merging.merge(caches, self._shared)
         for row in self._joining:
             row.cache = None
         self.rows, self._joining = self.members, []
@@ -59,7 +72,7 @@ class Batch:
             for layer in self._cache:
                 layer.filter(staying)
         else:
-            self._cache = self._extract(staying[0]) if staying else []
+            self._cache, self._shared = self._extract(staying[0]) if staying else [], 0
         evaluate(self._cache)  # or it would hold on to the wider cache that it was cut from
         self.rows = [self.rows[index] for index in staying]  # last, so that a failure above reaches every row
 
@@ -77,8 +90,8 @@ class Batch:
             row.settle()
             row.draw(logits[index, -1])
         for row in self.rows:
-            if row.generated + 1 == row.job.limit:
-                row.settle()  # its last token needs no further pass
+            if row.generated + 1 in (1, row.job.limit):
+                row.settle()  # a first token should not wait for another pass, and a last one needs none
 
     def _decode_draft(self, row: Row) -> bool:
         """Check several guessed tokens in one pass. False if there is no guess worth one."""
@@ -107,7 +120,3 @@ class Batch:
 
     def _extract(self, index: int) -> Cache:
         return [layer.extract(index) for layer in self._cache]
-
-
-def _merged(caches: list[Cache]) -> Cache:
-    return [merge_layer(same_layer) for same_layer in zip(*caches, strict=True)]

@@ -9,6 +9,8 @@ from pathlib import Path
 import mlx.core as mx
 import psutil
 
+from .cpu.operations import Operations
+
 TUNING_SWITCH = "MLX_NOTEBOOK_TUNE_CPU"
 CACHE_SHARE, SHARE_AFTER_WEIGHTS, LEAST_SHARE = 0.25, 0.5, 0.02
 
@@ -18,12 +20,12 @@ class Device:
         self.is_cpu = mx.default_device() == mx.cpu
         self.name = "CPU" if self.is_cpu else "Metal" if mx.metal.is_available() else "CUDA"
         self.notice = ""
-        self._operations = None
+        self.operations: Operations | None = None
         if self.is_cpu and sys.platform == "linux" and os.environ.get(TUNING_SWITCH) != "0":
-            from .cpu import library, operations
+            from .cpu import library
 
             try:
-                self._operations = operations.Operations(library.load())
+                self.operations = Operations(library.load())
             except OSError as error:
                 self.notice = f"Replies will be slow, as the tuned CPU path is off: {error}, then restart."
             else:
@@ -33,10 +35,10 @@ class Device:
 
     @property
     def tuned(self) -> bool:
-        return self._operations is not None
+        return self.operations is not None
 
     def fast_operations(self) -> AbstractContextManager[None]:
-        return self._operations.active() if self._operations else nullcontext()
+        return self.operations.active() if self.operations else nullcontext()
 
     def total_bytes(self) -> int:
         host = min(psutil.virtual_memory().total, _container_limit())

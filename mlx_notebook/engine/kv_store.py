@@ -10,6 +10,10 @@ from . import layers
 from .layers import Cache, Slices, States
 from .sequences import common_prefix
 
+# A sweep's rows are many and seldom continued. Of their short ends, which are cheap to compute again,
+# only the latest stay, so that a long sweep neither fills the budget nor evicts anyone's chat.
+DISPOSABLE_TOKENS, DISPOSABLE_KEPT = 256, 128
+
 
 @dataclass(eq=False)
 class Checkpoint:
@@ -28,6 +32,7 @@ class Segment:
     tokens: list[int]
     slices: Slices
     complete: bool  # it has every layer, so a cache can be rebuilt at any of its tokens
+    disposable: bool = False
     checkpoint: Checkpoint | None = None
     children: dict[int, "Segment"] = field(default_factory=dict)
     nbytes: int = 0
@@ -65,6 +70,7 @@ class KVStore:
         # Least recently used first. A segment always comes after its children and its checkpoint,
         # so the first entry has neither, and eviction takes constant time.
         self._recent: OrderedDict[Segment | Checkpoint, None] = OrderedDict()
+        self._disposable: OrderedDict[Segment, None] = OrderedDict()
 
     def resize(self, budget: int) -> None:
         self._budget = max(budget, 0)
@@ -100,7 +106,7 @@ class KVStore:
             layers.fill(cache, pieces, match.checkpoint.states if match.checkpoint else {}, room)
             self._touch(match.path[len(pieces) - 1][0], match.checkpoint)
 
-    def insert(self, model: Hashable, tokens: list[int], cache: Cache) -> None:
+    def insert(self, model: Hashable, tokens: list[int], cache: Cache, from_sweep: bool = False) -> None:
         """Keep a cache that holds exactly `tokens`, unless it alone would exceed the budget."""
         match = self.match(model, tokens)
         if match.usable == len(tokens):
@@ -122,11 +128,15 @@ class KVStore:
         if not states:
             self._complete(end, shared, cache, len(tokens))
         if shared < len(tokens):
-            end = self._attach(Segment(end, tokens[shared:], slices, complete=not states))
+            disposable = from_sweep and len(tokens) - shared < DISPOSABLE_TOKENS
+            end = self._attach(Segment(end, tokens[shared:], slices, not states, disposable))
+            if disposable:
+                self._disposable[end] = None
         if states:
             end.checkpoint = Checkpoint(end, states, layers.byte_count(states))
             self.nbytes += end.checkpoint.nbytes
         self._touch(end, end.checkpoint)
+        self._dispose()
         self.resize(self._budget)
 
     def drop(self, model: Hashable) -> None:
@@ -148,6 +158,15 @@ class KVStore:
             if owner in rank and rank[owner] < rank[entry]:
                 raise AssertionError("a segment would be evicted before what depends on it")
 
+    def _dispose(self) -> None:
+        while len(self._disposable) > DISPOSABLE_KEPT:
+            segment, _ = self._disposable.popitem(last=False)
+            while segment.parent and segment.disposable and not segment.children and segment not in self._disposable:
+                if segment.checkpoint:
+                    self._remove(segment.checkpoint)
+                self._remove(segment)
+                segment = segment.parent
+
     def _attach(self, segment: Segment) -> Segment:
         if segment.parent:
             segment.parent.children[segment.tokens[0]] = segment
@@ -168,7 +187,9 @@ class KVStore:
             layers.cut(segment.slices, count, len(segment.tokens)),
         )
         mx.eval(first, rest)
-        head = self._attach(Segment(segment.parent, segment.tokens[:count], first, segment.complete))
+        head = self._attach(
+            Segment(segment.parent, segment.tokens[:count], first, segment.complete, segment.disposable)
+        )
         segment.parent, segment.tokens, segment.slices = head, segment.tokens[count:], rest
         self._attach(segment)
         self._touch(head, None)
@@ -201,6 +222,7 @@ class KVStore:
             entry.segment.checkpoint = None
         elif entry.parent:
             del entry.parent.children[entry.tokens[0]]
+            self._disposable.pop(entry, None)
 
 
 def _entries(root: Segment) -> Iterator[Segment | Checkpoint]:

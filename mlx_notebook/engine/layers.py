@@ -6,12 +6,12 @@ exactly the position where it was copied.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
-from mlx_lm.models.cache import BatchKVCache, CacheList, KVCache, RotatingKVCache
+from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
 Cache = list[Any]
 Slices = dict[int, tuple[mx.array, mx.array]]  # keys and values, by layer
@@ -99,23 +99,6 @@ def fill(cache: Cache, pieces: list[tuple[Slices, int]], states: States, room: i
 def _join(parts: list[mx.array], spare: int) -> mx.array:
     batch, heads, _, width = parts[0].shape
     return mx.concatenate([*parts, mx.zeros((batch, heads, spare, width), parts[0].dtype)], axis=2)
-
-
-def merge_layer(rows: Sequence[Any]) -> Any:
-    """Several rows' caches for one layer, as one batch."""
-    if type(rows[0]) is not KVCache or rows[0].empty():
-        return rows[0].merge(list(rows))
-    # mlx-lm's own merge leaves no room, so that the first step would copy the whole batch again.
-    longest = max(row.offset for row in rows)
-    merged = BatchKVCache([longest - row.offset for row in rows])
-    for side in ("keys", "values"):
-        _, heads, _, width = (first := getattr(rows[0], side)).shape
-        whole = mx.zeros((len(rows), heads, longest + GROWTH // 4, width), first.dtype)
-        for at, row in enumerate(rows):
-            whole[at : at + 1, :, longest - row.offset : longest] = getattr(row, side)[:, :, : row.offset]
-        setattr(merged, side, whole)
-    merged.offset, merged._idx = merged.offset + longest, longest
-    return merged
 
 
 def byte_count(tree: Any) -> int:

@@ -30,6 +30,7 @@ class Model:
         self._layer_sizes = [self._layer_size(index, layer) for index, layer in enumerate(layers.layers(cache))]
         self.trims = all(type(layer) is KVCache for layer in layers.layers(cache))
         self.batches = self._can_batch(cache)
+        self.is_plain = self.batches and all(type(layer) is KVCache and not layer.empty() for layer in cache)
         source.needs_checkpoints = not self.trims
         reuse = "trimming" if self.trims else "checkpoints"
         if not self.trims and layers.all_sliceable(cache, 2):

@@ -74,7 +74,7 @@ def follow_leader(row: Row, cached: int, prefilling: list[Row], store: KVStore) 
 def publish(row: Row, store: KVStore) -> None:
     if row.cache and row.fed:
         with suppress(Exception):  # a cache that cannot be kept is only computed again
-            store.insert(row.job.source, row.tokens[: row.fed], row.cache)
+            store.insert(row.job.source, row.tokens[: row.fed], row.cache, row.background)
 
 
 def tokens_to_goal(row: Row) -> int:

@@ -10,7 +10,7 @@ from ..values.errors import ChatError, as_chat_error
 from ..values.events import Cancelled, Failed, Notice, Progress, Status
 from ..values.request import EngineSettings
 from ..values.units import plural, size
-from . import prefill
+from . import joint_prefill, prefill
 from .batch import Batch
 from .device import device
 from .kv_store import KVStore
@@ -190,14 +190,22 @@ class Scheduler:
             chunk = model.chunk_size(seconds)
             if spent and spent + min(len(row.tokens) - row.fed, chunk) / chunk > 1:
                 break
-            generated = row.generated
-            try:
-                spent += prefill.advance(row, model, self.store, chunk) / chunk
-            except Exception as error:
-                row.ending = Failed(as_chat_error(error, "Reading the prompt", PASS_REMEDY))
-            if not row.ending and not row.job.request.expected and row.generated > generated:
-                self.prefilling.remove(row)
-                self.ready.append(row)
+            spent += self._advance(row, joint_prefill.group(row, rows, model, chunk), model, chunk) / chunk
+
+    def _advance(self, row: Row, group: list[Row], model: Model, chunk: int) -> int:
+        """One pass over prompts: a group's ends, or else one row's next chunk. Returns its size."""
+        generated = row.generated
+        try:
+            count = joint_prefill.advance(group, model) if group else prefill.advance(row, model, self.store, chunk)
+        except Exception as error:
+            for member in group or [row]:
+                member.ending = Failed(as_chat_error(error, "Reading the prompt", PASS_REMEDY))
+            return 0
+        if group or (row.generated > generated and not row.ending and not row.job.request.expected):
+            for member in group or [row]:
+                self.prefilling.remove(member)
+                self.ready.append(member)
+        return count
 
     def _join(self) -> None:
         wave_is_open = any(row.background and not row.ending for row in self.prefilling)

@@ -9,7 +9,8 @@ from support.tiny import FAMILIES, assert_matches_cold, reference
 
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import runtime
-from mlx_notebook.engine import layers
+from mlx_notebook.engine import kv_store, layers, merging
+from mlx_notebook.engine.cpu import operations
 
 # Few and alike, so that prompts share prefixes. Their lengths straddle the window and the chunk.
 TEXTS = st.sampled_from(["a", "b", "ab ab ab ab ab", "ab ab ab ab cd", "the same start " * 3, "long " * 16 + "x"])
@@ -24,7 +25,7 @@ def machine_for(folder, checked):
         def start(self, budget, batch):
             self.engine = runtime.started_engine = ByHand(cache_bytes=budget, max_batch=batch)
             self.sessions = [mn.Session(folder), mn.Session(folder), mn.Session(folder, system="Be brief. " * 2)]
-            self.replies = []
+            self.replies, self.rows = [], []
 
         def session(self, pick):
             return self.sessions[pick % len(self.sessions)]
@@ -36,6 +37,12 @@ def machine_for(folder, checked):
                 options = {"temp": limit % 2, "seed": limit, "regex": "[a-c ]{30}"}
                 self.replies.append(self.session(pick).send(text, max_tokens=limit, once=once, **options))
             self.engine.step()
+
+        @rule(pick=PICK, texts=st.lists(TEXTS, min_size=2, max_size=5), limit=st.integers(1, 8))
+        def sweep(self, pick, texts, limit):
+            for index, text in enumerate(texts):
+                options = {"max_tokens": limit + index, "background": True}
+                self.rows.append(self.engine.send(folder, "the same start " * (pick % 4) + text, **options))
 
         @rule(count=st.integers(1, 24))
         def step(self, count):
@@ -72,6 +79,8 @@ def machine_for(folder, checked):
 
         def teardown(self):
             self.engine.run()
+            for row in self.rows:
+                assert_matches_cold(network, row.prompt_ids, row.tokens)
             for reply in self.replies:
                 assert reply.done and reply.error is None
                 if reply.tokens:
@@ -82,7 +91,11 @@ def machine_for(folder, checked):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_replies_match_a_cold_pass(family, family_model):
+def test_replies_match_a_cold_pass(family, family_model, monkeypatch):
+    # Scaled down, so that these short prompts reach the paths that long ones take.
+    monkeypatch.setattr(merging, "MIN_SHARED_PREFIX", 12)
+    monkeypatch.setattr(operations, "MIN_SCORES", 256)
+    monkeypatch.setattr(kv_store, "DISPOSABLE_KEPT", 2)
     checked = []
     examples = settings(max_examples=settings().max_examples // 12, stateful_step_count=18)
     run_state_machine_as_test(machine_for(family_model(family), checked), settings=examples)

@@ -49,7 +49,7 @@ def test_attention_is_mlxs(batch, heads, length, past, width, data):
     expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask)
     with pytest.MonkeyPatch.context() as patch, device().fast_operations():
         patch.setattr(operations, "MIN_SCORES", 0)
-        patch.setattr(device()._operations, "_mlx_attention", None)
+        patch.setattr(device().operations, "_mlx_attention", None)
         native = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask)
     np.testing.assert_allclose(native, expected, atol=2e-5)
 

@@ -1,1 +1,1 @@
-"""The tuned path for MLX on Linux CPUs. Metal and CUDA never load it."""
+"""The tuned path for MLX on Linux CPUs. Metal and CUDA never use it."""

@@ -8,39 +8,29 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+
+from . import attention
 
 # A stand-in must wait for its inputs, which for less work than this costs more than it saves.
 MIN_SCORES = 2048
 MIN_SIGMOIDS = 4096
 
-
-class _View(ctypes.Structure):
-    _fields_ = [("data", ctypes.c_void_p), *((n, ctypes.c_ssize_t) for n in ("batch", "head", "position"))]
+KeysAndValues = tuple[mx.array, mx.array]
 
 
-class _Attention(ctypes.Structure):
-    _fields_ = [
-        *((name, _View) for name in ("queries", "keys", "values", "mask", "out")),
-        *((name, ctypes.c_int) for name in ("batch", "heads", "kv_heads", "length", "context")),
-        *((name, ctypes.c_int) for name in ("key_size", "value_size", "causal")),
-        ("scale", ctypes.c_float),
-        ("out_of_memory", ctypes.c_int),
-    ]
+class _Joined(NamedTuple):
+    whole: KeysAndValues
+    prefix: KeysAndValues
+    own: KeysAndValues
 
 
-def _view(array: np.ndarray) -> _View:
-    return _View(array.ctypes.data, *(stride // array.itemsize for stride in array.strides[:3]))
-
-
-def _in_rows(array: mx.array) -> np.ndarray:
-    """The array's own memory, where each position's features form a row that BLAS can read."""
-    view = np.asarray(array)
-    readable = view.strides[3] == view.itemsize and view.strides[2] >= view.shape[3] * view.itemsize
-    return view if readable else view.copy()
+class _ThreadState(threading.local):
+    active = False
+    joined: _Joined | None = None
 
 
 def _evaluated(*arrays: Any) -> bool:
@@ -53,10 +43,14 @@ def _evaluated(*arrays: Any) -> bool:
     return True
 
 
+def _to_numpy(pair: KeysAndValues) -> attention.Pair:
+    return np.asarray(pair[0]), np.asarray(pair[1])
+
+
 class Operations:
     def __init__(self, kernels: ctypes.CDLL) -> None:
         self._kernels = kernels
-        self._local = threading.local()
+        self._local = _ThreadState()
         self._mlx_attention = mx.fast.scaled_dot_product_attention
         self._mlx_sigmoid = mx.sigmoid
         mx.fast.scaled_dot_product_attention = self._attention
@@ -68,40 +62,48 @@ class Operations:
         try:
             yield
         finally:
-            self._local.active = False
+            self._local.active, self._local.joined = False, None
+
+    def after_prefix(self, prefix: KeysAndValues, own: KeysAndValues) -> KeysAndValues:
+        """Each row's keys and values, after the one prefix. Attention reads the parts, so these stay lazy."""
+        keys, values = (
+            mx.concatenate([mx.broadcast_to(first, (len(rest), *first.shape[1:])), rest], axis=2)
+            for first, rest in zip(prefix, own, strict=True)
+        )
+        self._local.joined = _Joined((keys, values), prefix, own)
+        return keys, values
 
     def _attention(self, q: Any, k: Any, v: Any, *, scale: float, mask: Any = None, **more: Any) -> Any:
-        if not (
-            getattr(self._local, "active", False)
+        has_mask = isinstance(mask, mx.array)
+        if (
+            self._local.active
             and all(value is None for value in more.values())
             and all(array.ndim == 4 and array.dtype == mx.float32 for array in (q, k, v))
             and q.shape[0] == k.shape[0]
             and q.shape[2] <= k.shape[2]
-            and (not isinstance(mask, mx.array) or mask.dtype == mx.bool_)
+            and (not has_mask or mask.dtype == mx.bool_)
             and q.size // q.shape[3] * k.shape[2] >= MIN_SCORES
-            and _evaluated(q, k, v, mask)
         ):
-            return self._mlx_attention(q, k, v, scale=scale, mask=mask, **more)
-        queries, keys, values = map(_in_rows, (q, k, v))
-        batch, heads, length, key_size = queries.shape
-        _, kv_heads, context, value_size = values.shape
-        mask_view = _View()
-        if isinstance(mask, mx.array):
-            visible = np.ascontiguousarray(np.broadcast_to(np.asarray(mask), (*mask.shape[:-1], context)))
-            mask_view = _view(np.broadcast_to(visible, (batch, heads, length, context)))
-        # Laid out as models want it next, which makes their transpose and reshape free.
-        out = np.empty((batch, length, heads, value_size), np.float32)
-        job = _Attention(
-            *map(_view, (queries, keys, values)), mask_view, _view(out.transpose(0, 2, 1, 3)),
-            batch, heads, kv_heads, length, context, key_size, value_size, isinstance(mask, str), scale,
-        )  # fmt: skip
-        self._kernels.attend(ctypes.byref(job))
-        if job.out_of_memory:
-            raise MemoryError("no memory for attention scores")
-        return mx.array(out).transpose(0, 2, 1, 3)
+            out = self._attend_in_parts(q, k, v, scale, mask) if has_mask else None
+            if out is None and _evaluated(q, k, v, mask):
+                visible = np.asarray(mask) if has_mask else mask
+                out, _ = attention.attend(self._kernels, np.asarray(q), _to_numpy((k, v)), scale, visible)
+            if out is not None:
+                return mx.array(out).swapaxes(1, 2)
+        return self._mlx_attention(q, k, v, scale=scale, mask=mask, **more)
+
+    def _attend_in_parts(self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array) -> Any:
+        joined = self._local.joined
+        if not (joined and joined.whole[0] is k and joined.whole[1] is v and _evaluated(q, joined[1:], mask)):
+            return None
+        visible, length = np.asarray(mask), joined.prefix[0].shape[2]
+        if not visible[..., :length].all():
+            return None
+        prefix, own = _to_numpy(joined.prefix), _to_numpy(joined.own)
+        return attention.attend_after_prefix(self._kernels, np.asarray(q), prefix, own, scale, visible[..., length:])
 
     def _sigmoid(self, x: Any, /, **more: Any) -> Any:
-        active = getattr(self._local, "active", False) and isinstance(x, mx.array)
+        active = self._local.active and isinstance(x, mx.array)
         if not active or more or x.dtype != mx.float32 or x.size < MIN_SIGMOIDS or not _evaluated(x):
             return self._mlx_sigmoid(x, **more)
         values = np.ascontiguousarray(np.asarray(x))

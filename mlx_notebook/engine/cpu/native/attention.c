@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
   View queries, keys, values, mask, out; /* mask holds bytes; its data may be NULL */
+  View totals;                           /* what soften found for each query */
   int batch, heads, kv_heads, length, context, key_size, value_size, causal;
   float scale;
   atomic_int out_of_memory;
@@ -24,15 +25,16 @@ typedef struct {
 #define AT(type, view, b, h, p) \
   ((type *)(view).data + (b) * (view).batch + (h) * (view).head + (p) * (view).position)
 
-/* Exponentiate a row padded to whole vectors, and return what normalises it. */
-static float soften(float *row, int width) {
+/* Exponentiate a row padded to whole vectors, and note its highest score and what normalises it. */
+static void soften(float *row, int width, float *totals) {
   floats *lanes = (floats *)row, highs = lanes[0], sums = {0};
   for (int i = 1; i < width / LANES; i++) highs = choose(lanes[i] > highs, lanes[i], highs);
   float high = -3e38f;
   for (int i = 0; i < LANES; i++) high = highs[i] > high ? highs[i] : high;
   for (int i = 0; i < width / LANES; i++) sums += lanes[i] = exp_lanes(lanes[i] - high);
   float sum = sum_lanes(sums);
-  return sum == 0 ? 0 : 1 / sum;
+  totals[0] = high;
+  totals[1] = sum == 0 ? 0 : 1 / sum;
 }
 
 /* One block of positions, for all the query heads that share one key head. */
@@ -44,13 +46,12 @@ static void attend_block(const void *job, int index) {
   int past = a->context - a->length, seen = a->causal ? past + first + count : a->context;
   int width = CEIL_DIV(seen, LANES) * LANES, dk = a->key_size, dv = a->value_size;
 
-  float *scores = malloc(sizeof(float) * rows * ((size_t)width + dk + dv + 1));
+  float *scores = malloc(sizeof(float) * rows * ((size_t)width + dk + dv));
   if (!scores) {
     a->out_of_memory = 1;
     return;
   }
   float *queries = scores + (size_t)rows * width, *mixed = queries + rows * dk;
-  float *norms = mixed + rows * dv;
 
   for (int r = 0; r < rows; r++)
     memcpy(queries + r * dk, AT(float, a->queries, b, kv_head * group + r / count, first + r % count),
@@ -65,13 +66,14 @@ static void attend_block(const void *job, int index) {
       for (int i = 0; i < seen; i++) row[i] = visible[i] ? row[i] : -INFINITY;
     }
     for (int i = a->causal ? past + position + 1 : seen; i < width; i++) row[i] = -INFINITY;
-    norms[r] = soften(row, width);
+    soften(row, width, AT(float, a->totals, b, kv_head * group + r / count, position));
   }
   multiply((Product){NO_TRANS, NO_TRANS, rows, dv, seen, 1, scores,
                      AT(float, a->values, b, kv_head, 0), mixed, width, a->values.position, dv});
   for (int r = 0; r < rows; r++) {
     float *out = AT(float, a->out, b, kv_head * group + r / count, first + r % count);
-    for (int i = 0; i < dv; i++) out[i] = mixed[r * dv + i] * norms[r];
+    float norm = AT(float, a->totals, b, kv_head * group + r / count, first + r % count)[1];
+    for (int i = 0; i < dv; i++) out[i] = mixed[r * dv + i] * norm;
   }
   free(scores);
 }

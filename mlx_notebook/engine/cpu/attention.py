@@ -1,0 +1,70 @@
+"""Calling native/attention.c on NumPy arrays, each shaped (batch, head, position, feature)."""
+
+import ctypes
+
+import numpy as np
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+class _View(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), *((n, ctypes.c_ssize_t) for n in ("batch", "head", "position"))]
+
+
+class _Attention(ctypes.Structure):
+    _fields_ = [
+        *((name, _View) for name in ("queries", "keys", "values", "mask", "out", "totals")),
+        *((name, ctypes.c_int) for name in ("batch", "heads", "kv_heads", "length", "context")),
+        *((name, ctypes.c_int) for name in ("key_size", "value_size", "causal")),
+        ("scale", ctypes.c_float),
+        ("out_of_memory", ctypes.c_int),
+    ]
+
+
+def _view(array: np.ndarray) -> _View:
+    return _View(array.ctypes.data, *(stride // array.itemsize for stride in array.strides[:3]))
+
+
+def _in_rows(array: np.ndarray) -> np.ndarray:
+    """The array's own memory, if each position's features form a row that BLAS can read."""
+    readable = array.strides[3] == array.itemsize and array.strides[2] >= array.shape[3] * array.itemsize
+    return array if readable else array.copy()
+
+
+def attend(kernels: ctypes.CDLL, queries: np.ndarray, past: Pair, scale: float, mask: np.ndarray | str | None) -> Pair:
+    """The result, and each softmax's highest score and reciprocal sum.
+
+    Both are (batch, position, head, ...), as models want it next, which makes their transpose and reshape free.
+    """
+    queries, keys, values = map(_in_rows, (queries, *past))
+    batch, heads, length, key_size = queries.shape
+    _, kv_heads, context, value_size = values.shape
+    mask_view = _View()
+    if isinstance(mask, np.ndarray):
+        visible = np.ascontiguousarray(np.broadcast_to(mask, (*mask.shape[:-1], context)))
+        mask_view = _view(np.broadcast_to(visible, (batch, heads, length, context)))
+    out, totals = (np.empty((batch, length, heads, size), np.float32) for size in (value_size, 2))
+    job = _Attention(
+        *map(_view, (queries, keys, values)), mask_view, _view(out.swapaxes(1, 2)), _view(totals.swapaxes(1, 2)),
+        batch, heads, kv_heads, length, context, key_size, value_size, isinstance(mask, str), scale,
+    )  # fmt: skip
+    kernels.attend(ctypes.byref(job))
+    if job.out_of_memory:
+        raise MemoryError("no memory for attention scores")
+    return out, totals
+
+
+def attend_after_prefix(
+    kernels: ctypes.CDLL, queries: np.ndarray, prefix: Pair, own: Pair, scale: float, mask: np.ndarray
+) -> np.ndarray:
+    """All rows read their one prefix in a single product (after Juravsky et al., "Hydragen", arXiv:2402.05099)."""
+    _, heads, _, size = queries.shape
+    as_one_row = queries.swapaxes(1, 2).reshape(1, -1, heads, size).swapaxes(1, 2)
+    near, near_totals = attend(kernels, queries, own, scale, mask)
+    far, far_totals = attend(kernels, as_one_row, prefix, scale, None)
+    far, far_totals = far.reshape(near.shape), far_totals.reshape(near_totals.shape)
+    log_odds = far_totals[..., :1] - near_totals[..., :1] + np.log(near_totals[..., 1:] / far_totals[..., 1:])
+    far -= near
+    far *= 0.5 + 0.5 * np.tanh(log_odds / 2)  # the prefix's share of the whole softmax
+    near += far
+    return near

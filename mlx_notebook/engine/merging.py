@@ -1,0 +1,78 @@
+"""Several rows' caches as one batch, which holds a prefix that they share only once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import BatchKVCache, KVCache
+
+from .cpu.operations import KeysAndValues, Operations
+from .device import device
+from .layers import GROWTH, Cache
+from .model import Model
+from .row import Row
+from .sequences import common_prefix
+
+# Reading a prefix apart needs the tuned CPU path's attention, and below this length it gains nothing.
+MIN_SHARED_PREFIX = 128
+
+
+class SharedPrefixCache(BatchKVCache):
+    """One layer of a batch. What it inherits holds only the tokens after the prefix."""
+
+    def __init__(self, left_padding: list[int], prefix: KeysAndValues, operations: Operations) -> None:
+        super().__init__(left_padding)
+        self.prefix = prefix
+        self._operations = operations
+
+    def keys_and_values(self) -> KeysAndValues:
+        return self._operations.after_prefix(self.prefix, super().keys_and_values())
+
+    def make_mask(self, *args: Any, **kwargs: Any) -> mx.array:
+        own = super().make_mask(*args, **kwargs)
+        return mx.concatenate([mx.ones((*own.shape[:-1], self.prefix[0].shape[2]), mx.bool_), own], axis=-1)
+
+    def extract(self, index: int) -> KVCache:
+        cache = super().extract(index)
+        cache.keys = mx.concatenate([self.prefix[0], cache.keys], axis=2)
+        cache.values = mx.concatenate([self.prefix[1], cache.values], axis=2)
+        cache.offset = cache.keys.shape[2]
+        return cache
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(side.nbytes for side in self.prefix)
+
+
+def shared_length(model: Model, rows: list[Row]) -> int:
+    """How many first tokens a batch of these rows would hold once."""
+    if not (model.is_plain and device().tuned and len(rows) > 1):
+        return 0
+    length = min(min(common_prefix(rows[0].tokens, row.tokens), row.fed) for row in rows)
+    return length if length >= MIN_SHARED_PREFIX else 0
+
+
+def merge(caches: list[Cache], shared: int) -> Cache:
+    return [_merge_layer(same_layer, shared) for same_layer in zip(*caches, strict=True)]
+
+
+def _merge_layer(rows: Sequence[Any], shared: int) -> Any:
+    first = rows[0]
+    if type(first) is not KVCache or any(row.empty() for row in rows):
+        return first.merge(list(rows))
+    # mlx-lm's own merge leaves no room, so that the first step would copy the whole batch again.
+    longest = max(row.offset for row in rows)
+    padding, width = [longest - row.offset for row in rows], longest - shared
+    merged = BatchKVCache(padding)
+    if shared and (operations := device().operations):
+        prefix = mx.contiguous(first.keys[:, :, :shared]), mx.contiguous(first.values[:, :, :shared])
+        merged = SharedPrefixCache(padding, prefix, operations)
+    for side in ("keys", "values"):
+        _, heads, _, features = (sample := getattr(first, side)).shape
+        whole = mx.zeros((len(rows), heads, width + GROWTH // 4, features), sample.dtype)
+        for at, row in enumerate(rows):
+            if row.offset > shared:
+                whole[at : at + 1, :, padding[at] : width] = getattr(row, side)[:, :, shared : row.offset]
+        setattr(merged, side, whole)
+    merged.offset, merged._idx = merged.offset + longest, width
+    return merged

@@ -1,0 +1,101 @@
+"""Rows under one long prompt hold it once, and read their short ends together."""
+
+import pytest
+from support.by_hand import ByHand
+from support.tiny import SLIDING, assert_matches_cold, reference, write_model
+
+from mlx_notebook.engine import kv_store
+from mlx_notebook.engine.cpu.operations import Operations
+from mlx_notebook.engine.device import device
+from mlx_notebook.engine.model import Model
+
+DOCUMENT = "A long shared document. " * 25
+LETTERS = {"regex": "[a-z]{200}"}
+tuned = pytest.mark.skipif(not device().tuned, reason="only the tuned CPU path reads a prefix apart")
+
+
+def step_until_decoding(engine, feeds):
+    for _ in range(50):
+        if all(feed.tokens for feed in feeds):
+            return
+        engine.step()
+    raise AssertionError("some rows never started")
+
+
+def assert_all_right(folder, feeds):
+    for feed in feeds:
+        assert_matches_cold(reference(folder), feed.prompt_ids, feed.tokens)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    shapes, forward = [], Model.forward
+    monkeypatch.setattr(Model, "chunk_size", lambda self, seconds: 512)
+    monkeypatch.setattr(Model, "forward", lambda *args: (shapes.append(args[1].shape), forward(*args))[1])
+    return shapes
+
+
+def test_short_ends_of_different_lengths_share_one_pass(tiny, passes):
+    engine = ByHand()
+    engine.ask(tiny, "The start: cached", max_tokens=1)
+    passes.clear()
+    feeds = [engine.send(tiny, f"The start: {end}", max_tokens=5) for end in ("a", "bbb", "cab", "dddddd")]
+    engine.run()
+    assert passes[:2] == [(4, 9), (4, 1)]
+    assert [feed.cached_tokens for feed in feeds] == [14, 14, 16, 14]
+    assert_all_right(tiny, feeds)
+
+
+def test_a_sliding_window_is_never_padded(tmp_path, passes):
+    folder, engine = write_model(tmp_path, SLIDING), ByHand()
+    feeds = [engine.send(folder, prompt, max_tokens=5) for prompt in ("a", "bbb", "cc")]
+    engine.run()
+    assert all(rows == 1 or length == 1 for rows, length in passes)
+    assert_all_right(folder, feeds)
+
+
+@tuned
+@pytest.mark.parametrize("reads_the_parts", [True, False])
+def test_a_batch_holds_its_prefix_once_while_rows_come_and_go(tiny, monkeypatch, reads_the_parts):
+    if not reads_the_parts:  # as with a model that changes its keys between the cache and attention
+        monkeypatch.setattr(Operations, "_attend_in_parts", lambda *_: None)
+    engine = ByHand()
+    feeds = [engine.send(tiny, f"{DOCUMENT}{n}{'?' * n}", max_tokens=20 + 12 * n, **LETTERS) for n in range(6)]
+    step_until_decoding(engine, feeds)
+    (batch,) = engine.scheduler.batches
+    assert sum(layer.nbytes for layer in batch._cache) < 2 * batch.model.cache_bytes(len(DOCUMENT))
+    feeds += [
+        engine.send(tiny, prompt, max_tokens=30, **LETTERS)
+        for prompt in (f"{DOCUMENT}late", DOCUMENT[:300], "Another document. " * 30)
+    ]
+    step_until_decoding(engine, feeds)
+    feeds.append(engine.send(tiny, "A short sweep row " * 4, background=True, max_tokens=5))
+    step_until_decoding(engine, feeds)
+    assert len(batch.rows) == 7
+    engine.run()
+    assert_all_right(tiny, feeds)
+
+
+@tuned
+def test_a_chat_of_the_same_length_does_not_cost_a_sweep_its_prefix(tiny):
+    engine = ByHand()
+    feeds = [engine.send(tiny, "Another document. " * 30, max_tokens=60, **LETTERS)]
+    step_until_decoding(engine, feeds)
+    feeds += [engine.send(tiny, f"{DOCUMENT}{n}", background=True, max_tokens=9, **LETTERS) for n in range(5)]
+    step_until_decoding(engine, feeds)
+    assert [(len(b.rows), b._shared > len(DOCUMENT)) for b in engine.scheduler.batches] == [(1, False), (5, True)]
+
+
+@pytest.mark.parametrize("sliding", [False, True])
+def test_a_long_sweep_keeps_its_prefix_and_only_its_latest_rows(tiny, tmp_path, monkeypatch, sliding):
+    monkeypatch.setattr(kv_store, "DISPOSABLE_KEPT", 12)
+    folder, engine, held = write_model(tmp_path, SLIDING) if sliding else tiny, ByHand(max_batch=4), []
+    chat = engine.ask(folder, "My own chat", max_tokens=1)
+    for first in (100, 200, 300):
+        rows = [engine.send(folder, f"{'Rule. ' * 9}{first + n}", background=True, max_tokens=2) for n in range(20)]
+        engine.run()
+        engine.scheduler.store.check()
+        held.append(engine.scheduler.store.nbytes)
+    assert held[2] <= 1.1 * held[0]
+    assert min(row.cached_tokens for row in rows) > 50
+    assert engine.ask(folder, "My own chat", max_tokens=1).cached_tokens == len(chat.prompt_ids) - 1
