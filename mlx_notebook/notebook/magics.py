@@ -44,7 +44,7 @@ class ChatMagics(Magics):
     max_batch = _setting(AnyTrait, "How many requests run at once. None is 32.")
     drafts = _setting(Bool, "False stops guessing tokens from the prompt and from a cell's last reply.")
     trust_remote_code = _setting(Bool, "True lets a model's repository run its own code.")
-    verify_tolerance = _setting(AnyTrait, "The largest margin that verify mode accepts. None is 0.5.")
+    verify_tolerance = _setting(AnyTrait, "The largest margin that verify mode accepts. None is 1.")
     live = _setting(Bool, "True streams and False blocks, whatever the front end seems to be.")
     format = Enum(FORMATS, "markdown", help="The default for --format.").tag(config=True)
     wait = Bool(False, help="True makes every cell block, as --wait does.").tag(config=True)

@@ -20,7 +20,7 @@ from .fingerprint import fingerprint
 from .in_flight import InFlight
 from .misses import diff_with_nearest
 
-DEFAULT_TOLERANCE = 0.5  # logits; docs/recordings.md has the calibration
+DEFAULT_TOLERANCE = 1.0  # logits; docs/recordings.md has the calibration
 EXPLAINED_MISSES = 25  # each reads the whole recording, and a sweep can miss thousands of times
 
 
