@@ -33,20 +33,25 @@ class Setting:
 
 
 def llama_settings(scratch: Path) -> list[Setting]:
-    server, gguf = shutil.which("llama-server"), os.environ.get("GGUF")
-    if server and not gguf and (PEERS / "to_gguf.py").exists():
+    """Of every llama-server on PATH, as builds differ more than flags do."""
+    found = (shutil.which("llama-server", path=folder) for folder in os.get_exec_path())
+    servers, gguf = list(dict.fromkeys(os.path.realpath(path) for path in found if path)), os.environ.get("GGUF")
+    if servers and not gguf and (PEERS / "to_gguf.py").exists():
         gguf = str(scratch / "model.gguf")
         subprocess.run([sys.executable, PEERS / "to_gguf.py", SMOL, "f32", gguf], check=True, capture_output=True)
-    if not (server and gguf):
+    if not (servers and gguf):
         print("  Skipping llama-server: put it on PATH, and set GGUF to a float32 GGUF of the model.")
         return []
-    base = [server, "-m", gguf, "-t", str(os.cpu_count())]
+    common = ["-m", gguf, "-t", str(os.cpu_count())]
     flags = [f"{slots}{attention}" for slots in ("-np 8 -c 32768", "-np 1") for attention in (" -fa off", "")]
-    if not OPENBLAS:
-        return [Setting("llama-server", each, base + each.split()) for each in flags]
     # conda-forge's build links MKL, which is slow on some processors.
-    preloaded = [Setting("llama-server", f"{each}, OpenBLAS", base + each.split(), WITH_OPENBLAS) for each in flags]
-    return [*preloaded, Setting("llama-server", flags[0], base + flags[0].split())]
+    libraries = {"": {}} | ({", OpenBLAS": WITH_OPENBLAS} if OPENBLAS else {})
+    return [
+        Setting("llama-server", f"build {number}, {each}{library}", [server, *common, *each.split()], environment)
+        for number, server in enumerate(servers, 1)
+        for library, environment in libraries.items()
+        for each in flags
+    ]
 
 
 def mlx_lm_settings(scratch: Path) -> list[Setting]:
