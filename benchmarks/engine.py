@@ -52,7 +52,7 @@ def one_stream() -> None:
         with device().fast_operations():
             return seconds(lambda: list(mlx_lm.stream_generate(*model, prompt, max_tokens=64)))
 
-    magic, theirs = medians(through_the_magic, stream_generate, repeats=5)
+    magic, theirs = medians(through_the_magic, stream_generate, repeats=15)
     detail = f"64 tokens in {magic:.2f} s and {theirs:.2f} s"
     report("One live stream, against stream_generate", theirs / magic, detail, at_least=0.97)
 
@@ -70,7 +70,7 @@ def main() -> None:
         25,
     )
 
-    together, apart = medians(ours.burst, lambda: ours.burst(together=False), repeats=1)
+    together, apart = medians(ours.burst, lambda: ours.burst(together=False))
     report("8 seeded requests together, against one by one", apart / together, f"{together:.1f} s and {apart:.1f} s", 3)
 
     (rate,), installed = medians(our_prefill_rate), float(run_python(AS_INSTALLED).stdout)
