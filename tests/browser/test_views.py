@@ -54,6 +54,26 @@ def test_markdown_is_rich_inert_and_the_same_streaming_and_final(lab):
     assert lab.page.evaluate("navigator.clipboard.readText()") == 'def f():\n    return "<b>"'
 
 
+def test_a_long_code_block_keeps_its_lines_streaming_and_final(lab):
+    code = "".join(f"x{n} = '''a\n\nb'''  # {n}\n" for n in range(60))
+    text = f"```python\n{code}```"
+    feed = (
+        f"text = {text!r}\nfor at in range(0, len(text) - 3, 5):\n"
+        "    engine.calls[0].say(text[:-3][at : at + 5]); __import__('time').sleep(.004)"
+    )
+    lab.create("code.ipynb", MANUAL, "%%chat\nGo", feed, "engine.calls[0].say('```'); engine.calls[0].finish()")
+    for index in (0, 1, 2):
+        lab.run(index)
+    expect(lab.live(1).locator("pre")).to_contain_text("# 59")
+    assert lab.live(1).locator("pre").text_content().split() == code.split()
+    lab.run(3)
+    block = lab.final(1).locator("pre")
+    lab.final(1).get_by_role("button", name="Copy code").click()
+    assert lab.page.evaluate("navigator.clipboard.readText()") == code.rstrip()
+    lines = block.evaluate("(pre) => (pre.clientHeight - 16) / parseFloat(getComputedStyle(pre).lineHeight)")
+    assert lines == pytest.approx(180, abs=0.9)
+
+
 def test_edit_rerun_stale_failed_and_delete(lab):
     show = "import mlx_notebook as mn; print([m['content'] for m in mn.sessions['default'].messages])"
     lab.create("edit.ipynb", scripted_setup(0.1), "%%chat\na red fox", "%%chat\nsecond", "%%chat\nthird", show)

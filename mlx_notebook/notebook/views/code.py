@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 from html import escape
 from typing import Any
 
@@ -11,6 +12,10 @@ from pygments.util import ClassNotFound
 
 from .html import BORDER
 
+Lexeme = tuple[Any, str]
+
+# A long block is cut into boxes, which a browser need not lay out or paint again as the block grows.
+BOX_LINES = 50
 COLOURS = (
     (Token.Comment, "comment", "#408080"),
     (Token.Keyword, "keyword", "#008000"),
@@ -31,10 +36,8 @@ COPY = (
 
 def render_code(code: str, language: str) -> str:
     lexer = _lexer(language.lower())
-    inside = escape(code, quote=False)
-    if lexer:
-        runs = itertools.groupby(lexer.get_tokens(code), key=lambda token: _style(token[0]))
-        inside = "".join(_span(style, "".join(text for _, text in tokens)) for style, tokens in runs)
+    *full, last = map(_highlight, _boxes(lexer.get_tokens(code) if lexer else [(Token.Text, code)]))
+    inside = "".join(f'<span class="mlxn-code-box">{box}</span>' for box in full) + last
     return (
         '<div class="mlxn-code" style="position:relative;margin-bottom:1em">'
         f'<button type="button" aria-label="Copy code" onclick="{escape(COPY, quote=False)}" '
@@ -44,6 +47,23 @@ def render_code(code: str, language: str) -> str:
         f'background:var(--jp-cell-editor-background,#f5f5f5)"><code style="background:none;padding:0">{inside}'
         "</code></pre></div>\n"
     )
+
+
+def _boxes(tokens: Iterable[Lexeme]) -> list[list[Lexeme]]:
+    boxes: list[list[Lexeme]] = [[]]
+    lines = 0
+    for kind, text in tokens:
+        for piece in text.splitlines(keepends=True):
+            if lines == BOX_LINES * len(boxes):
+                boxes.append([])
+            boxes[-1].append((kind, piece))
+            lines += piece.endswith("\n")
+    return boxes
+
+
+def _highlight(tokens: list[Lexeme]) -> str:
+    runs = itertools.groupby(tokens, key=lambda token: _style(token[0]))
+    return "".join(_span(style, "".join(text for _, text in run)) for style, run in runs)
 
 
 def _span(style: str, text: str) -> str:
