@@ -22,6 +22,12 @@ WORDS = {"regex": "[a-z ]{8}", "max_tokens": 4}
 def many_sessions(model: str, count: int, turns: int) -> None:
     forget_caches()
     mn.configure(cache_bytes=BUDGET)
+    network = reference(model)
+
+    def bare_pass() -> None:
+        mx.eval(network(mx.array([[0] * 32])))
+
+    bare_pass()
     gc.collect()
     weights, choose = mx.get_active_memory(), random.Random(0)
     sessions = [mn.Session(model, system=f"Session {number} " * 8) for number in range(count)]
@@ -43,13 +49,14 @@ def many_sessions(model: str, count: int, turns: int) -> None:
             session.undo(2 if len(session.messages) > 7 else 0)
 
     for _ in range(turns // AT_ONCE):
-        times.append(seconds(some_turns) / AT_ONCE)
+        # In bare passes, timed alongside, as a shared machine's speed drifts by more than the target allows.
+        times.append(seconds(some_turns) / AT_ONCE / seconds(bare_pass))
     peak = (mx.get_peak_memory() - weights) / BUDGET
     detail = f"sampled at each token; inside a pass it peaks at {peak:.2f}"
     report(f"{count:,} sessions: MLX memory over the weights / budget", highest / BUDGET, detail, at_most=1.1)
     quarter = len(times) // 4
     early, late = statistics.median(times[quarter : 2 * quarter]), statistics.median(times[-quarter:])
-    detail = f"{late * 1000:.1f} ms and {early * 1000:.1f} ms, over {turns:,} turns"
+    detail = f"{late:.1f} and {early:.1f} bare passes, over {turns:,} turns"
     report(f"{count:,} sessions: time a turn, last quarter / second", late / early, detail, at_most=1.1)
 
 

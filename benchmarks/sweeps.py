@@ -54,18 +54,19 @@ def at_scale(model: str) -> None:
     session = mn.Session(model, system="A shared instruction. " * 10)
     mn.configure(cache_bytes=None)
 
-    def run(count: int) -> tuple[float, int]:
+    def run(count: int) -> tuple[float, int, int]:
         forget_caches()
         mx.reset_peak_memory()
         each = {"number": range(10_000, 10_000 + count)}
         took = seconds(lambda: finish(session.sweep("Row {{ number }}", each, max_tokens=8, regex="[a-z]{9}")))
-        return took, mx.get_peak_memory()
+        return took, mx.get_peak_memory(), mx.get_active_memory()
 
     run(20)
     few, many = run(200), run(2000)
     report("2,000 rows / 200 rows, time", many[0] / few[0], f"{many[0]:.1f} s and {few[0]:.2f} s", at_most=11)
-    detail = f"{many[1] / 1e6:.1f} MB and {few[1] / 1e6:.1f} MB"
-    report("2,000 rows / 200 rows, MLX's peak memory", many[1] / few[1], detail, at_most=1.1)
+    for index, when in ((1, "at its peak"), (2, "afterwards")):
+        detail = f"{many[index] / 1e6:.1f} MB and {few[index] / 1e6:.1f} MB"
+        report(f"2,000 rows / 200 rows, MLX's memory {when}", many[index] / few[index], detail, at_most=1.1)
 
 
 def main() -> None:
