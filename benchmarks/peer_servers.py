@@ -42,12 +42,14 @@ def llama_settings(scratch: Path) -> list[Setting]:
     if not (servers and gguf):
         print("  Skipping llama-server: put it on PATH, and set GGUF to a float32 GGUF of the model.")
         return []
+    for number, server in enumerate(servers, 1):
+        print(f"  llama-server {number} is {server}")
     common = ["-m", gguf, "-t", str(os.cpu_count())]
     flags = [f"{slots}{attention}" for slots in ("-np 8 -c 32768", "-np 1") for attention in (" -fa off", "")]
     # conda-forge's build links MKL, which is slow on some processors.
     libraries = {"": {}} | ({", OpenBLAS": WITH_OPENBLAS} if OPENBLAS else {})
     return [
-        Setting("llama-server", f"build {number}, {each}{library}", [server, *common, *each.split()], environment)
+        Setting(f"llama-server {number}", each + library, [server, *common, *each.split()], environment)
         for number, server in enumerate(servers, 1)
         for library, environment in libraries.items()
         for each in flags

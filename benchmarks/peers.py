@@ -4,6 +4,7 @@ Each of a peer's settings runs once, and is abandoned when it can no longer be t
 The best setting then runs again, as we do.
 """
 
+import itertools
 import tempfile
 import time
 from collections.abc import Callable
@@ -51,7 +52,7 @@ def best_of(
 
     def attempt(setting: Setting) -> None:
         # A slower cold prompt may still lead to a faster follow-up.
-        limit = best[name][0] * (1.5 if name == COLD else 1) if best else PATIENCE
+        limit = best[name][0] * (2.5 if name == COLD else 1) if best else PATIENCE
         try:
             with serving(setting) as url:
                 times = workload(url, time.monotonic() + limit)
@@ -78,9 +79,11 @@ def main() -> None:
     assert ask("Warm up", max_tokens=2).text
     runs, theirs = [our_times()], {}
     with tempfile.TemporaryDirectory() as folder:
-        for settings in filter(None, (llama_settings(Path(folder)), mlx_lm_settings(Path(folder)))):
+        everyone = [*llama_settings(Path(folder)), *mlx_lm_settings(Path(folder))]
+        for peer, group in itertools.groupby(everyone, key=lambda setting: setting.peer):
+            settings = list(group)
             for name, workload in ((COLD, chat), (BURST, burst), (SWEEP, sweep)):
-                theirs.setdefault(settings[0].peer, {}).update(best_of(settings, name, workload))
+                theirs.setdefault(peer, {}).update(best_of(settings, name, workload))
     runs.append(our_times())
     for measure in runs[0]:
         mine = min(run[measure] for run in runs)
@@ -88,4 +91,5 @@ def main() -> None:
         for peer, results in theirs.items():
             if measure in results:
                 took, setting = results[measure]
-                report(f"  against {peer}", took / mine, f"{took:.2f} s ({setting.label})", TARGETS[peer][measure])
+                target = TARGETS[peer.split()[0]][measure]
+                report(f"  against {peer}", took / mine, f"{took:.2f} s ({setting.label})", target)
