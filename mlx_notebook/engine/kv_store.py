@@ -114,7 +114,7 @@ class KVStore:
                 self._touch(match.path[-1][0], match.checkpoint)
             return
         shared = match.shared
-        slices = layers.cut(layers.view_slices(cache, len(tokens)), shared, len(tokens))
+        slices = layers.copy_slices(cache, len(tokens), shared, len(tokens))
         states = layers.copy_states(cache, len(tokens))
         kept = sum(segment.nbytes * count // len(segment.tokens) for segment, count in match.path)
         if kept + layers.byte_count([slices, states]) > self._budget:
@@ -200,7 +200,7 @@ class KVStore:
         while segment.parent:
             start = end - len(segment.tokens)
             if not segment.complete:
-                slices = layers.cut(layers.view_slices(cache, length), start, end)
+                slices = layers.copy_slices(cache, length, start, end)
                 mx.eval(slices)
                 self._set_slices(segment, slices)
                 segment.complete = True

@@ -14,10 +14,36 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
 Cache = list[Any]
-Slices = dict[int, tuple[mx.array, mx.array]]  # keys and values, by layer
+KeysAndValues = tuple[mx.array, mx.array]
+Slices = dict[int, KeysAndValues]  # by layer
 States = dict[int, Any]
 
 GROWTH = KVCache.step  # tokens of room that a cache adds when it is full
+
+
+class SplitCache(KVCache):
+    """A row that has left a batch with a shared prefix. Its parts are joined, lazily, only if it runs alone."""
+
+    def __init__(self, prefix: KeysAndValues, own: KeysAndValues) -> None:
+        self.keys, self.values = (mx.concatenate(side, axis=2) for side in zip(prefix, own, strict=True))
+        self.offset = self.keys.shape[2]
+        self.parts = {0: prefix, prefix[0].shape[2]: own}  # by their first position
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> KeysAndValues:
+        self.parts = {}
+        return super().update_and_fetch(keys, values)
+
+
+PLAIN = (KVCache, SplitCache)
+
+
+def span(layer: Any, start: int, end: int) -> KeysAndValues:
+    """A view of a sliceable layer, which joins no parts unless it crosses them."""
+    parts = layer.parts if isinstance(layer, SplitCache) else {}
+    for first, (keys, values) in parts.items():
+        if first <= start and end <= first + keys.shape[2]:
+            return keys[:, :, start - first : end - first], values[:, :, start - first : end - first]
+    return layer.keys[:, :, start:end], layer.values[:, :, start:end]
 
 
 def layers(cache: Cache) -> Iterator[Any]:
@@ -29,24 +55,24 @@ def layers(cache: Cache) -> Iterator[Any]:
 
 
 def is_sliceable(layer: Any, length: int) -> bool:
-    return type(layer) in (KVCache, RotatingKVCache) and layer.offset == length and layer.is_trimmable()
+    return type(layer) in (*PLAIN, RotatingKVCache) and layer.offset == length and layer.is_trimmable()
 
 
 def all_sliceable(cache: Cache, length: int) -> bool:
     return all(is_sliceable(layer, length) for layer in layers(cache))
 
 
-def view_slices(cache: Cache, length: int) -> Slices:
-    """Not copies: `cut` makes those."""
-    return {i: (layer.keys, layer.values) for i, layer in enumerate(layers(cache)) if is_sliceable(layer, length)}
+def copied(view: KeysAndValues) -> KeysAndValues:
+    """A view would keep its whole source alive."""
+    return mx.contiguous(view[0]), mx.contiguous(view[1])
+
+
+def copy_slices(cache: Cache, length: int, start: int, end: int) -> Slices:
+    return {i: copied(span(layer, start, end)) for i, layer in enumerate(layers(cache)) if is_sliceable(layer, length)}
 
 
 def cut(slices: Slices, start: int, end: int) -> Slices:
-    """Contiguous copies, since a view would keep its whole source alive."""
-    return {
-        i: (mx.contiguous(keys[:, :, start:end]), mx.contiguous(values[:, :, start:end]))
-        for i, (keys, values) in slices.items()
-    }
+    return {i: copied((keys[:, :, start:end], values[:, :, start:end])) for i, (keys, values) in slices.items()}
 
 
 def copy_states(cache: Cache, length: int) -> States:

@@ -6,9 +6,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
-from .cpu.operations import KeysAndValues, Operations
+from .cpu.operations import Operations
 from .device import device
-from .layers import GROWTH, Cache
+from .layers import GROWTH, PLAIN, Cache, KeysAndValues, SplitCache, copied, span
 from .model import Model
 from .row import Row
 from .sequences import common_prefix
@@ -33,11 +33,7 @@ class SharedPrefixCache(BatchKVCache):
         return mx.concatenate([mx.ones((*own.shape[:-1], self.prefix[0].shape[2]), mx.bool_), own], axis=-1)
 
     def extract(self, index: int) -> KVCache:
-        cache = super().extract(index)
-        cache.keys = mx.concatenate([self.prefix[0], cache.keys], axis=2)
-        cache.values = mx.concatenate([self.prefix[1], cache.values], axis=2)
-        cache.offset = cache.keys.shape[2]
-        return cache
+        return SplitCache(self.prefix, super().extract(index).keys_and_values())
 
     @property
     def nbytes(self) -> int:
@@ -58,21 +54,20 @@ def merge(caches: list[Cache], shared: int) -> Cache:
 
 def _merge_layer(rows: Sequence[Any], shared: int) -> Any:
     first = rows[0]
-    if type(first) is not KVCache or any(row.empty() for row in rows):
+    if type(first) not in PLAIN or any(row.empty() for row in rows):
         return first.merge(list(rows))
     # mlx-lm's own merge leaves no room, so that the first step would copy the whole batch again.
     longest = max(row.offset for row in rows)
     padding, width = [longest - row.offset for row in rows], longest - shared
     merged = BatchKVCache(padding)
     if shared and (operations := device().operations):
-        prefix = mx.contiguous(first.keys[:, :, :shared]), mx.contiguous(first.values[:, :, :shared])
-        merged = SharedPrefixCache(padding, prefix, operations)
-    for side in ("keys", "values"):
+        merged = SharedPrefixCache(padding, copied(span(first, 0, shared)), operations)
+    ends = {at: span(row, shared, row.offset) for at, row in enumerate(rows) if row.offset > shared}
+    for index, side in enumerate(("keys", "values")):
         _, heads, _, features = (sample := getattr(first, side)).shape
         whole = mx.zeros((len(rows), heads, width + GROWTH // 4, features), sample.dtype)
-        for at, row in enumerate(rows):
-            if row.offset > shared:
-                whole[at : at + 1, :, padding[at] : width] = getattr(row, side)[:, :, shared : row.offset]
+        for at, end in ends.items():
+            whole[at : at + 1, :, padding[at] : width] = end[index]
         setattr(merged, side, whole)
     merged.offset, merged._idx = merged.offset + longest, width
     return merged

@@ -1,5 +1,6 @@
 """Rows under one long prompt hold it once, and read their short ends together."""
 
+import mlx.core as mx
 import pytest
 from support.by_hand import ByHand
 from support.tiny import SLIDING, assert_matches_cold, reference, write_model
@@ -7,6 +8,7 @@ from support.tiny import SLIDING, assert_matches_cold, reference, write_model
 from mlx_notebook.engine import kv_store
 from mlx_notebook.engine.cpu.operations import Operations
 from mlx_notebook.engine.device import device
+from mlx_notebook.engine.layers import SplitCache
 from mlx_notebook.engine.model import Model
 
 DOCUMENT = "A long shared document. " * 25
@@ -74,6 +76,25 @@ def test_a_batch_holds_its_prefix_once_while_rows_come_and_go(tiny, monkeypatch,
     assert len(batch.rows) == 7
     engine.run()
     assert_all_right(tiny, feeds)
+
+
+@tuned
+def test_no_row_of_a_sweep_reads_a_joined_copy_of_the_prefix(tiny, passes, monkeypatch):
+    split, poisoned = SplitCache.__init__, []
+
+    def poison_the_joined_copy(cache, *parts):
+        split(cache, *parts)
+        cache.keys = cache.values = mx.full(cache.keys.shape, mx.nan)
+        poisoned.append(cache)
+
+    monkeypatch.setattr(SplitCache, "__init__", poison_the_joined_copy)
+    engine = ByHand()
+    engine.ask(tiny, DOCUMENT, max_tokens=1)
+    feeds = [engine.send(tiny, DOCUMENT + letter, background=True, max_tokens=3, **LETTERS) for letter in "ABCDEF"]
+    engine.run()
+    again = engine.ask(tiny, DOCUMENT + "C", max_tokens=3)
+    assert poisoned and again.cached_tokens == len(again.prompt_ids) - 1
+    assert_all_right(tiny, [*feeds, again])
 
 
 @tuned

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..layers import KeysAndValues
 from . import attention
 
 # A stand-in must wait for its inputs, which for less work than this costs more than it saves.
 MIN_SCORES = 2048
 MIN_SIGMOIDS = 4096
-
-KeysAndValues = tuple[mx.array, mx.array]
 
 
 class _Joined(NamedTuple):
