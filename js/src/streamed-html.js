@@ -33,19 +33,8 @@ export class StreamedHtml {
     }
     if (plain) {
       if (!this.#plain.parentNode) innermostEnd(this.#root).append(this.#plain);
-      this.#appendPlain(plain);
+      this.#plain.append(plain);
     }
-  }
-
-  /**
-   * New lines go in a box of their own, or the browser would lay out the whole of a long block again.
-   * @param {string} text
-   */
-  #appendPlain(text) {
-    const lineEnd = text.lastIndexOf("\n") + 1;
-    const box = this.#plain.lastElementChild ?? this.#plain;
-    box.append(text.slice(0, lineEnd || undefined));
-    if (lineEnd) this.#plain.append(element("span", { class: "mlxn-lines" }, text.slice(lineEnd)));
   }
 }
 
