@@ -10,9 +10,8 @@ import tempfile
 from pathlib import Path
 
 import mlx_notebook as mn
+from benchmarks.common import ask, finish, model_folder
 from mlx_notebook.chat.recording.recorder import DEFAULT_TOLERANCE
-
-from .common import ask, finish, model_folder
 
 TOKENS = 48
 PROMPTS = [

@@ -5,8 +5,7 @@ from IPython.utils.capture import capture_output
 from support.needs import SMOL
 
 import mlx_notebook as mn
-
-from .common import ask, forget_caches, medians, report
+from benchmarks.common import ask, forget_caches, medians, report
 
 PASSAGE = (
     "The harbour opens at six, when the first ferry leaves for the islands. Tickets are sold on the quay, and "

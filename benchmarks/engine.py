@@ -6,8 +6,8 @@ import time
 from support.kernels import run_python
 from support.needs import SMOL
 
-from . import ours
-from .common import REPEATS, ask, forget_caches, medians, mlx_lm_model, report, seconds
+from benchmarks import ours
+from benchmarks.common import REPEATS, ask, forget_caches, medians, mlx_lm_model, report, seconds
 
 PREFILL = "Count the words. " + "one two three four " * 56
 AS_INSTALLED = f"""

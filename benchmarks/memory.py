@@ -11,8 +11,7 @@ from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from support.tiny import reference, write_model
 
 import mlx_notebook as mn
-
-from .common import ask, forget_caches, report, seconds
+from benchmarks.common import ask, forget_caches, report, seconds
 
 BUDGET = 4_000_000
 AT_ONCE = 4

@@ -3,9 +3,8 @@
 from support.needs import SMOL
 
 import mlx_notebook as mn
-
-from . import workloads
-from .common import ask, finish, forget_caches, seconds
+from benchmarks import workloads
+from benchmarks.common import ask, finish, forget_caches, seconds
 
 
 def cold_and_follow_up() -> tuple[float, float, int]:

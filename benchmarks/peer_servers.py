@@ -16,8 +16,8 @@ from pathlib import Path
 
 from support.needs import SMOL
 
-from .common import model_folder
-from .workloads import PEERS, Messages
+from benchmarks.common import model_folder
+from benchmarks.workloads import PEERS, Messages
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 OPENBLAS = find_library("openblas") if sys.platform == "linux" else None

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import ours, workloads
-from .common import ask, report, seconds
-from .peer_servers import Setting, complete, llama_settings, mlx_lm_settings, serving
+from benchmarks import ours, workloads
+from benchmarks.common import ask, report, seconds
+from benchmarks.peer_servers import Setting, complete, llama_settings, mlx_lm_settings, serving
 
 PATIENCE = 600
 COLD, FOLLOW_UP, BURST, SWEEP = "Cold first token", "Follow-up first token", "Burst of 8", "Sweep of 32"

@@ -7,9 +7,8 @@ from support import scripted
 from support.kernels import nbval, run_module, scripted_setup, write_notebook
 
 import mlx_notebook as mn
+from benchmarks.common import ask, forget_caches, medians, report, seconds
 from mlx_notebook.chat.runtime import runtime
-
-from .common import ask, forget_caches, medians, report, seconds
 
 
 def verify_against_generate(folder: Path) -> None:

@@ -10,11 +10,10 @@ import mlx_lm
 from support.tiny import write_model
 
 import mlx_notebook as mn
+from benchmarks import ours
+from benchmarks.common import ask, finish, forget_caches, medians, mlx_lm_model, report, seconds
 from mlx_notebook.engine.device import device
 from mlx_notebook.engine.model import Model
-
-from . import ours
-from .common import ask, finish, forget_caches, medians, mlx_lm_model, report, seconds
 
 STORY = {"type": "object", "properties": {"story": {"type": "string", "minLength": 600}}, "required": ["story"]}
 

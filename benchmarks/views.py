@@ -9,7 +9,7 @@ from support import needs
 from support.kernels import Kernel, scripted_setup
 from support.lab import Lab, start_lab
 
-from .common import report
+from benchmarks.common import report
 
 TOKENS_A_SECOND = 400
 SHAPES = {

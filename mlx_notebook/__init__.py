@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .chat.api import (
+    from mlx_notebook.chat.api import (
         ChatError,
         RecordingError,
         Reply,
@@ -46,12 +46,12 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from .notebook import extension
+    from mlx_notebook.notebook import extension
 
     extension.load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from .notebook import extension
+    from mlx_notebook.notebook import extension
 
     extension.unload(shell)

@@ -1,5 +1,5 @@
 """`python -m mlx_notebook` is the `mlx-notebook` command."""
 
-from .cli.main import main
+from mlx_notebook.cli.main import main
 
 raise SystemExit(main())

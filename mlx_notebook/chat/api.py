@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..values.errors import ChatError, RecordingError, did_you_mean
-from ..values.events import Status
-from .context import Context, Entry
-from .messages import read_message
-from .options import checked
-from .reply import Reply
-from .runtime import runtime
-from .session import Session, sessions
-from .sweep import Sweep
-from .sweep_run import SweepRun
-from .turn import Turn
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.messages import read_message
+from mlx_notebook.chat.options import checked
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.session import Session, sessions
+from mlx_notebook.chat.sweep import Sweep
+from mlx_notebook.chat.sweep_run import SweepRun
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.values.errors import ChatError, RecordingError, did_you_mean
+from mlx_notebook.values.events import Status
 
 __all__ = ["ChatError", "RecordingError", "Reply", "Session", "Sweep", "sessions"]
 

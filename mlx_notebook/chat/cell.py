@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..values.errors import ChatError
-from ..values.request import Message
-from .context import Context, Entry
-from .history import History
-from .sweep_run import SweepRun
-from .turn import Turn
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.history import History
+from mlx_notebook.chat.sweep_run import SweepRun
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.request import Message
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..values.request import Message
+from mlx_notebook.values.request import Message
 
 if TYPE_CHECKING:
-    from .turn import Turn
+    from mlx_notebook.chat.turn import Turn
 
 
 @dataclass(eq=False)

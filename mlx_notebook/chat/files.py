@@ -6,7 +6,7 @@ import secrets
 import shutil
 from pathlib import Path
 
-from ..values.errors import ChatError
+from mlx_notebook.values.errors import ChatError
 
 
 def read_text(path: Path, error_type: type[ChatError] = ChatError) -> str:

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..values.errors import ChatError
-from ..values.request import Message
-from ..values.units import plural
-from .context import Context, Entry
-from .turn import Turn
-from .work import Unfinished
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.chat.work import Unfinished
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.request import Message
+from mlx_notebook.values.units import plural
 
 
 class History:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..values.errors import ChatError
-from ..values.request import ROLES, Message
-from .reply import Reply
-from .turn import check_size
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.turn import check_size
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.request import ROLES, Message
 
 
 def make_message(role: Any, content: Any) -> Message:

@@ -10,10 +10,10 @@ from typing import Any
 import jinja2
 import jinja2.nodes
 
-from ..values.errors import ChatError, did_you_mean, one_line
-from .foreign import is_from
-from .reply import Reply, in_prompt
-from .sweep import Sweep
+from mlx_notebook.chat.foreign import is_from
+from mlx_notebook.chat.reply import Reply, in_prompt
+from mlx_notebook.chat.sweep import Sweep
+from mlx_notebook.values.errors import ChatError, did_you_mean, one_line
 
 
 def _as_text(value: Any) -> Any:

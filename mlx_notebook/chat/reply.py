@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..values.errors import ChatError, one_line
-from ..values.events import Cancelled, Finished, Token
-from ..values.units import clip
-from .feed import Feed
-from .options import Resolved
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.options import Resolved
+from mlx_notebook.values.errors import ChatError, one_line
+from mlx_notebook.values.events import Cancelled, Finished, Token
+from mlx_notebook.values.units import clip
 
 # True while a prompt is rendered, where half a reply must not pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)

@@ -8,11 +8,11 @@ from dataclasses import fields, replace
 from datetime import date
 from typing import Any, Protocol
 
-from ..values.events import Backend, Status
-from ..values.request import EngineSettings, ModelSpec
-from . import options
-from .recording.recorder import DEFAULT_TOLERANCE, Recorder
-from .work import Unfinished
+from mlx_notebook.chat import options
+from mlx_notebook.chat.recording.recorder import DEFAULT_TOLERANCE, Recorder
+from mlx_notebook.chat.work import Unfinished
+from mlx_notebook.values.events import Backend, Status
+from mlx_notebook.values.request import EngineSettings, ModelSpec
 
 ENGINE_CHECKS: dict[str, options.Check] = {
     "cache_bytes": options.number(0, whole=True),
@@ -39,7 +39,7 @@ class Engine(Backend, Protocol):
 
 
 def _make_engine(settings: EngineSettings) -> Engine:
-    from ..engine.backend import Engine  # here, as replaying a recording must not import mlx
+    from mlx_notebook.engine.backend import Engine  # here, as replaying a recording must not import mlx
 
     return Engine(settings)
 

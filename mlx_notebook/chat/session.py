@@ -4,20 +4,20 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ..values.errors import ChatError, did_you_mean
-from ..values.units import plural
-from . import session_file
-from .context import Context
-from .history import History
-from .messages import make_message, question
-from .options import check_value, checked, number
-from .prompts import render, render_option
-from .reply import Reply
-from .runtime import runtime
-from .sweep import Sweep
-from .sweep_grid import Grid, axes_from
-from .sweep_run import plan_sweep
-from .turn import Turn
+from mlx_notebook.chat import session_file
+from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.history import History
+from mlx_notebook.chat.messages import make_message, question
+from mlx_notebook.chat.options import check_value, checked, number
+from mlx_notebook.chat.prompts import render, render_option
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.sweep import Sweep
+from mlx_notebook.chat.sweep_grid import Grid, axes_from
+from mlx_notebook.chat.sweep_run import plan_sweep
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.values.errors import ChatError, did_you_mean
+from mlx_notebook.values.units import plural
 
 Path = str | os.PathLike[str]
 

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..values.errors import ChatError
-from ..values.request import Message
-from ..values.units import size
-from .context import Context, Entry
-from .files import read_text, write_atomically
-from .located_json import Located, parse_values
-from .messages import read_message
-from .options import STICKY, checked
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.files import read_text, write_atomically
+from mlx_notebook.chat.located_json import Located, parse_values
+from mlx_notebook.chat.messages import read_message
+from mlx_notebook.chat.options import STICKY, checked
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.request import Message
+from mlx_notebook.values.units import size
 
 FORMAT = "mlx_notebook.session"
 VERSION = 1

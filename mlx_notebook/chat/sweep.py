@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, overload
 
-from ..values.errors import ChatError
-from ..values.units import plural
-from .reply import Reply
-from .sweep_grid import RESULT_COLUMNS
-from .sweep_run import Row, SweepRun
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.sweep_grid import RESULT_COLUMNS
+from mlx_notebook.chat.sweep_run import Row, SweepRun
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.units import plural
 
 
 class Sweep(Sequence[Reply]):

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..values.errors import ChatError
-from .foreign import is_from
-from .options import check_value, number
+from mlx_notebook.chat.foreign import is_from
+from mlx_notebook.chat.options import check_value, number
+from mlx_notebook.values.errors import ChatError
 
 MAX_ROWS = 20_000
 RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")

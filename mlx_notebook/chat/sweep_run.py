@@ -10,18 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..values.errors import ChatError, as_chat_error, one_line
-from ..values.events import Failed, Finished
-from ..values.local_files import is_named
-from .context import Context
-from .feed import Feed
-from .history import History
-from .messages import question
-from .options import check_value, number, resolve
-from .reply import Reply
-from .runtime import runtime
-from .sweep_grid import Combination, Grid
-from .turn import Turn
+from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.history import History
+from mlx_notebook.chat.messages import question
+from mlx_notebook.chat.options import check_value, number, resolve
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.sweep_grid import Combination, Grid
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.values.errors import ChatError, as_chat_error, one_line
+from mlx_notebook.values.events import Failed, Finished
+from mlx_notebook.values.local_files import is_named
 
 Expect = Callable[[Reply, dict[Any, Any]], object]
 Plan = Callable[[dict[str, Any]], tuple[Context, str, dict[str, Any]]]

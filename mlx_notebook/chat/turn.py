@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..values.errors import ChatError, as_chat_error
-from ..values.events import Event, Failed, Finished, Notice, Progress
-from ..values.local_files import signature
-from ..values.request import MAX_PROMPT_CHARACTERS, Message, ModelSpec, Request
-from .context import Context, with_settings
-from .feed import Feed
-from .options import STICKY, resolve
-from .reply import Reply
-from .runtime import runtime
+from mlx_notebook.chat.context import Context, with_settings
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.options import STICKY, resolve
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.values.errors import ChatError, as_chat_error
+from mlx_notebook.values.events import Event, Failed, Finished, Notice, Progress
+from mlx_notebook.values.local_files import signature
+from mlx_notebook.values.request import MAX_PROMPT_CHARACTERS, Message, ModelSpec, Request
 
 EARLIER_REPLIES = 10
 

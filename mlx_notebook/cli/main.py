@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from ..frontend import flags
-from ..values.errors import ChatError
+from mlx_notebook.frontend import flags
+from mlx_notebook.values.errors import ChatError
 
 CHAT_FLAGS = (*flags.STICKY, *flags.GENERATION)
 
@@ -50,11 +50,11 @@ def main(argv: list[str] | None = None) -> int:
     arguments = build_parser().parse_args(_as_the_magic_reads(sys.argv[1:] if argv is None else argv))
     try:
         if arguments.command == "refresh":
-            from .refresh import refresh
+            from mlx_notebook.cli.refresh import refresh
 
             print(refresh(arguments.notebook, arguments.regenerate))
             return 0
-        from .terminal_chat import TerminalChat
+        from mlx_notebook.cli.terminal_chat import TerminalChat
 
         return TerminalChat({flag.key: getattr(arguments, flag.key) for flag in CHAT_FLAGS}, arguments.load).run()
     except ChatError as error:

@@ -13,11 +13,11 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from ..chat.files import read_text, write_atomically
-from ..chat.recording import entry, file
-from ..values import environment
-from ..values.errors import ChatError, RecordingError, one_line
-from ..values.units import plural
+from mlx_notebook.chat.files import read_text, write_atomically
+from mlx_notebook.chat.recording import entry, file
+from mlx_notebook.values import environment
+from mlx_notebook.values.errors import ChatError, RecordingError, one_line
+from mlx_notebook.values.units import plural
 
 
 def refresh(name: str, regenerate: bool) -> str:

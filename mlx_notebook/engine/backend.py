@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
-from ..values.errors import ChatError, as_chat_error
-from ..values.events import Cancel, Cancelled, Emit, Ending, Event, Failed, Status
-from ..values.lane import Lane
-from ..values.local_files import is_named
-from ..values.request import MAX_QUEUE, EngineSettings, ModelSpec, Request
-from .device import device
-from .library import Library
+from mlx_notebook.engine.device import device
+from mlx_notebook.engine.library import Library
+from mlx_notebook.values.errors import ChatError, as_chat_error
+from mlx_notebook.values.events import Cancel, Cancelled, Emit, Ending, Event, Failed, Status
+from mlx_notebook.values.lane import Lane
+from mlx_notebook.values.local_files import is_named
+from mlx_notebook.values.request import MAX_QUEUE, EngineSettings, ModelSpec, Request
 
 if TYPE_CHECKING:
-    from .row import Row
-    from .scheduler import Scheduler
-    from .source import Source
-    from .worker import Worker
+    from mlx_notebook.engine.row import Row
+    from mlx_notebook.engine.scheduler import Scheduler
+    from mlx_notebook.engine.source import Source
+    from mlx_notebook.engine.worker import Worker
 
 GPU_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -120,9 +120,9 @@ class Engine:
         try:
             job = source.result().prepare(ticket.request)
 
-            from .row import Row
-            from .verification import check_prompt
-            from .worker import Worker
+            from mlx_notebook.engine.row import Row
+            from mlx_notebook.engine.verification import check_prompt
+            from mlx_notebook.engine.worker import Worker
 
             if ticket.request.expected:
                 check_prompt(job.source.vocabulary, ticket.request.expected.prompt_ids, job.prompt)

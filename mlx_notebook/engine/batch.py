@@ -2,10 +2,10 @@
 
 import mlx.core as mx
 
-from . import merging
-from .layers import Cache, evaluate, layers
-from .model import Model
-from .row import Row
+from mlx_notebook.engine import merging
+from mlx_notebook.engine.layers import Cache, evaluate, layers
+from mlx_notebook.engine.model import Model
+from mlx_notebook.engine.row import Row
 
 # Every row is padded to the longest, so rows share a batch only while that stays cheap.
 FREE_PADDING = 512

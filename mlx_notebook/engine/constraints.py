@@ -8,10 +8,10 @@ import llguidance
 import llguidance.hf
 import numpy as np
 
-from ..values.errors import ChatError, one_line
-from ..values.request import Options
-from .chat_template import ChatTemplate
-from .reasoning import ReasoningSplitter
+from mlx_notebook.engine.chat_template import ChatTemplate
+from mlx_notebook.engine.reasoning import ReasoningSplitter
+from mlx_notebook.values.errors import ChatError, one_line
+from mlx_notebook.values.request import Options
 
 # With free white space, a small model can pad a reply for ever.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

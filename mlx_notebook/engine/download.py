@@ -12,9 +12,9 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
-from ..values.errors import ChatError, one_line
-from ..values.local_files import local_folder
-from ..values.request import ModelSpec
+from mlx_notebook.values.errors import ChatError, one_line
+from mlx_notebook.values.local_files import local_folder
+from mlx_notebook.values.request import ModelSpec
 
 MODEL_FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 OnBytes = Callable[[int, int], None]

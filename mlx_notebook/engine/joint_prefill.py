@@ -5,9 +5,9 @@ Only for plain attention. Each end is padded on its right, where no real token c
 
 import mlx.core as mx
 
-from . import layers, merging
-from .model import Model
-from .row import Row
+from mlx_notebook.engine import layers, merging
+from mlx_notebook.engine.model import Model
+from mlx_notebook.engine.row import Row
 
 # A longer end makes good use of a pass of its own.
 MAX_END = 64

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from . import layers
-from .layers import Cache, Slices, States
-from .sequences import common_prefix
+from mlx_notebook.engine import layers
+from mlx_notebook.engine.layers import Cache, Slices, States
+from mlx_notebook.engine.sequences import common_prefix
 
 # A sweep's rows are many and seldom continued. Of their short ends, which are cheap to compute again,
 # only the latest stay, so that a long sweep neither fills the budget nor evicts anyone's chat.

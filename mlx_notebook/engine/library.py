@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..values.errors import ChatError, as_chat_error
-from ..values.events import Emit, Progress
-from ..values.local_files import Signature, is_named, local_folder, signature
-from ..values.request import ModelSpec
+from mlx_notebook.values.errors import ChatError, as_chat_error
+from mlx_notebook.values.events import Emit, Progress
+from mlx_notebook.values.local_files import Signature, is_named, local_folder, signature
+from mlx_notebook.values.request import ModelSpec
 
 if TYPE_CHECKING:
-    from .source import Source
+    from mlx_notebook.engine.source import Source
 
 CLOSE_SECONDS = 10
 
@@ -78,8 +78,8 @@ class Library:
 
         name = entry.spec.name
         try:
-            from .download import fetch
-            from .source import Source
+            from mlx_notebook.engine.download import fetch
+            from mlx_notebook.engine.source import Source
 
             # Their advice would land in some cell's output, where nbval compares it.
             for library in ("transformers", "huggingface_hub"):

@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
-from .cpu.operations import Operations
-from .device import device
-from .layers import GROWTH, PLAIN, Cache, KeysAndValues, SplitCache, copied, span
-from .model import Model
-from .row import Row
-from .sequences import common_prefix
+from mlx_notebook.engine.cpu.operations import Operations
+from mlx_notebook.engine.device import device
+from mlx_notebook.engine.layers import GROWTH, PLAIN, Cache, KeysAndValues, SplitCache, copied, span
+from mlx_notebook.engine.model import Model
+from mlx_notebook.engine.row import Row
+from mlx_notebook.engine.sequences import common_prefix
 
 # Reading a prefix apart needs the tuned CPU path's attention, and below this length it gains nothing.
 MIN_SHARED_PREFIX = 128

@@ -7,12 +7,12 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
-from ..values.events import ModelStatus
-from . import layers
-from .device import device
-from .layers import Cache
-from .source import Source
-from .weights import load_weights, precision, weight_bytes
+from mlx_notebook.engine import layers
+from mlx_notebook.engine.device import device
+from mlx_notebook.engine.layers import Cache
+from mlx_notebook.engine.source import Source
+from mlx_notebook.engine.weights import load_weights, precision, weight_bytes
+from mlx_notebook.values.events import ModelStatus
 
 MIN_CHUNK, MAX_CHUNK = 64, 2048
 

@@ -4,13 +4,13 @@ from contextlib import suppress
 
 import mlx.core as mx
 
-from ..values.events import Delta, Progress, Started
-from ..values.request import Expected
-from . import layers
-from .kv_store import KVStore, Match
-from .model import Model
-from .row import Row
-from .sequences import common_prefix
+from mlx_notebook.engine import layers
+from mlx_notebook.engine.kv_store import KVStore, Match
+from mlx_notebook.engine.model import Model
+from mlx_notebook.engine.row import Row
+from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.values.events import Delta, Progress, Started
+from mlx_notebook.values.request import Expected
 
 # Up to this many last tokens run in one pass: their unread logits cost less than a second pass.
 FINAL_PASS = 32

@@ -6,14 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..values.errors import RecordingError, as_chat_error
-from ..values.events import Alternative, Delta, Emit, Ending, Failed, Finished, Progress, Token
-from ..values.request import Cause, Expected
-from . import verification
-from .drafts import Drafter
-from .layers import Cache
-from .sampling import Sampler, log_probabilities, to_numpy
-from .source import Job
+from mlx_notebook.engine import verification
+from mlx_notebook.engine.drafts import Drafter
+from mlx_notebook.engine.layers import Cache
+from mlx_notebook.engine.sampling import Sampler, log_probabilities, to_numpy
+from mlx_notebook.engine.source import Job
+from mlx_notebook.values.errors import RecordingError, as_chat_error
+from mlx_notebook.values.events import Alternative, Delta, Emit, Ending, Failed, Finished, Progress, Token
+from mlx_notebook.values.request import Cause, Expected
 
 
 def fails_alone(method: Callable[..., None]) -> Callable[..., None]:

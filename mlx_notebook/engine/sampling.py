@@ -10,9 +10,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..values.errors import ChatError
-from ..values.request import Options
-from .device import device
+from mlx_notebook.engine.device import device
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.request import Options
 
 PENALTY_WINDOW = 20  # tokens, as in mlx-lm
 ALTERNATIVES = 5

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from ..values.errors import ChatError, as_chat_error
-from ..values.events import Cancelled, Failed, Notice, Progress, Status
-from ..values.request import EngineSettings
-from ..values.units import plural, size
-from . import joint_prefill, prefill
-from .batch import Batch
-from .device import device
-from .kv_store import KVStore
-from .model import Model
-from .row import Row
-from .source import Source
+from mlx_notebook.engine import joint_prefill, prefill
+from mlx_notebook.engine.batch import Batch
+from mlx_notebook.engine.device import device
+from mlx_notebook.engine.kv_store import KVStore
+from mlx_notebook.engine.model import Model
+from mlx_notebook.engine.row import Row
+from mlx_notebook.engine.source import Source
+from mlx_notebook.values.errors import ChatError, as_chat_error
+from mlx_notebook.values.events import Cancelled, Failed, Notice, Progress, Status
+from mlx_notebook.values.request import EngineSettings
+from mlx_notebook.values.units import plural, size
 
 # How long one step may spend on prompts: briefly while replies stream, longer when none does.
 SHARED_PREFILL_SECONDS, LONE_PREFILL_SECONDS = 0.5, 3.0

@@ -7,13 +7,13 @@ from typing import Any
 
 from mlx_lm.utils import load_config, load_tokenizer
 
-from ..values.errors import ChatError, one_line
-from ..values.local_files import local_folder
-from ..values.request import Cause, ModelSpec, Request
-from .chat_template import ChatTemplate
-from .constraints import Constraint, Grammars
-from .transcript import Transcript
-from .vocabulary import Vocabulary
+from mlx_notebook.engine.chat_template import ChatTemplate
+from mlx_notebook.engine.constraints import Constraint, Grammars
+from mlx_notebook.engine.transcript import Transcript
+from mlx_notebook.engine.vocabulary import Vocabulary
+from mlx_notebook.values.errors import ChatError, one_line
+from mlx_notebook.values.local_files import local_folder
+from mlx_notebook.values.request import Cause, ModelSpec, Request
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
 UNSTATED_CONTEXT = 131_072

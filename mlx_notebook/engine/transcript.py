@@ -2,9 +2,9 @@
 
 import codecs
 
-from .reasoning import ReasoningFormat, ReasoningSplitter
-from .stops import StopFilter
-from .vocabulary import Vocabulary
+from mlx_notebook.engine.reasoning import ReasoningFormat, ReasoningSplitter
+from mlx_notebook.engine.stops import StopFilter
+from mlx_notebook.engine.vocabulary import Vocabulary
 
 PROMPT_END_TOKENS = 48  # room for any reasoning marker, even spelt a byte a token
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from ..values.errors import RecordingError
-from ..values.request import Options
-from .sampling import Sampler, cutoff
-from .sequences import common_prefix
-from .vocabulary import Vocabulary
+from mlx_notebook.engine.sampling import Sampler, cutoff
+from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.engine.vocabulary import Vocabulary
+from mlx_notebook.values.errors import RecordingError
+from mlx_notebook.values.request import Options
 
 CONTEXT_TOKENS = 12
 

@@ -4,9 +4,9 @@ import re
 import shutil
 import sys
 
-from ..chat.feed import Feed
-from ..values.units import clip
-from . import wording
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.frontend import wording
+from mlx_notebook.values.units import clip
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -2,11 +2,11 @@
 
 from pathlib import PurePath
 
-from ..chat.feed import Feed
-from ..chat.reply import measure
-from ..chat.turn import Turn
-from ..values.events import Cancelled, Failed, Finished, Progress, Status
-from ..values.units import plural, size
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.reply import measure
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.values.events import Cancelled, Failed, Finished, Progress, Status
+from mlx_notebook.values.units import plural, size
 
 CUT_SHORT = {
     "max_tokens": "Cut short by --max-tokens.",

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
-from ..chat import options
-from ..chat.prompts import render, render_option, unknown_name
-from ..chat.sweep_grid import Axis, named_axis, table_axis
-from ..frontend import flags
-from ..values.errors import ChatError, one_line
-from .line import Parsed, unescape
+from mlx_notebook.chat import options
+from mlx_notebook.chat.prompts import render, render_option, unknown_name
+from mlx_notebook.chat.sweep_grid import Axis, named_axis, table_axis
+from mlx_notebook.frontend import flags
+from mlx_notebook.notebook.line import Parsed, unescape
+from mlx_notebook.values.errors import ChatError, one_line
 
 Variables = Mapping[str, Any]
 OPTION_FLAGS = (*flags.STICKY, *flags.GENERATION, *flags.CONSTRAINTS)

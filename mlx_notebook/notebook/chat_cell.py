@@ -5,23 +5,23 @@ import re
 from collections import ChainMap
 from typing import Any
 
-from ..chat.context import Context
-from ..chat.history import History
-from ..chat.messages import make_message, question
-from ..chat.options import check_value, number
-from ..chat.prompts import render, single_brace_hint
-from ..chat.reply import Reply
-from ..chat.session import Session, find_session, sessions
-from ..chat.sweep import Sweep
-from ..chat.sweep_grid import Grid
-from ..chat.sweep_run import Expect, plan_sweep
-from ..frontend import flags
-from ..values.errors import ChatError
-from ..values.request import ROLES
-from . import line as grammar
-from .arguments import Arguments, Variables, check_names, evaluate, identifier
-from .executions import Execution
-from .showing import Showing
+from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.history import History
+from mlx_notebook.chat.messages import make_message, question
+from mlx_notebook.chat.options import check_value, number
+from mlx_notebook.chat.prompts import render, single_brace_hint
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.session import Session, find_session, sessions
+from mlx_notebook.chat.sweep import Sweep
+from mlx_notebook.chat.sweep_grid import Grid
+from mlx_notebook.chat.sweep_run import Expect, plan_sweep
+from mlx_notebook.frontend import flags
+from mlx_notebook.notebook import line as grammar
+from mlx_notebook.notebook.arguments import Arguments, Variables, check_names, evaluate, identifier
+from mlx_notebook.notebook.executions import Execution
+from mlx_notebook.notebook.showing import Showing
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.request import ROLES
 
 FORMATS = ("markdown", "text")
 

@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat import api
-from ..chat.prompts import render
-from ..chat.runtime import runtime
-from ..chat.session import Session, find_session, sessions
-from ..chat.work import Unfinished
-from ..frontend import terminal, wording
-from ..frontend.flags import Flag
-from ..values.errors import ChatError, did_you_mean
-from ..values.units import plural
-from . import line as grammar
-from .arguments import Variables, identifier
-from .views.html import Bundle
-from .views.inspector import inspection
-from .views.reply_output import history_bundle
+from mlx_notebook.chat import api
+from mlx_notebook.chat.prompts import render
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.session import Session, find_session, sessions
+from mlx_notebook.chat.work import Unfinished
+from mlx_notebook.frontend import terminal, wording
+from mlx_notebook.frontend.flags import Flag
+from mlx_notebook.notebook import line as grammar
+from mlx_notebook.notebook.arguments import Variables, identifier
+from mlx_notebook.notebook.views.html import Bundle
+from mlx_notebook.notebook.views.inspector import inspection
+from mlx_notebook.notebook.views.reply_output import history_bundle
+from mlx_notebook.values.errors import ChatError, did_you_mean
+from mlx_notebook.values.units import plural
 
 RECORD_FLAGS = {"--mode": Flag(("--mode",), "MODE", "auto, replay or verify")}
 Result = Bundle | str | None

@@ -4,12 +4,12 @@ from typing import Any
 
 from IPython.core.completer import SimpleCompletion, context_matcher
 
-from ..chat.session import sessions
-from ..frontend.flags import BY_NAME
-from ..values.environment import MODES
-from ..values.request import ROLES
-from .chat_cell import FORMATS
-from .commands import COMMANDS, RECORD_FLAGS
+from mlx_notebook.chat.session import sessions
+from mlx_notebook.frontend.flags import BY_NAME
+from mlx_notebook.notebook.chat_cell import FORMATS
+from mlx_notebook.notebook.commands import COMMANDS, RECORD_FLAGS
+from mlx_notebook.values.environment import MODES
+from mlx_notebook.values.request import ROLES
 
 
 @context_matcher(priority=100)

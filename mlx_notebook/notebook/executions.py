@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..chat.cell import Cell
+from mlx_notebook.chat.cell import Cell
 
 Audience = Literal["live", "headless", "terminal"]
 

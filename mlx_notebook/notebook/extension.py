@@ -4,11 +4,11 @@ import logging
 import re
 from typing import Any
 
-from ..chat.runtime import runtime
-from ..frontend import terminal
-from .completion import complete_chat
-from .magics import ChatMagics
-from .views.pump import pump
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.frontend import terminal
+from mlx_notebook.notebook.completion import complete_chat
+from mlx_notebook.notebook.magics import ChatMagics
+from mlx_notebook.notebook.views.pump import pump
 
 
 def keep_body_as_typed(lines: list[str]) -> list[str]:

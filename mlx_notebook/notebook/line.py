@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..frontend.flags import Flag
-from ..values.errors import ChatError, did_you_mean
+from mlx_notebook.frontend.flags import Flag
+from mlx_notebook.values.errors import ChatError, did_you_mean
 
 MAX_LINE = 20_000
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

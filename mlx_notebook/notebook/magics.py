@@ -6,12 +6,12 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, nee
 from traitlets import Any as AnyTrait
 from traitlets import Bool, Enum, observe
 
-from ..chat.runtime import SETTING_CHECKS, runtime
-from ..frontend import flags
-from ..values.errors import ChatError
-from . import commands
-from .chat_cell import FORMATS, ChatCell
-from .executions import Executions
+from mlx_notebook.chat.runtime import SETTING_CHECKS, runtime
+from mlx_notebook.frontend import flags
+from mlx_notebook.notebook import commands
+from mlx_notebook.notebook.chat_cell import FORMATS, ChatCell
+from mlx_notebook.notebook.executions import Executions
+from mlx_notebook.values.errors import ChatError
 
 
 def _setting(kind: Any, help: str, default: Any = None) -> Any:

@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 
-from ..chat.context import Entry
-from ..chat.sweep_run import SweepRun
-from ..chat.turn import Turn
-from ..chat.work import Work
-from ..frontend import terminal, wording
-from ..values.errors import ChatError, RecordingError
-from ..values.request import Message
-from .executions import Execution
-from .views.output import MakeBundle, Output
-from .views.reply_output import ReplyOutput, added_bundle
-from .views.reply_stream import ReplyStream
-from .views.sweep_output import SweepOutput
-from .views.sweep_stream import SweepStream
+from mlx_notebook.chat.context import Entry
+from mlx_notebook.chat.sweep_run import SweepRun
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.chat.work import Work
+from mlx_notebook.frontend import terminal, wording
+from mlx_notebook.notebook.executions import Execution
+from mlx_notebook.notebook.views.output import MakeBundle, Output
+from mlx_notebook.notebook.views.reply_output import ReplyOutput, added_bundle
+from mlx_notebook.notebook.views.reply_stream import ReplyStream
+from mlx_notebook.notebook.views.sweep_output import SweepOutput
+from mlx_notebook.notebook.views.sweep_stream import SweepStream
+from mlx_notebook.values.errors import ChatError, RecordingError
+from mlx_notebook.values.request import Message
 
 
 @dataclass

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from .errors import ChatError
-from .request import Cause, Request
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.request import Cause, Request
 
 
 @dataclass(frozen=True, slots=True)

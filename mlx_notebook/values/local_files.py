@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .request import ModelSpec
+from mlx_notebook.values.request import ModelSpec
 
 MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".tiktoken")
 Signature = tuple[tuple[str, int, int], ...]

@@ -5,7 +5,7 @@ import shutil
 import nbformat
 import papermill
 import pytest
-from support.kernels import TESTS, edit_cell, nbval, run_module, run_python, scripted_setup, write_notebook
+from support.kernels import IMPORT_PATH, edit_cell, nbval, run_module, run_python, scripted_setup, write_notebook
 
 SETUP = scripted_setup() + '\n%config ChatMagics.model = "m"'
 
@@ -86,7 +86,7 @@ def test_the_plugin_is_light_to_import():
 
 
 def test_papermill_with_a_parameter_then_nbconvert(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
     path = write_notebook(
         tmp_path / "n.ipynb", "city = 'Oslo'", SETUP, "%%chat\n**{{ city }}** <script>x</script> $x^2$"
     )

@@ -11,12 +11,14 @@ import nbformat
 from jupyter_client.manager import start_new_kernel
 
 TESTS = Path(__file__).resolve().parents[1]
+# Child processes must test this checkout, even where another copy is installed.
+IMPORT_PATH = os.pathsep.join([str(TESTS.parent), str(TESTS)])
 
 
 def child_environment(**more):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MLX_NOTEBOOK_", "PYTEST_"))}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return inherited | {"PYTHONPATH": str(TESTS), "PATH": path} | more
+    return inherited | {"PYTHONPATH": IMPORT_PATH, "PATH": path} | more
 
 
 def scripted_setup(pause=0.0):

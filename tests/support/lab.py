@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from .kernels import child_environment, write_notebook
+from support.kernels import child_environment, write_notebook
 
 NOTEBOOK = "jupyterapp.shell.currentWidget"
 SETTINGS = {

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, get_args
 
-from ...values.events import Alternative, Delta, Event, Finished, Started, Token
-from ...values.request import Cause, Options, Request
+from mlx_notebook.values.events import Alternative, Delta, Event, Finished, Started, Token
+from mlx_notebook.values.request import Cause, Options, Request
 
 Json = dict[str, Any]
 _DEFAULTS = asdict(Options())

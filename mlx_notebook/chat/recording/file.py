@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from datetime import date
 from pathlib import Path
 
-from ...values.errors import RecordingError
-from ..files import read_text, write_atomically
-from . import entry
+from mlx_notebook.chat.files import read_text, write_atomically
+from mlx_notebook.chat.recording import entry
+from mlx_notebook.values.errors import RecordingError
 
 FORMAT = "mlx_notebook.recording"
 VERSION = 1

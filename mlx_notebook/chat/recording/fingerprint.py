@@ -7,9 +7,9 @@ from pathlib import Path
 
 import platformdirs
 
-from ...values.local_files import Signature, signature
-from ...values.request import ModelSpec
-from ..files import write_atomically
+from mlx_notebook.chat.files import write_atomically
+from mlx_notebook.values.local_files import Signature, signature
+from mlx_notebook.values.request import ModelSpec
 
 
 def fingerprint(model: ModelSpec) -> str | None:

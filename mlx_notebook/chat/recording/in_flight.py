@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable
 
-from ...values.errors import as_chat_error
-from ...values.events import Cancel, Emit, Failed, Progress
+from mlx_notebook.values.errors import as_chat_error
+from mlx_notebook.values.events import Cancel, Emit, Failed, Progress
 
 
 class InFlight:

@@ -4,8 +4,8 @@ import difflib
 import json
 from collections.abc import Iterable
 
-from ...values.units import clip
-from .entry import Json
+from mlx_notebook.chat.recording.entry import Json
+from mlx_notebook.values.units import clip
 
 MAX_DIFF_LINES = 24
 LINE_WIDTH = 160

@@ -9,16 +9,16 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from ...values import environment
-from ...values.errors import ChatError, RecordingError, as_chat_error
-from ...values.events import Backend, Cancel, Delta, Emit, Ending, Event, Failed, Finished, Started
-from ...values.request import Expected, Request
-from ..options import check_value, name
-from . import entry
-from .file import REGENERATE, RecordingFile
-from .fingerprint import fingerprint
-from .in_flight import InFlight
-from .misses import diff_with_nearest
+from mlx_notebook.chat.options import check_value, name
+from mlx_notebook.chat.recording import entry
+from mlx_notebook.chat.recording.file import REGENERATE, RecordingFile
+from mlx_notebook.chat.recording.fingerprint import fingerprint
+from mlx_notebook.chat.recording.in_flight import InFlight
+from mlx_notebook.chat.recording.misses import diff_with_nearest
+from mlx_notebook.values import environment
+from mlx_notebook.values.errors import ChatError, RecordingError, as_chat_error
+from mlx_notebook.values.events import Backend, Cancel, Delta, Emit, Ending, Event, Failed, Finished, Started
+from mlx_notebook.values.request import Expected, Request
 
 DEFAULT_TOLERANCE = 1.0  # logits; docs/recordings.md has the calibration
 EXPLAINED_MISSES = 25  # each reads the whole recording, and a sweep can miss thousands of times

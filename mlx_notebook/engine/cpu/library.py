@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from . import compiler
+from mlx_notebook.engine.cpu import compiler
 
 
 def load() -> ctypes.CDLL:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..layers import KeysAndValues
-from . import attention
+from mlx_notebook.engine.cpu import attention
+from mlx_notebook.engine.layers import KeysAndValues
 
 # A stand-in must wait for its inputs, which for less work than this costs more than it saves.
 MIN_SCORES = 2048

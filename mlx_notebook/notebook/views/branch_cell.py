@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from ...chat.runtime import runtime
-from ...chat.session import sessions
-from ...chat.turn import Turn
-from ...frontend.flags import WITH_ESCAPES
-from ...values.request import Options
-from ..line import escape
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.session import sessions
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.frontend.flags import WITH_ESCAPES
+from mlx_notebook.notebook.line import escape
+from mlx_notebook.values.request import Options
 
 
 def branch_cell(session: str, turn: Turn) -> tuple[str, str]:

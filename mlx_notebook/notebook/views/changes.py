@@ -4,8 +4,8 @@ import difflib
 import re
 from html import escape
 
-from ...chat.reply import Reply
-from . import html
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.notebook.views import html
 
 MAX_WORDS = 4000  # the comparison is quadratic at worst
 

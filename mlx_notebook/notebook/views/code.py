@@ -10,7 +10,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 from pygments.util import ClassNotFound
 
-from .html import BORDER
+from mlx_notebook.notebook.views.html import BORDER
 
 Lexeme = tuple[Any, str]
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .markdown import render_markdown, settled_length
+from mlx_notebook.notebook.views.markdown import render_markdown, settled_length
 
 # A long unfinished block is rendered again only when it has grown by this share, which keeps the
 # total linear. Between renders its new text is appended plain.

@@ -5,16 +5,16 @@ import math
 from html import escape
 from importlib.resources import files
 
-from ...chat.runtime import runtime
-from ...chat.turn import Turn
-from ...frontend import wording
-from ...values.errors import ChatError
-from ...values.events import Token
-from ...values.units import plural
-from .. import line
-from . import html
-from .branch_cell import branch_cell
-from .changes import changes_panel
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.frontend import wording
+from mlx_notebook.notebook import line
+from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.branch_cell import branch_cell
+from mlx_notebook.notebook.views.changes import changes_panel
+from mlx_notebook.values.errors import ChatError
+from mlx_notebook.values.events import Token
+from mlx_notebook.values.units import plural
 
 MAX_PROMPT_TOKENS = 8192
 REUSED, COMPUTED = (

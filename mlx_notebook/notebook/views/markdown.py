@@ -7,8 +7,8 @@ from typing import Any
 from markdown_it import MarkdownIt
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 
-from .code import render_code
-from .maths import render_maths
+from mlx_notebook.notebook.views.code import render_code
+from mlx_notebook.notebook.views.maths import render_maths
 
 _BRACKETED_MATHS = re.compile(r"\\\((.{1,2000}?)\\\)|\\\[(.{1,2000}?)\\\]", re.DOTALL)
 

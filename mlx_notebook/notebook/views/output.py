@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from ...chat.work import Work
-from .html import Bundle
-from .pump import pump
+from mlx_notebook.chat.work import Work
+from mlx_notebook.notebook.views.html import Bundle
+from mlx_notebook.notebook.views.pump import pump
 
 MakeBundle = Callable[[bool], Bundle]  # told whether the output is stale
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
@@ -86,7 +86,7 @@ class LiveView:
     """Numbers the deltas, and sends a keyframe, which holds everything, to a page that has missed some."""
 
     def __init__(self, output: Output, stream: Stream, blocking: bool) -> None:
-        from .widget import LiveWidget  # headless runs never pay for importing ipywidgets
+        from mlx_notebook.notebook.views.widget import LiveWidget  # headless runs never pay for importing ipywidgets
 
         self._output, self._stream = output, stream
         self._widget = LiveWidget(setup={"kind": stream.kind, "blocking": blocking, **stream.setup()})

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from html import escape
 
-from ...chat.feed import Feed
-from ...chat.turn import Turn
-from ...frontend import wording
-from ...values.request import Message, Options
-from ...values.units import plural
-from . import html
-from .code import render_code
-from .markdown import render_markdown
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.frontend import wording
+from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.code import render_code
+from mlx_notebook.notebook.views.markdown import render_markdown
+from mlx_notebook.values.request import Message, Options
+from mlx_notebook.values.units import plural
 
 STALE = "Stale: the conversation above has changed, so this is no longer in it. Run the cell again."
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-from ...chat.feed import Feed
-from ...frontend import wording
-from . import html
-from .changes import changes_panel
-from .html_stream import HtmlStream
-from .reply_output import ReplyOutput, thinking_panel, tone_of
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.frontend import wording
+from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.changes import changes_panel
+from mlx_notebook.notebook.views.html_stream import HtmlStream
+from mlx_notebook.notebook.views.reply_output import ReplyOutput, thinking_panel, tone_of
 
 STATISTICS_SECONDS = 0.5
 

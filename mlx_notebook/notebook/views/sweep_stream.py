@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...chat.sweep_run import Row
-from . import html
-from .pass_rates import PassRates
-from .reply_output import renderer
-from .reply_stream import TextStream, status_of
-from .sweep_output import SweepOutput
+from mlx_notebook.chat.sweep_run import Row
+from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.pass_rates import PassRates
+from mlx_notebook.notebook.views.reply_output import renderer
+from mlx_notebook.notebook.views.reply_stream import TextStream, status_of
+from mlx_notebook.notebook.views.sweep_output import SweepOutput
 
 
 class SweepStream:
