@@ -11,7 +11,7 @@ from pathlib import Path
 
 import mlx_notebook as mn
 from benchmarks.common import ask, finish, model_folder
-from mlx_notebook.chat.recording.recorder import DEFAULT_TOLERANCE
+from mlx_notebook.backends.recording.recorder import DEFAULT_TOLERANCE
 
 TOKENS = 48
 PROMPTS = [

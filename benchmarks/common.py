@@ -50,7 +50,7 @@ def forget_caches() -> None:
 
 def model_folder(name: str = SMOL) -> Path:
     from mlx_notebook.engine.download import fetch
-    from mlx_notebook.values.request import ModelSpec
+    from mlx_notebook.protocol.request import ModelSpec
 
     return fetch(ModelSpec(name), False, lambda *_: None)
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlx_notebook.chat.api import (
+    from mlx_notebook.api import (
         ChatError,
         RecordingError,
         Reply,
@@ -37,7 +37,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, since every pytest run and every `--help` imports this package.
     if name in __all__:
-        return getattr(importlib.import_module(".chat.api", __name__), name)
+        return getattr(importlib.import_module("mlx_notebook.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

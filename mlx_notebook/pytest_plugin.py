@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_notebook.values import environment
+from mlx_notebook.backends.recording import environment
 
 _journal = pytest.StashKey[Path]()
 

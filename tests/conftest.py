@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, settings
 from support import needs, scripted
 
 import mlx_notebook as mn
+from mlx_notebook.backends.recording import environment
 from mlx_notebook.chat.runtime import SETTING_CHECKS, runtime
-from mlx_notebook.values import environment
 
 QUICK = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, **QUICK)

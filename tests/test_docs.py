@@ -7,9 +7,9 @@ from support.kernels import Kernel
 from support.needs import REPOSITORY
 
 import mlx_notebook as mn
-from mlx_notebook.frontend.flags import BY_NAME
-from mlx_notebook.notebook.commands import COMMANDS
-from mlx_notebook.notebook.magics import ChatMagics
+from mlx_notebook.console.flags import BY_NAME
+from mlx_notebook.notebook.magics.chat_magics import ChatMagics
+from mlx_notebook.notebook.magics.commands import COMMANDS
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 

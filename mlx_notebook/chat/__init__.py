@@ -1,1 +1,1 @@
-"""Sessions, replies, prompts, sweeps and recordings. No IPython and no mlx."""
+"""Sessions, turns, replies and sweeps. Nothing here imports IPython or mlx."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from mlx_notebook.values.request import Message
+from mlx_notebook.protocol.request import Message
 
 if TYPE_CHECKING:
     from mlx_notebook.chat.turn import Turn

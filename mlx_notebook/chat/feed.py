@@ -7,8 +7,8 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from mlx_notebook.values.errors import ChatError
-from mlx_notebook.values.events import (
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import (
     Cancel,
     Cancelled,
     Delta,

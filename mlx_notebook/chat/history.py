@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.pending import Unfinished
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.chat.work import Unfinished
-from mlx_notebook.values.errors import ChatError
-from mlx_notebook.values.request import Message
-from mlx_notebook.values.units import plural
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.request import Message
 
 
 class History:

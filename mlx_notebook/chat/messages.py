@@ -5,8 +5,8 @@ from typing import Any
 
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.turn import check_size
-from mlx_notebook.values.errors import ChatError
-from mlx_notebook.values.request import ROLES, Message
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.request import ROLES, Message
 
 
 def make_message(role: Any, content: Any) -> Message:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from mlx_notebook.values.errors import ChatError, did_you_mean, one_line
-from mlx_notebook.values.request import Options
+from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
+from mlx_notebook.protocol.request import Options
 
 Check = Callable[[Any], Any]
 STICKY = ("model", "revision", "adapter_path", "system")

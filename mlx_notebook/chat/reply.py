@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options import Resolved
-from mlx_notebook.values.errors import ChatError, one_line
-from mlx_notebook.values.events import Cancelled, Finished, Token
-from mlx_notebook.values.units import clip
+from mlx_notebook.formatting import clip
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.events import Cancelled, Finished, Token
 
 # True while a prompt is rendered, where half a reply must not pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)

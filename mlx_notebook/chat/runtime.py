@@ -8,11 +8,11 @@ from dataclasses import fields, replace
 from datetime import date
 from typing import Any, Protocol
 
+from mlx_notebook.backends.recording.recorder import DEFAULT_TOLERANCE, Recorder
 from mlx_notebook.chat import options
-from mlx_notebook.chat.recording.recorder import DEFAULT_TOLERANCE, Recorder
-from mlx_notebook.chat.work import Unfinished
-from mlx_notebook.values.events import Backend, Status
-from mlx_notebook.values.request import EngineSettings, ModelSpec
+from mlx_notebook.chat.pending import Unfinished
+from mlx_notebook.protocol.events import Backend, Status
+from mlx_notebook.protocol.request import EngineSettings, ModelSpec
 
 ENGINE_CHECKS: dict[str, options.Check] = {
     "cache_bytes": options.number(0, whole=True),

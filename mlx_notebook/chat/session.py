@@ -9,15 +9,15 @@ from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options import check_value, checked, number
-from mlx_notebook.chat.prompts import render, render_option
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import runtime
-from mlx_notebook.chat.sweep import Sweep
-from mlx_notebook.chat.sweep_grid import Grid, axes_from
-from mlx_notebook.chat.sweep_run import plan_sweep
+from mlx_notebook.chat.sweeps.grid import Grid, axes_from
+from mlx_notebook.chat.sweeps.run import plan_sweep
+from mlx_notebook.chat.sweeps.sweep import Sweep
+from mlx_notebook.chat.templating.render import render, render_option
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.values.errors import ChatError, did_you_mean
-from mlx_notebook.values.units import plural
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError, did_you_mean
 
 Path = str | os.PathLike[str]
 

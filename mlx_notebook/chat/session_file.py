@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.files import read_text, write_atomically
 from mlx_notebook.chat.located_json import Located, parse_values
 from mlx_notebook.chat.messages import read_message
 from mlx_notebook.chat.options import STICKY, checked
-from mlx_notebook.values.errors import ChatError
-from mlx_notebook.values.request import Message
-from mlx_notebook.values.units import size
+from mlx_notebook.formatting import size
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.request import Message
+from mlx_notebook.storage.files import read_text, write_atomically
 
 FORMAT = "mlx_notebook.session"
 VERSION = 1

@@ -9,10 +9,10 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options import STICKY, resolve
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import runtime
-from mlx_notebook.values.errors import ChatError, as_chat_error
-from mlx_notebook.values.events import Event, Failed, Finished, Notice, Progress
-from mlx_notebook.values.local_files import signature
-from mlx_notebook.values.request import MAX_PROMPT_CHARACTERS, Message, ModelSpec, Request
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.events import Event, Failed, Finished, Notice, Progress
+from mlx_notebook.protocol.request import MAX_PROMPT_CHARACTERS, Message, ModelSpec, Request
+from mlx_notebook.storage.model_folders import signature
 
 EARLIER_REPLIES = 10
 

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from mlx_notebook.frontend import flags
-from mlx_notebook.values.errors import ChatError
+from mlx_notebook.console import flags
+from mlx_notebook.protocol.errors import ChatError
 
 CHAT_FLAGS = (*flags.STICKY, *flags.GENERATION)
 

@@ -13,11 +13,10 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from mlx_notebook.chat.files import read_text, write_atomically
-from mlx_notebook.chat.recording import entry, file
-from mlx_notebook.values import environment
-from mlx_notebook.values.errors import ChatError, RecordingError, one_line
-from mlx_notebook.values.units import plural
+from mlx_notebook.backends.recording import entry, environment, file
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError, RecordingError, one_line
+from mlx_notebook.storage.files import read_text, write_atomically
 
 
 def refresh(name: str, regenerate: bool) -> str:

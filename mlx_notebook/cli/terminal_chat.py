@@ -11,8 +11,8 @@ from mlx_notebook.chat.context import Context, with_settings
 from mlx_notebook.chat.options import STICKY, checked
 from mlx_notebook.chat.runtime import runtime
 from mlx_notebook.chat.session import Session
-from mlx_notebook.frontend import terminal
-from mlx_notebook.values.errors import ChatError
+from mlx_notebook.console import terminal
+from mlx_notebook.protocol.errors import ChatError
 
 COMMANDS = ("/undo", "/reset", "/save", "/help", "/exit")
 HELP = "/undo [N], /reset, /save FILE, /exit. Ctrl-C stops a reply, Ctrl-D exits, Alt-Enter adds a line."

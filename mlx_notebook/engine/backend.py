@@ -10,11 +10,11 @@ import mlx.core as mx
 
 from mlx_notebook.engine.device import device
 from mlx_notebook.engine.library import Library
-from mlx_notebook.values.errors import ChatError, as_chat_error
-from mlx_notebook.values.events import Cancel, Cancelled, Emit, Ending, Event, Failed, Status
-from mlx_notebook.values.lane import Lane
-from mlx_notebook.values.local_files import is_named
-from mlx_notebook.values.request import MAX_QUEUE, EngineSettings, ModelSpec, Request
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.events import Cancel, Cancelled, Emit, Ending, Event, Failed, Status
+from mlx_notebook.protocol.request import MAX_QUEUE, EngineSettings, ModelSpec, Request
+from mlx_notebook.serial_executor import Lane
+from mlx_notebook.storage.model_folders import is_named
 
 if TYPE_CHECKING:
     from mlx_notebook.engine.row import Row

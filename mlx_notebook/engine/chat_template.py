@@ -12,8 +12,8 @@ import jinja2
 
 from mlx_notebook.engine.reasoning import ReasoningFormat, detect_format
 from mlx_notebook.engine.sequences import common_prefix
-from mlx_notebook.values.errors import ChatError, one_line
-from mlx_notebook.values.request import Message, Request
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.request import Message, Request
 
 # transformers passes templates only plain data, so the pinned date has to arrive as a macro.
 PINNED_DATE = (

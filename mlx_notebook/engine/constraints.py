@@ -10,8 +10,8 @@ import numpy as np
 
 from mlx_notebook.engine.chat_template import ChatTemplate
 from mlx_notebook.engine.reasoning import ReasoningSplitter
-from mlx_notebook.values.errors import ChatError, one_line
-from mlx_notebook.values.request import Options
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.request import Options
 
 # With free white space, a small model can pad a reply for ever.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -12,9 +12,9 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
-from mlx_notebook.values.errors import ChatError, one_line
-from mlx_notebook.values.local_files import local_folder
-from mlx_notebook.values.request import ModelSpec
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.request import ModelSpec
+from mlx_notebook.storage.model_folders import local_folder
 
 MODEL_FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 OnBytes = Callable[[int, int], None]

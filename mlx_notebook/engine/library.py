@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from mlx_notebook.values.errors import ChatError, as_chat_error
-from mlx_notebook.values.events import Emit, Progress
-from mlx_notebook.values.local_files import Signature, is_named, local_folder, signature
-from mlx_notebook.values.request import ModelSpec
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.events import Emit, Progress
+from mlx_notebook.protocol.request import ModelSpec
+from mlx_notebook.storage.model_folders import Signature, is_named, local_folder, signature
 
 if TYPE_CHECKING:
     from mlx_notebook.engine.source import Source

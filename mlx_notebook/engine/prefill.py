@@ -9,8 +9,8 @@ from mlx_notebook.engine.kv_store import KVStore, Match
 from mlx_notebook.engine.model import Model
 from mlx_notebook.engine.row import Row
 from mlx_notebook.engine.sequences import common_prefix
-from mlx_notebook.values.events import Delta, Progress, Started
-from mlx_notebook.values.request import Expected
+from mlx_notebook.protocol.events import Delta, Progress, Started
+from mlx_notebook.protocol.request import Expected
 
 # Up to this many last tokens run in one pass: their unread logits cost less than a second pass.
 FINAL_PASS = 32

@@ -11,8 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_notebook.engine.device import device
-from mlx_notebook.values.errors import ChatError
-from mlx_notebook.values.request import Options
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.request import Options
 
 PENALTY_WINDOW = 20  # tokens, as in mlx-lm
 ALTERNATIVES = 5

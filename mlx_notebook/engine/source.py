@@ -11,9 +11,9 @@ from mlx_notebook.engine.chat_template import ChatTemplate
 from mlx_notebook.engine.constraints import Constraint, Grammars
 from mlx_notebook.engine.transcript import Transcript
 from mlx_notebook.engine.vocabulary import Vocabulary
-from mlx_notebook.values.errors import ChatError, one_line
-from mlx_notebook.values.local_files import local_folder
-from mlx_notebook.values.request import Cause, ModelSpec, Request
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.request import Cause, ModelSpec, Request
+from mlx_notebook.storage.model_folders import local_folder
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
 UNSTATED_CONTEXT = 131_072

@@ -7,8 +7,8 @@ import numpy as np
 from mlx_notebook.engine.sampling import Sampler, cutoff
 from mlx_notebook.engine.sequences import common_prefix
 from mlx_notebook.engine.vocabulary import Vocabulary
-from mlx_notebook.values.errors import RecordingError
-from mlx_notebook.values.request import Options
+from mlx_notebook.protocol.errors import RecordingError
+from mlx_notebook.protocol.request import Options
 
 CONTEXT_TOKENS = 12
 

@@ -9,7 +9,7 @@ from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters, 
 
 from mlx_notebook.engine.device import device
 from mlx_notebook.engine.source import Source
-from mlx_notebook.values.units import size
+from mlx_notebook.formatting import size
 
 # Weights may take this share of free memory in float32. The rest is for caches and conversion.
 FLOAT32_SHARE = 0.6

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from mlx_notebook.chat.runtime import runtime
-from mlx_notebook.frontend import terminal
-from mlx_notebook.notebook.completion import complete_chat
-from mlx_notebook.notebook.magics import ChatMagics
+from mlx_notebook.console import terminal
+from mlx_notebook.notebook.magics.chat_magics import ChatMagics
+from mlx_notebook.notebook.magics.completion import complete_chat
 from mlx_notebook.notebook.views.pump import pump
 
 

@@ -11,7 +11,7 @@ from support.by_hand import ByHand, ids, source_of, text
 from support.tiny import FAMILIES, LLAMA, SLIDING, assert_matches_cold, reference, write_model
 
 import mlx_notebook as mn
-from mlx_notebook.frontend.wording import status_report
+from mlx_notebook.console.wording import status_report
 
 WORDS = {"regex": "[a-z]{40}", "max_tokens": 12}
 

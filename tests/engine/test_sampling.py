@@ -6,7 +6,7 @@ from support.by_hand import ByHand, ids
 
 from mlx_notebook.engine.sampling import Sampler, cutoff, gumbel_noise, log_probabilities
 from mlx_notebook.engine.verification import margin
-from mlx_notebook.values.request import Options
+from mlx_notebook.protocol.request import Options
 
 LOGITS = (np.random.default_rng(0).standard_normal(500) * 3).astype(np.float32)
 FILTERS = [{"top_k": 7}, {"top_p": 0.8}, {"min_p": 0.05}, {"top_k": 20, "top_p": 0.95, "min_p": 0.01}]

@@ -5,7 +5,7 @@ from support.tiny import assert_matches_cold, reference
 from mlx_notebook.engine import scheduler
 from mlx_notebook.engine.device import Device
 from mlx_notebook.engine.model import Model
-from mlx_notebook.values.events import Cancelled
+from mlx_notebook.protocol.events import Cancelled
 
 ENDLESS = {"regex": "[a-z]{900}"}
 

@@ -2,7 +2,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from mlx_notebook.notebook import executions
+from mlx_notebook.notebook.cells import executions
 
 
 class Notebook:

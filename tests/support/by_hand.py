@@ -12,7 +12,7 @@ from mlx_notebook.engine.row import Row
 from mlx_notebook.engine.sampling import Sampler
 from mlx_notebook.engine.scheduler import Scheduler
 from mlx_notebook.engine.source import Source
-from mlx_notebook.values.request import EngineSettings, ModelSpec, Request
+from mlx_notebook.protocol.request import EngineSettings, ModelSpec, Request
 
 TODAY = date(2031, 3, 4)
 

@@ -5,8 +5,18 @@ import threading
 import time
 
 from mlx_notebook.chat.runtime import runtime
-from mlx_notebook.values.errors import ChatError
-from mlx_notebook.values.events import Alternative, Cancelled, Delta, Failed, Finished, Progress, Started, Status, Token
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import (
+    Alternative,
+    Cancelled,
+    Delta,
+    Failed,
+    Finished,
+    Progress,
+    Started,
+    Status,
+    Token,
+)
 
 
 class Call:

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from mlx_notebook.chat.runtime import runtime
 from mlx_notebook.chat.session import sessions
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.frontend.flags import WITH_ESCAPES
-from mlx_notebook.notebook.line import escape
-from mlx_notebook.values.request import Options
+from mlx_notebook.console.flags import WITH_ESCAPES
+from mlx_notebook.notebook.line_grammar import escape
+from mlx_notebook.protocol.request import Options
 
 
 def branch_cell(session: str, turn: Turn) -> tuple[str, str]:

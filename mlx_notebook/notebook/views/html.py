@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from mlx_notebook.frontend.terminal import inert
+from mlx_notebook.console.terminal import inert
 
 MUTED = "color:var(--jp-ui-font-color2,#616161);font-size:12px"
 BORDER = "var(--jp-border-color2,#e0e0e0)"

@@ -7,14 +7,14 @@ from importlib.resources import files
 
 from mlx_notebook.chat.runtime import runtime
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.frontend import wording
-from mlx_notebook.notebook import line
+from mlx_notebook.console import wording
+from mlx_notebook.formatting import plural
+from mlx_notebook.notebook import line_grammar as line
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.branch_cell import branch_cell
 from mlx_notebook.notebook.views.changes import changes_panel
-from mlx_notebook.values.errors import ChatError
-from mlx_notebook.values.events import Token
-from mlx_notebook.values.units import plural
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Token
 
 MAX_PROMPT_TOKENS = 8192
 REUSED, COMPUTED = (

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from mlx_notebook.chat.work import Work
+from mlx_notebook.chat.pending import Work
 from mlx_notebook.notebook.views.html import Bundle
 from mlx_notebook.notebook.views.pump import pump
 

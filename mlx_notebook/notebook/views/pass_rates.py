@@ -4,9 +4,9 @@ import math
 from html import escape
 from typing import Any
 
-from mlx_notebook.chat.sweep_run import Row
+from mlx_notebook.chat.sweeps.run import Row
+from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
-from mlx_notebook.values.units import clip
 
 Z_95 = 1.96
 MAX_VARIANTS = 24

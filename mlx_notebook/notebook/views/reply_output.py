@@ -8,12 +8,12 @@ from html import escape
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.frontend import wording
+from mlx_notebook.console import wording
+from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.code import render_code
 from mlx_notebook.notebook.views.markdown import render_markdown
-from mlx_notebook.values.request import Message, Options
-from mlx_notebook.values.units import plural
+from mlx_notebook.protocol.request import Message, Options
 
 STALE = "Stale: the conversation above has changed, so this is no longer in it. Run the cell again."
 

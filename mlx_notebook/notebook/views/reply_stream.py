@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from mlx_notebook.chat.feed import Feed
-from mlx_notebook.frontend import wording
+from mlx_notebook.console import wording
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.changes import changes_panel
 from mlx_notebook.notebook.views.html_stream import HtmlStream

@@ -3,12 +3,12 @@
 from collections import Counter
 from html import escape
 
-from mlx_notebook.chat.sweep_run import Row, SweepRun
-from mlx_notebook.frontend import wording
+from mlx_notebook.chat.sweeps.run import Row, SweepRun
+from mlx_notebook.console import wording
+from mlx_notebook.formatting import clip, plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates, label_of, show_value
 from mlx_notebook.notebook.views.reply_output import final_text, renderer, thinking_panel, tone_of
-from mlx_notebook.values.units import clip, plural
 
 MAX_CARDS = 4
 MAX_SAVED_ROWS = 50

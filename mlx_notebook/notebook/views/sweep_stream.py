@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mlx_notebook.chat.sweep_run import Row
+from mlx_notebook.chat.sweeps.run import Row
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates
 from mlx_notebook.notebook.views.reply_output import renderer

@@ -1,0 +1,1 @@
+"""Where a request goes: to the local engine, or through a recording."""

@@ -1,0 +1,1 @@
+"""One prompt run over many rows, and scored."""

@@ -1,0 +1,1 @@
+"""Prompts as Jinja templates over the user's variables."""

@@ -1,0 +1,83 @@
+"""A reply's state in words."""
+
+from pathlib import PurePath
+
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.reply import measure
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.formatting import plural, size
+from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Progress, Status
+
+CUT_SHORT = {
+    "max_tokens": "Cut short by --max-tokens.",
+    "stop": "Ended at a --stop string.",
+    "context": "Cut short at the end of the model's context.",
+}
+
+
+def model_label(name: str) -> str:
+    """Saved outputs must not hold this machine's paths."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name
+
+
+def heading(turn: Turn, once: bool = False) -> str:
+    reply = turn.reply
+    parts = [reply.session, f"turn {reply.turn}{' (once)' if once else ''}", model_label(reply.model)]
+    return " · ".join(filter(None, [*parts, f"seed {reply.seed}" if turn.random_seed else ""]))
+
+
+def waiting(progress: Progress) -> str:
+    match progress.stage:
+        case "download":
+            return f"Downloading {progress.detail}: {size(progress.done)} of {size(progress.total)}"
+        case "load":
+            return f"Loading {model_label(progress.detail)}"
+        case "turn":
+            return f"Queued behind {progress.detail}"
+        case "queue":
+            return f"Waiting for {progress.detail}"
+        case "prefill":
+            return f"Reading the prompt: {progress.done:,} of {progress.total:,} tokens"
+
+
+def ending(feed: Feed) -> str:
+    """Nothing for a reply that the model itself ended."""
+    match feed.ending:
+        case Finished(cause=cause):
+            return CUT_SHORT.get(cause, "")
+        case Cancelled(note=note):
+            return f"Stopped{f': {note}' if note else ''}. This turn is not in the history."
+        case Failed(error=error):
+            return f"Failed: {error}"
+    return ""
+
+
+def statistics(feed: Feed) -> str:
+    if isinstance(feed.ending, Finished) and feed.ending.source != "generated":
+        return f"{plural(len(feed.tokens), 'token')} · {feed.ending.source} from the recording"
+    timing = measure(feed)
+    if timing.time_to_first_token is None:
+        return ""
+    parts = [
+        plural(len(feed.tokens), "token"),
+        f"{timing.tokens_per_second:.1f} a second" if timing.tokens_per_second else "",
+        f"first after {timing.time_to_first_token:.2f} s",
+        f"{feed.cached_tokens:,} of {len(feed.prompt_ids):,} prompt tokens reused",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def status_report(status: Status) -> str:
+    lines = [f"Back end  {status.backend}"]
+    for model in status.models:
+        batching = "batches" if model.batches else "cannot batch, so its requests take turns at batch 1"
+        lines.append(
+            f"Model     {model.name}: {size(model.weight_bytes)} {model.precision}, {batching}, "
+            f"reuses its cache by {model.reuse}"
+        )
+    lines += [
+        f"Requests  {status.running} running, {status.waiting} waiting",
+        f"Cache     {size(status.cache_bytes)} of {size(status.budget_bytes)}",
+        f"Hit rate  {status.hit_rate:.0%} of {plural(status.prompt_tokens, 'prompt token')}",
+    ]
+    return "\n".join([*lines, status.notice]).rstrip()

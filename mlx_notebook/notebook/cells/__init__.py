@@ -1,0 +1,1 @@
+"""Which cell is running, and where its turns belong in a conversation."""

@@ -1,0 +1,1 @@
+"""The %%chat and %chat magics. They parse their line, and delegate to `chat`."""

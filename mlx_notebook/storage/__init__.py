@@ -1,0 +1,1 @@
+"""Files on this machine: reading text, writing atomically, and identifying model folders."""

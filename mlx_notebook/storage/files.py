@@ -1,0 +1,36 @@
+"""Reading files as people save them, and writing so that a crash leaves the old file whole."""
+
+import codecs
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from mlx_notebook.protocol.errors import ChatError
+
+
+def read_text(path: Path, error_type: type[ChatError] = ChatError) -> str:
+    """UTF-8, or UTF-16 with a mark, with any line ends."""
+    data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise error_type(f"{path}, line {line}: this is not UTF-8 text. Restore it, or save it as UTF-8.") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path = path.resolve()  # so that a link stays a link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.is_file():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

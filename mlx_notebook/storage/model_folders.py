@@ -1,0 +1,40 @@
+"""Telling when a model or adapter in a folder has changed."""
+
+from pathlib import Path
+
+from mlx_notebook.protocol.request import ModelSpec
+
+MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".tiktoken")
+Signature = tuple[tuple[str, int, int], ...]
+
+
+def local_folder(name: str | None) -> Path | None:
+    """The folder that a name means, or None for a Hub name."""
+    if not name:
+        return None
+    try:
+        path = Path(name).expanduser()
+        return path.resolve() if path.is_dir() else None
+    except (OSError, RuntimeError, ValueError):
+        return None
+
+
+def local_files(model: ModelSpec) -> list[Path]:
+    folders = filter(None, map(local_folder, (model.name, model.adapter_path)))
+    return [
+        path
+        for folder in folders
+        for path in sorted(folder.glob("*"))
+        if path.suffix in MODEL_SUFFIXES and path.is_file()
+    ]
+
+
+def signature(model: ModelSpec) -> Signature:
+    """Cheap, and valid on this machine only. Empty for a Hub model with no adapter."""
+    stats = ((path, path.stat()) for path in local_files(model))
+    return tuple((str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats)
+
+
+def is_named(spec: ModelSpec, name: str | None) -> bool:
+    """None names every model."""
+    return name is None or (local_folder(spec.name) or spec.name) == (local_folder(name) or name)

@@ -1,1 +1,0 @@
-"""Values that every layer shares. Nothing here imports more than the standard library."""

@@ -1,0 +1,212 @@
+import pytest
+
+import mlx_notebook as mn
+from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.notebook.cells import executions
+from mlx_notebook.notebook.views.pump import pump
+
+
+@pytest.fixture
+def run(notebook):
+    notebook.run("%config ChatMagics.live = True")
+    return lambda cell, line, body: notebook.run(f"%%chat {line}\n{body}", cell)
+
+
+def said(name="default"):
+    return [message["content"] for message in mn.sessions[name].messages]
+
+
+def stale(notebook):
+    pump.close()
+    return [cell for cell in notebook.outputs if "Stale" in notebook.text(cell)]
+
+
+def test_an_edit_replaces_its_turn_and_cuts_the_later_ones(notebook, run, engine):
+    for cell in "abc":
+        run(cell, "", cell)
+    run("b", "-o r", "B")
+    assert (said(), stale(notebook)) == (["a", "a", "B", "B"], ["c"])
+    assert engine.calls[-1].request.draft == (1,)
+    assert [reply.text for reply in notebook.shell.user_ns["r"].earlier] == ["b"]
+    run("c", "", "c")
+    assert (engine.calls[-1].contents, stale(notebook)) == (["a", "a", "B", "B", "c"], [])
+
+
+def test_an_unchanged_run_is_instant_and_nothing_goes_stale(notebook, run, engine):
+    cells = [
+        ("s", "--role system", "S"),
+        ("a", "", "a"),
+        ("o", "--once", "o"),
+        ("f", "f --from default", "f"),
+        ("b", "", "b"),
+    ]
+    first = [run(*cell) for cell in cells]
+    assert [run(*cell) for cell in cells] == first
+    assert (len(engine.calls), stale(notebook), said()) == (4, [], ["S", "a", "a", "b", "b"])
+    notebook.run("%chat reset")
+    assert [run(*cell) for cell in cells] == first and len(engine.calls) == 4
+
+
+def test_editing_a_system_prompt_keeps_the_few_shot_cells_below_it(notebook, run):
+    for role in ("system", "user", "assistant"):
+        run(role, f"--role {role}", role)
+    run("q", "", "q")
+    run("note", "--role user", "note")
+    run("system", "--role system", "edited")
+    assert (said(), stale(notebook)) == (["edited", "user", "assistant"], ["q", "note"])
+
+
+def test_sticky_options_are_replaced_too(notebook, run, engine):
+    for undo in ("", "%chat undo"):
+        run("a", "--system S -m other", "a")
+        notebook.run(undo)
+        run("a", "", "a")
+        assert (said(), engine.calls[-1].request.model.name) == (["a", "a"], "scripted")
+
+
+@pytest.mark.parametrize(
+    "typo", ["%%chat --tmep 1\na", "%%chat\n{{ missing }}", "%%caht\na", "%%chat --regex a --choice b\na"]
+)
+def test_a_typo_destroys_nothing(notebook, run, typo):
+    for cell in "ab":
+        run(cell, "", cell)
+    assert notebook.attempt(typo, "a")
+    assert (said(), stale(notebook)) == (["a", "a", "b", "b"], [])
+    run("a", "", "A")
+    assert said() == ["A", "A"]
+
+
+def test_a_run_cancels_its_unfinished_reply_and_keeps_messages_queued_behind_it(notebook, run, engine):
+    engine.manual = True
+    run("a", "", "a")
+    run("note", "--role user", "note")
+    run("b", "-o b", "b")
+    run("a", "", "A")
+    assert engine.calls[0].cancelled and notebook.shell.user_ns["b"].finish_reason == "cancelled"
+    engine.calls[1].finish("!")
+    assert (said(), stale(notebook)) == (["A", "!", "note"], ["b"])
+
+
+def test_a_loop_appends_and_is_undone_once_for_each_run(notebook, run, engine):
+    def loop(words):
+        notebook.run(f"for w in {words!r}:\n    get_ipython().run_cell_magic('chat', '', '{{{{ w }}}}')", "loop")
+
+    loop("xy")
+    run("after", "", "z")
+    loop("xy")
+    assert (said(), stale(notebook), len(engine.calls)) == (list("xxyyzz"), [], 3)
+    loop("xyw")
+    assert (said(), stale(notebook)) == (list("xxyyww"), ["after"])
+    loop("x")
+    assert said() == list("xx")
+    loop("vu")
+    assert said() == list("vvuu")
+
+
+@pytest.mark.parametrize("line", ["--once", "fork --from default", "--each x=[1]"])
+def test_a_branch_keeps_its_point_while_that_turn_is_in_the_history(notebook, run, engine, line):
+    run("a", "", "a")
+    run("branch", line, "q")
+    run("b", "", "b")
+    run("branch", line, "q2")
+    assert engine.calls[-1].contents == ["a", "a", "q2"]
+    run("a", "", "A")
+    run("b", "", "b")
+    run("branch", line, "q2")
+    assert engine.calls[-1].contents == ["A", "A", "q2"]
+    notebook.run("%chat reset")
+    run("c", "", "c")
+    run("branch", line, "q2")
+    assert engine.calls[-1].contents == ["c", "c", "q2"]
+
+
+def test_editing_a_fork_cell_cuts_only_the_fork(notebook, run):
+    run("a", "", "a")
+    run("f", "f --from default", "f")
+    run("g", "f", "g")
+    run("f", "f --from default", "F")
+    assert (said(), said("f"), stale(notebook)) == (list("aa"), list("aaFF"), ["g"])
+    run("f", "f", "F")
+    assert (said(), said("f")) == (list("aa"), list("FF"))
+
+
+def test_a_cell_that_moves_stops_chatting_or_is_deleted_takes_its_turn_away(notebook, run, engine):
+    for cell in "abcd":
+        run(cell, "", cell)
+    run("d", "--once", "d")
+    assert (said(), len(engine.calls)) == (list("aabbcc"), 4)
+    run("c", "other", "c")
+    assert (said(), said("other")) == (list("aabb"), list("cc"))
+    notebook.run("1 + 1", "c")
+    executions._cells["a"].delete()
+    assert (said(), said("other"), stale(notebook)) == ([], [], ["b"])
+
+
+def test_python_calls_are_not_undone(notebook, run):
+    run("a", "", "a")
+    for _ in range(2):
+        notebook.run("import mlx_notebook as mn; mn.sessions['default'].send('p')", "python")
+    assert said() == list("aapppp")
+
+
+def test_a_random_seed_a_new_recording_or_a_failure_is_never_reused(notebook, run, engine):
+    for _ in range(2):
+        run("a", "a --seed random", "a")
+        notebook.attempt("%%chat b\nFAIL", "b")
+    run("c", "c -m m", "c")
+    for _ in range(2):
+        notebook.run("%chat record r.jsonl --mode auto")
+        run("c", "c -m m", "c")
+    assert len(engine.calls) == 6
+
+
+def test_superseded_replies_and_finished_widgets_are_released(notebook, run, engine):
+    import gc
+
+    from ipywidgets.widgets.widget import _instances
+
+    engine.pause, engine._keep_calls = 0.001, False
+
+    def replies_alive():
+        gc.collect()
+        return sum(type(each) is mn.Reply for each in gc.get_objects())
+
+    before, widgets = replies_alive(), len(_instances)
+    for number in range(30):
+        run("a", "", f"take {number}")
+        runtime.unfinished.wait()
+    pump.close()
+    assert replies_alive() - before <= 12 and len(_instances) == widgets
+
+
+def test_a_failed_edit_keeps_its_place_and_its_last_reply(notebook, run, engine):
+    run("a", "", "a")
+    run("note", "--role user", "note")
+    assert notebook.attempt("%%chat\nFAIL", "a")
+    run("a", "", "a")
+    assert (said(), len(engine.calls)) == (["a", "a", "note"], 2)
+
+
+def test_a_question_asked_too_early_sees_the_document_but_not_later_turns(notebook, run, engine):
+    run("q", "--once", "q")
+    run("document", "--role user", "document")
+    run("later", "", "later")
+    run("q", "--once", "q")
+    assert engine.calls[-1].contents == ["document", "q"]
+
+
+def test_from_never_drops_another_cells_turns_but_a_stopped_fork_can_be_retried(notebook, run, engine):
+    run("a", "", "a")
+    run("b", "b", "b")
+    assert "already has turns" in str(notebook.attempt("%%chat b --from default\nq", "new"))
+    assert notebook.attempt("%%chat f --from default\nFAIL", "f")
+    run("f", "f --from default", "f")
+    assert (said("b"), said("f")) == (list("bb"), list("aaff"))
+
+
+def test_reset_keeps_the_first_model_until_its_cell_drops_it(notebook, run):
+    run("a", "-m first", "a")
+    run("b", "-m second", "b")
+    notebook.run("%chat reset")
+    assert "first" in run("once", "--once", "q")
+    assert "scripted" in run("a", "", "a")
