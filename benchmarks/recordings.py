@@ -8,7 +8,7 @@ from support.kernels import nbval, run_module, scripted_setup, write_notebook
 
 import mlx_notebook as mn
 from benchmarks.common import ask, forget_caches, medians, report, seconds
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
 
 
 def verify_against_generate(folder: Path) -> None:

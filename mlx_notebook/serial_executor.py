@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Lane:
-    """Unlike an executor's, its thread does not hold up the interpreter's exit."""
+class SerialExecutor:
+    """ThreadPoolExecutor does not fit here: it refuses work once the interpreter starts to exit, before `atexit`."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = queue.SimpleQueue()

@@ -6,7 +6,8 @@ from support import needs, scripted
 
 import mlx_notebook as mn
 from mlx_notebook.backends.recording import environment
-from mlx_notebook.chat.runtime import SETTING_CHECKS, runtime
+from mlx_notebook.chat.options.declarations import SETTINGS
+from mlx_notebook.chat.runtime import default_runtime as runtime
 
 QUICK = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, **QUICK)
@@ -20,11 +21,11 @@ def clean_runtime(request, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     notify = runtime.notify
     yield
-    runtime.unfinished.cancel()
-    runtime.recorder, runtime.notify = None, notify
+    runtime.pending.cancel()
+    runtime.router.recorder, runtime.notify = None, notify
     if "smol" not in request.fixturenames:  # loading it again would take seconds
         runtime.shut_down()
-    mn.configure(**dict.fromkeys(SETTING_CHECKS))
+    mn.configure(**dict.fromkeys(SETTINGS))
     mn.sessions.clear()
 
 

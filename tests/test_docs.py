@@ -7,7 +7,7 @@ from support.kernels import Kernel
 from support.needs import REPOSITORY
 
 import mlx_notebook as mn
-from mlx_notebook.console.flags import BY_NAME
+from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.chat_magics import ChatMagics
 from mlx_notebook.notebook.magics.commands import COMMANDS
 
@@ -16,7 +16,7 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 def test_the_reference_is_the_help():
     page = (REPOSITORY / "docs/magics.md").read_text()
-    for each in (*BY_NAME.values(), *COMMANDS.values()):
+    for each in (*BY_FLAG.values(), *COMMANDS.values()):
         assert f"| `{each.usage}` | {each.help}" in page
     assert not [name for name in ChatMagics.class_traits(config=True) if f"`{name}`" not in page]
 

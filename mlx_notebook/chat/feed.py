@@ -7,9 +7,9 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
+from mlx_notebook.protocol.backend import Cancel
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import (
-    Cancel,
     Cancelled,
     Delta,
     Ending,

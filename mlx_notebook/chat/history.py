@@ -1,33 +1,36 @@
 """The state behind a Session: its entries, pending ones included."""
 
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.pending import Unfinished
+from mlx_notebook.chat.pending import PendingWork
+from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.request import Message
+from mlx_notebook.protocol.messages import Message
 
 
 class History:
     """Every change takes effect at once, in call order. Only reading waits."""
 
-    def __init__(self, name: str | None, base: Mapping[str, Any], entries: Iterable[Entry] = ()) -> None:
+    def __init__(
+        self, runtime: Runtime, name: str | None, base: Mapping[str, Any], entries: Iterable[Entry] = ()
+    ) -> None:
         self.name = name
-        self.lock = threading.RLock()
+        self.runtime = runtime
+        self.lock = runtime.history_lock
         self.base = dict(base)
         self.entries = list(entries)
         self.resets = 0
         self.latest: Turn | None = None  # committed or not, for the inspector
-        self.unfinished = Unfinished()  # with undone turns, --once turns and sweeps
+        self.pending = PendingWork()  # with undone turns, --once turns and sweeps
 
     def context(self) -> Context:
         with self.lock:
             self.entries = [entry for entry in self.entries if not entry.lost]
-            return Context(self.base, tuple(self.entries))
+            return Context(self.base, tuple(self.entries), self.name)
 
     def settled(self) -> Context:
         """The history as it is now, once its pending turns have ended."""
@@ -39,15 +42,15 @@ class History:
 
     def start(self, turn: Turn) -> None:
         turn.start()
-        self.unfinished.add(turn.feed)
+        self.pending.add(turn)
         self.latest = turn
 
     def entry_for(self, turn: Turn) -> Entry:
-        return Entry(self, turn.messages, turn.sticky, turn, turn.context.pending)
+        return Entry(self, turn.messages, turn.sticky, turn, turn.past.pending)
 
     def added_entry(self, context: Context, message: Message, settings: Mapping[str, Any]) -> Entry:
-        if message["role"] == "system":
-            return Entry(self, settings={**settings, "system": message["content"]})
+        if message.role == "system":
+            return Entry(self, settings={**settings, "system": message.text})
         return Entry(self, (message,), dict(settings), behind=context.pending)
 
     def undo(self, count: int) -> None:

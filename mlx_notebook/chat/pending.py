@@ -1,16 +1,30 @@
-"""Keeping track of replies and sweeps until they end."""
+"""Keeping track of turns and sweeps until they end."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 
 class Work(Protocol):
-    def cancel(self, note: str = "") -> None: ...
+    """A turn or a sweep."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def cancel(self, note: str = "") -> None:
+        """End it now. `note` tells the user why."""
+
+    def cancel_unsent(self, model: str | None, note: str) -> None:
+        """Cancel what has yet to be sent to that model, or to any model if it is None."""
+
     def wait(self) -> object: ...
-    def when_done(self, callback: Callable[[], None]) -> None: ...
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        """Call back once it has ended, at once if it already has."""
 
 
-class Unfinished:
+class PendingWork:
+    """Work in the order that it started. Each piece leaves by itself when it ends."""
+
     def __init__(self) -> None:
         self._work: dict[Work, None] = {}
 
@@ -22,10 +36,11 @@ class Unfinished:
         work.when_done(lambda: self._work.pop(work, None))
 
     def cancel(self, note: str = "") -> None:
-        # Oldest first: a sweep before its rows, or each cancelled row would send the next.
+        # A sweep is older than its rows, so it goes first. Otherwise each cancelled row would send the next.
         for work in self:
             work.cancel(note)
 
-    def wait(self) -> list[object]:
-        """For what is unfinished now. Returns how each ended."""
-        return [work.wait() for work in self]
+    def wait(self) -> None:
+        """Wait for the work that is pending now."""
+        for work in self:
+            work.wait()

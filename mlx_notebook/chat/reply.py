@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.options import Resolved
+from mlx_notebook.chat.options.resolution import Resolved
 from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token
@@ -167,3 +167,8 @@ class Reply:
     def _ended(self) -> Feed:
         self._feed.wait()
         return self._feed
+
+
+def feed_of(reply: Reply) -> Feed:
+    """The events behind a reply. It is a function so that it stays out of Reply's public members."""
+    return reply._feed

@@ -1,47 +1,20 @@
-"""What one process shares: its defaults, its engine and its recording."""
+"""What the sessions of one process share: their defaults, their back ends and their pending work."""
 
 import atexit
 import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
-from datetime import date
-from typing import Any, Protocol
+from typing import Any
 
-from mlx_notebook.backends.recording.recorder import DEFAULT_TOLERANCE, Recorder
-from mlx_notebook.chat import options
-from mlx_notebook.chat.pending import Unfinished
-from mlx_notebook.protocol.events import Backend, Status
-from mlx_notebook.protocol.request import EngineSettings, ModelSpec
-
-ENGINE_CHECKS: dict[str, options.Check] = {
-    "cache_bytes": options.number(0, whole=True),
-    "max_batch": options.number(1, 256, whole=True),
-    "trust_remote_code": options.switch,
-    "drafts": options.switch,
-}
-PER_TURN_ONLY = ("prefill", "no_think", "schema", "regex", "choice")
-SETTING_CHECKS = {
-    **{key: check for key, check in options.CHECKS.items() if key not in PER_TURN_ONLY},
-    **ENGINE_CHECKS,
-    "verify_tolerance": options.number(0),
-}
-
-
-class Engine(Backend, Protocol):
-    @property
-    def default_model(self) -> str: ...
-    def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str]: ...
-    def configure(self, settings: EngineSettings) -> None: ...
-    def status(self) -> Status: ...
-    def unload(self, name: str | None) -> bool: ...
-    def close(self) -> None: ...
-
-
-def _make_engine(settings: EngineSettings) -> Engine:
-    from mlx_notebook.engine.backend import Engine  # here, as replaying a recording must not import mlx
-
-    return Engine(settings)
+from mlx_notebook.backends.recording.recorder import DEFAULT_TOLERANCE
+from mlx_notebook.backends.router import Router
+from mlx_notebook.chat.options import checks
+from mlx_notebook.chat.options.declarations import OPTIONS, SETTINGS, Group
+from mlx_notebook.chat.options.resolution import checked, main_name
+from mlx_notebook.chat.pending import PendingWork
+from mlx_notebook.protocol.backend import EngineSettings
+from mlx_notebook.protocol.errors import ChatError, did_you_mean
 
 
 def _warn(text: str) -> None:
@@ -51,58 +24,42 @@ def _warn(text: str) -> None:
 class Runtime:
     def __init__(self) -> None:
         self.defaults: dict[str, Any] = {}
-        self.engine_settings = EngineSettings()
-        self.recorder: Recorder | None = None
-        self.make_engine: Callable[[EngineSettings], Engine] = _make_engine
-        self.notify: Callable[[str], None] = _warn
-        self.started_engine: Engine | None = None
-        self._first_day = date.today()  # a date that moved at midnight would lose every cache
-        self._lock = threading.Lock()
-        self.unfinished = Unfinished()
-
-    @property
-    def today(self) -> date:
-        return self.recorder.today if self.recorder else self._first_day
-
-    def engine(self) -> Engine:
-        with self._lock:
-            self.started_engine = self.started_engine or self.make_engine(self.engine_settings)
-            return self.started_engine
+        self.router = Router()
+        self.pending = PendingWork()
+        self.notify: Callable[[str], None] = _warn  # tells the user of a back end's notice
+        # One lock guards every history, because a fork or a notebook's order changes several at once.
+        self.history_lock = threading.RLock()
 
     def configure(self, changes: Mapping[str, Any]) -> None:
-        """None restores a setting's default."""
-        values = options.checked(changes, SETTING_CHECKS)
-        named = {options.ALIASES.get(key, key) for key in changes}
-        self.defaults = {key: value for key, value in self.defaults.items() if key not in named}
-        self.defaults |= {key: value for key, value in values.items() if key not in ENGINE_CHECKS}
+        """Change defaults and the engine's settings. None restores a setting's default."""
+        values, named = checked(changes, SETTINGS), set(map(main_name, changes))
+        self.defaults = {name: value for name, value in self.defaults.items() if name not in named}
+        self.defaults |= {name: value for name, value in values.items() if OPTIONS[name].group is not Group.ENGINE}
         for_engine = {f.name: values.get(f.name, f.default) for f in fields(EngineSettings) if f.name in named}
-        self.engine_settings = replace(self.engine_settings, **for_engine)
-        if for_engine and self.started_engine:
-            self.started_engine.configure(self.engine_settings)
+        if for_engine:
+            self.router.configure(replace(self.router.engine_settings, **for_engine))
 
     def record(self, path: Any, mode: str | None) -> None:
-        recorder = None
-        if path is not None:
-            recorder = Recorder(path, mode, self._first_day, self.engine, self._tolerance)
-        if self.recorder:
-            self.recorder.flush()
-        # Running the same `%chat record` again changes nothing, so re-runs stay instant.
-        if not (recorder and self.recorder and recorder.matches(self.recorder)):
-            self.recorder = recorder
+        """Start a recording, or stop it if `path` is None."""
+        path = None if path is None else checks.check_value("The recording", path, checks.name)
+        self.router.record(path, mode, lambda: float(self.defaults.get("verify_tolerance", DEFAULT_TOLERANCE)))
+
+    def unload(self, name: str | None) -> None:
+        """Cancel a model's requests and free it, or every model."""
+        # Rows that a sweep has yet to send go first: one that started later would load the model again.
+        for work in self.pending:
+            work.cancel_unsent(name, "its model was unloaded")
+        engine = self.router.started_engine
+        if not (engine and engine.unload(name)) and name is not None:
+            loaded = [model.name for model in self.router.status().models]
+            raise ChatError(f"{name} is not loaded.{did_you_mean(name, loaded) or ' `%chat status` lists what is.'}")
 
     def shut_down(self) -> None:
         """End every reply and thread. Sessions stay, and the next request starts a new engine."""
-        self.unfinished.cancel("the engine was closed")
-        with self._lock:
-            engine, self.started_engine = self.started_engine, None
-        if engine:
-            engine.close()
-        if self.recorder:
-            self.recorder.flush()
-
-    def _tolerance(self) -> float:
-        return float(self.defaults.get("verify_tolerance", DEFAULT_TOLERANCE))
+        self.pending.cancel("the engine was closed")
+        self.router.close()
 
 
-runtime = Runtime()
-atexit.register(runtime.shut_down)
+# Only the entry points use this: the public API, the IPython extension and the command. They pass it down.
+default_runtime = Runtime()
+atexit.register(default_runtime.shut_down)

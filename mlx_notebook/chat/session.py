@@ -8,16 +8,18 @@ from mlx_notebook.chat import session_file
 from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import make_message, question
-from mlx_notebook.chat.options import check_value, checked, number
+from mlx_notebook.chat.options.checks import check_value, number
+from mlx_notebook.chat.options.declarations import OPTIONS
+from mlx_notebook.chat.options.resolution import checked, main_name
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.chat.sweeps.grid import Grid, axes_from
 from mlx_notebook.chat.sweeps.run import plan_sweep
 from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.chat.templating.render import render, render_option
-from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
+from mlx_notebook.protocol.messages import to_json
 
 Path = str | os.PathLike[str]
 
@@ -34,7 +36,7 @@ class Session:
         adapter_path: Path | None = None,
     ) -> None:
         given = {"model": model, "system": system, "revision": revision, "adapter_path": adapter_path}
-        self._history = History(None, checked(given))
+        self._history = History(default_runtime, None, checked(given))
 
     @property
     def name(self) -> str | None:
@@ -45,14 +47,14 @@ class Session:
     def messages(self) -> list[dict[str, str]]:
         """The committed conversation. An answer that came with reasoning also has `thinking`."""
         context = self._history.settled()
-        messages = context.messages(context.settings(runtime.defaults).get("system"))
-        return [{key: value for key, value in m.items() if isinstance(value, str)} for m in messages]
+        messages = context.messages(context.settings(self._history.runtime.defaults).get("system"))
+        return [{key: value for key, value in to_json(m).items() if isinstance(value, str)} for m in messages]
 
     def send(self, text: str, *, once: bool = False, **options: Any) -> Reply:
         """Ask, and return at once. Options are the flags of %%chat, with underscores."""
         history, messages, given = self._history, question(text), checked(options)
         with history.lock:
-            turn = Turn(history.context(), messages, given, history.name)
+            turn = history.context().plan_turn(history.runtime, messages, given, history.name)
             history.start(turn)
             if not once:
                 history.entries.append(history.entry_for(turn))
@@ -78,7 +80,7 @@ class Session:
         self._history.reset()
 
     def save(self, path: Path) -> None:
-        session_file.save(self._history.settled(), runtime.defaults, path)
+        session_file.save(self._history.settled(), self._history.runtime.defaults, path)
 
     @staticmethod
     def load(path: Path) -> "Session":
@@ -110,7 +112,7 @@ class Session:
             given = {key: _render_option(key, value, variables) for key, value in options.items()}
             return parent._history.context(), render(template, variables), checked(given)
 
-        run = plan_sweep(Grid(axes_from(each), samples), plan, self.name, expect, min_pass)
+        run = plan_sweep(self._history.runtime, Grid(axes_from(each), samples), plan, self.name, expect, min_pass)
         run.start(self._history)
         run.check_min_pass()
         return Sweep(run)
@@ -118,7 +120,7 @@ class Session:
     def __repr__(self) -> str:
         context = self._history.context()
         turns = plural(sum(bool(entry.messages) for entry in context.entries), "turn")
-        model = context.settings(runtime.defaults).get("model", "the default model")
+        model = context.settings(self._history.runtime.defaults).get("model", "the default model")
         return f"<Session {f'{self.name}, ' if self.name else ''}{turns}, {model}>"
 
 
@@ -133,6 +135,15 @@ def find_session(name: str) -> Session:
     return sessions[name]
 
 
+def history_of(session: Session) -> History:
+    """The state behind a session. It is a function so that it stays out of Session's public members."""
+    return session._history
+
+
+def find_history(name: str) -> History:
+    return history_of(find_session(name))
+
+
 def _session_at(context: Context) -> Session:
     session = Session()
     session._history.become(context)
@@ -140,7 +151,7 @@ def _session_at(context: Context) -> Session:
 
 
 def _render_option(key: str, value: Any, variables: dict[str, Any]) -> Any:
-    repeats = key in ("stop", "choice", "template_arg")
+    repeats = OPTIONS[main_name(key)].repeats
     if repeats and isinstance(value, str | list | tuple):
         items = [value] if isinstance(value, str) else value
         return [

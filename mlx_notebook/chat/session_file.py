@@ -11,10 +11,11 @@ from typing import Any
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.chat.located_json import Located, parse_values
 from mlx_notebook.chat.messages import read_message
-from mlx_notebook.chat.options import STICKY, checked
+from mlx_notebook.chat.options.declarations import STICKY
+from mlx_notebook.chat.options.resolution import checked
 from mlx_notebook.formatting import size
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.request import Message
+from mlx_notebook.protocol.messages import Message, to_json
 from mlx_notebook.storage.files import read_text, write_atomically
 
 FORMAT = "mlx_notebook.session"
@@ -26,7 +27,11 @@ def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[
     settings = {key: value for key, value in context.settings(defaults).items() if key in STICKY}
     if "model" not in settings and context.last_turn:
         settings["model"] = context.last_turn.model.name  # the default differs between machines
-    turns = [{"messages": Context({}, (entry,)).messages(None)} for entry in context.entries if entry.messages]
+    turns = [
+        {"messages": list(map(to_json, Context({}, (entry,)).messages(None)))}
+        for entry in context.entries
+        if entry.messages
+    ]
     document = {"format": FORMAT, "version": VERSION, "settings": settings, "turns": turns}
     try:
         write_atomically(Path(path).expanduser(), json.dumps(document, ensure_ascii=False, indent=1) + "\n")
@@ -96,12 +101,12 @@ def _read_messages(values: list[Any], path: object) -> Iterator[Message]:
 def _read_plain(values: list[Any], path: object) -> Context:
     entries: list[Entry] = []
     for value, message in zip(values, _read_messages(values, path), strict=True):
-        if message["role"] == "system":
+        if message.role == "system":
             with _blaming(value, path):
                 if entries:
                     raise ChatError("a session has one system message, at its start. Move or merge this one.")
-            entries.append(Entry(None, settings={"system": message["content"]}))
-        elif message["role"] == "assistant" and entries and [m["role"] for m in entries[-1].messages] == ["user"]:
+            entries.append(Entry(None, settings={"system": message.text}))
+        elif message.role == "assistant" and entries and [m.role for m in entries[-1].messages] == ["user"]:
             entries[-1].messages += (message,)
         else:
             entries.append(Entry(None, (message,)))

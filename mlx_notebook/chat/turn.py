@@ -1,20 +1,34 @@
-"""One reply's life: planned with the settings of the moment, started when its parent commits."""
+"""A question and all that answers it: planned with the settings of one moment, and sent when its past is whole."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from mlx_notebook.chat.context import Context, with_settings
 from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.options import STICKY, resolve
+from mlx_notebook.chat.options.declarations import STICKY
+from mlx_notebook.chat.options.resolution import resolve, with_settings
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.runtime import runtime
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Event, Failed, Finished, Notice, Progress
-from mlx_notebook.protocol.request import MAX_PROMPT_CHARACTERS, Message, ModelSpec, Request
-from mlx_notebook.storage.model_folders import signature
+from mlx_notebook.chat.runtime import Runtime
+from mlx_notebook.chat.step import Step
+from mlx_notebook.protocol.backend import Feature
+from mlx_notebook.protocol.errors import as_chat_error
+from mlx_notebook.protocol.events import Failed, Progress
+from mlx_notebook.protocol.messages import Message, check_prompt_size
+from mlx_notebook.protocol.request import ModelSpec, Request
+from mlx_notebook.storage.model_folders import is_named, signature
 
 EARLIER_REPLIES = 10
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a turn needs to know of the conversation that it continues."""
+
+    session: str | None
+    settings: Mapping[str, Any]
+    answer_count: int
+    pending: "Turn | None"  # its last turn, if that has yet to finish
+    messages: Callable[[str | None], list[Message]]  # given the system prompt; whole once `pending` has finished
 
 
 class Turn:
@@ -22,49 +36,47 @@ class Turn:
 
     def __init__(
         self,
-        context: Context,
+        runtime: Runtime,
+        past: Past,
         messages: tuple[Message, ...],
         given: Mapping[str, Any],
         session: str | None = None,
         background: bool = False,
     ) -> None:
-        settings = with_settings(context.settings(runtime.defaults), given)
-        resolved = resolve(settings)
-        self._recorder = runtime.recorder
-        if self._recorder:
-            self._recorder.check(settings.get("model"), resolved.random_seed)
-        name = settings.get("model") or runtime.engine().default_model
+        settings = with_settings(past.settings, given)
+        self.resolved = resolved = resolve(settings)
+        name = settings.get("model") or runtime.router.default_model()
+        self._backend = runtime.router.route([Feature.RANDOM_SEED] if resolved.random_seed else [])
         self.model = ModelSpec(name, settings.get("revision"), settings.get("adapter_path"))
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages
         self.sticky = {key: given[key] for key in STICKY if key in given}
         self.system: str | None = settings.get("system")
-        self.context = context
+        self.past = past
+        self.steps: list[Step] = []
         self.feed = Feed()
-        self.reply = Reply(self.feed, session, context.answer_count + 1, name, resolved)
-        self.request: Request | None = None
-        self._today = runtime.today
+        self.reply = Reply(self.feed, session, past.answer_count + 1, name, resolved)
+        self._runtime = runtime
+        self._today = runtime.router.today
         self._background = background
         self._previous: Turn | None = None
-        # What else decides whether an earlier reply still stands. A sweep's rows are never reused.
-        self._circumstances = None if background else (self._recorder, signature(self.model))
-        if not context.pending:
-            self._build_request()
+        # A sweep's rows never reuse an earlier turn, so they skip the cost of looking at the model's files.
+        self._files = None if background else signature(self.model)
+        if not past.pending:
+            self._plan_first_step()
 
     @property
-    def answer(self) -> Message:
-        message: Message = {"role": "assistant", "content": "".join(self.feed.text)}
-        if self.feed.thinking:
-            message["thinking"] = "".join(self.feed.thinking)
-        if isinstance(self.feed.ending, Finished) and self.feed.ending.spacing:
-            message["spacing"] = list(self.feed.ending.spacing)
-        return message
+    def answers(self) -> tuple[Message, ...]:
+        """The messages that its steps add to the history."""
+        return tuple(step.message for step in self.steps)
+
+    @property
+    def done(self) -> bool:
+        return self.feed.ending is not None
 
     def repeats(self, other: "Turn") -> bool:
-        """Whether `other` finished, on the very request that this one makes."""
-        mine = (self.request, self._circumstances, self.reply._resolved.schema_class)
-        theirs = (other.request, other._circumstances, other.reply._resolved.schema_class)
-        return other.feed.finished and self.request is not None and mine == theirs
+        """Whether `other` finished on the request that this turn makes, with the same back end and model files."""
+        return other.feed.finished and bool(self.steps) and self._identity() == other._identity()
 
     def succeed(self, previous: "Turn", last_finished: "Turn | None") -> None:
         """Take over from the last run of the same cell, whose reply is reused or serves as a draft."""
@@ -73,51 +85,58 @@ class Turn:
         self.reply.earlier, previous.reply.earlier = earlier[:EARLIER_REPLIES], ()
 
     def start(self) -> None:
-        """Raises only if the engine refuses the request here and now."""
-        if parent := self.context.pending:
-            place = f"{parent.reply.session or 'the session'} turn {parent.reply.turn}"
-            self.feed.push(Progress("turn", place))
-            parent.feed.when_done(lambda: self._follow(parent, place))
+        """Send it now, or when the turn before it finishes. Raises only if the back end refuses it on the spot."""
+        if parent := self.past.pending:
+            self.feed.push(Progress("turn", parent.place))
+            parent.when_done(lambda: self._follow(parent))
         else:
-            self._submit()
-        runtime.unfinished.add(self.feed)
+            self._send()
+        self._runtime.pending.add(self)
 
-    def _follow(self, parent: "Turn", place: str) -> None:
+    def cancel(self, note: str = "") -> None:
+        self.feed.cancel(note)
+
+    def cancel_unsent(self, model: str | None, note: str) -> None:
+        if not self.steps and is_named(self.model, model):
+            self.cancel(note)
+
+    def wait(self) -> object:
+        return self.feed.wait()
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        self.feed.when_done(callback)
+
+    @property
+    def place(self) -> str:
+        """Where it is, in words."""
+        return f"{self.reply.session or 'the session'} turn {self.reply.turn}"
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.steps[0].request, self._backend, self._files, self.resolved.schema_class
+
+    def _follow(self, parent: "Turn") -> None:
         if parent.feed.lost:
             self._previous = None
-            self.feed.cancel(f"{place}, which it follows, {'failed' if parent.feed.error else 'was cancelled'}")
-        elif not self.feed.ending:
+            self.cancel(f"{parent.place}, which it follows, {'failed' if parent.feed.error else 'was cancelled'}")
+        elif not self.done:
             try:
-                self._submit()
+                self._plan_first_step()
+                self._send()
             except Exception as error:
                 self.feed.push(Failed(as_chat_error(error, "Sending the request")))
 
-    def _build_request(self) -> Request:
-        messages = (*self.context.messages(self.system), *self.messages)
-        check_size(sum(len(message["content"]) for message in messages))
-        self.request = Request(self.model, messages, self.options, self._today, background=self._background)
-        return self.request
+    def _plan_first_step(self) -> None:
+        messages = (*self.past.messages(self.system), *self.messages)
+        check_prompt_size(sum(len(message.text) for message in messages))
+        request = Request(self.model, messages, self.options, self._today, background=self._background)
+        self.steps.append(Step(request, self.feed))
 
-    def _submit(self) -> None:
-        request = self.request or self._build_request()
+    def _send(self) -> None:
         previous, self._previous = self._previous, None
         self.feed.restart_clock()
         if previous and self.repeats(previous):
             self.reply.earlier = tuple(reply for reply in self.reply.earlier if reply is not previous.reply)
             self.feed.repeat(previous.feed)
             return
-        if previous and previous.model == self.model:
-            request = replace(request, draft=tuple(token.id for token in previous.feed.tokens))
-        self.feed.on_cancel((self._recorder or runtime.engine()).submit(request, self._receive))
-
-    def _receive(self, event: Event) -> None:
-        self.feed.push(event)
-        if isinstance(event, Notice):
-            runtime.notify(event.text)
-
-
-def check_size(characters: int) -> None:
-    if characters > MAX_PROMPT_CHARACTERS:
-        raise ChatError(
-            f"The prompt has {characters:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}. Shorten it."
-        )
+        draft = tuple(token.id for token in previous.feed.tokens) if previous and previous.model == self.model else ()
+        self.steps[-1].send(self._backend, draft, self._runtime.notify)

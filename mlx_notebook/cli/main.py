@@ -3,10 +3,11 @@
 import argparse
 import sys
 
-from mlx_notebook.console import flags
+from mlx_notebook.chat.options.declarations import Group, in_groups
+from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.protocol.errors import ChatError
 
-CHAT_FLAGS = (*flags.STICKY, *flags.GENERATION)
+CHAT_OPTIONS = tuple(in_groups(Group.STICKY, Group.GENERATION).values())
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -15,12 +16,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     about = "Chat in the terminal. Piped input is read as one message or command a line."
     chat = commands.add_parser("chat", help="chat in the terminal", description=about, allow_abbrev=False)
-    for flag in CHAT_FLAGS:
-        if flag.value is None:
-            chat.add_argument(*flag.names, dest=flag.key, action="store_true", default=None, help=flag.help)
+    for option in CHAT_OPTIONS:
+        if option.placeholder is None:
+            chat.add_argument(*option.flags, dest=option.name, action="store_true", default=None, help=option.help)
         else:
-            action = "append" if flag.repeats else "store"
-            chat.add_argument(*flag.names, dest=flag.key, action=action, metavar=flag.value, help=flag.help)
+            action = "append" if option.repeats else "store"
+            chat.add_argument(
+                *option.flags, dest=option.name, action=action, metavar=option.placeholder, help=option.help
+            )
     chat.add_argument("--load", metavar="FILE", help="continue a saved session")
 
     about = "Run a notebook headless. If it succeeds, rewrite its outputs and its recording, less unused entries."
@@ -33,15 +36,20 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _as_the_magic_reads(words: list[str]) -> list[str]:
-    """An option takes the next word even if it starts with a dash, and some have escapes."""
+    """Rewrite the words so that argparse follows %%chat: a value may start with a dash, and may hold escapes."""
     result, rest = [], iter(words)
     for word in rest:
         name, equals, value = word.partition("=")
-        flag = flags.BY_NAME.get(name)
-        if flag and flag.value and flag in CHAT_FLAGS and (given := value if equals else next(rest, None)) is not None:
-            if flag.key in flags.WITH_ESCAPES:
+        option = BY_FLAG.get(name)
+        if (
+            option
+            and option.placeholder
+            and option in CHAT_OPTIONS
+            and (given := value if equals else next(rest, None)) is not None
+        ):
+            if option.escapes:
                 given = given.replace("\\n", "\n").replace("\\t", "\t")
-            word = f"{flag.names[-1]}={given}"
+            word = f"{option.flag}={given}"
         result.append(word)
     return result
 
@@ -56,12 +64,14 @@ def main(argv: list[str] | None = None) -> int:
             return 0
         from mlx_notebook.cli.terminal_chat import TerminalChat
 
-        return TerminalChat({flag.key: getattr(arguments, flag.key) for flag in CHAT_FLAGS}, arguments.load).run()
+        return TerminalChat(
+            {option.name: getattr(arguments, option.name) for option in CHAT_OPTIONS}, arguments.load
+        ).run()
     except ChatError as error:
         print(f"mlx-notebook: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        sys.stdout = None  # or Python complains again as it flushes at exit
+        sys.stdout = None  # Otherwise Python reports the broken pipe again when it flushes at exit.
         return 141

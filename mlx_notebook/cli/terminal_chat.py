@@ -7,10 +7,13 @@ from typing import Any
 
 import platformdirs
 
-from mlx_notebook.chat.context import Context, with_settings
-from mlx_notebook.chat.options import STICKY, checked
-from mlx_notebook.chat.runtime import runtime
-from mlx_notebook.chat.session import Session
+from mlx_notebook.chat import session_file
+from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.options.declarations import STICKY
+from mlx_notebook.chat.options.resolution import checked, with_settings
+from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.runtime import default_runtime
+from mlx_notebook.chat.session import Session, history_of
 from mlx_notebook.console import terminal
 from mlx_notebook.protocol.errors import ChatError
 
@@ -23,12 +26,12 @@ class TerminalChat:
         self._options = checked(options)
         self._session = Session(**{key: value for key, value in self._options.items() if key in STICKY})
         if load:
-            loaded = Session.load(load)._history.context()
-            given = self._session._history.base
-            settings = with_settings(loaded.settings({}), given)
-            self._session._history.become(Context(settings, tuple(e for e in loaded.entries if e.messages)))
+            loaded = session_file.load(load)
+            history = history_of(self._session)
+            settings = with_settings(loaded.settings({}), history.context().base)
+            history.become(Context(settings, tuple(e for e in loaded.entries if e.messages)))
         self._interactive = sys.stdin.isatty()
-        runtime.notify = terminal.aside
+        default_runtime.notify = terminal.aside
 
     def run(self) -> int:
         for line in self._typed_lines() if self._interactive else self._piped_lines():
@@ -38,7 +41,7 @@ class TerminalChat:
                 self._handle(line)
             except (ChatError, KeyboardInterrupt) as error:
                 if not self._interactive:
-                    raise  # a script must not go on as if it had been answered
+                    raise  # A script must not go on as if it had been answered.
                 if isinstance(error, ChatError):
                     terminal.aside(str(error))
         return 0
@@ -49,7 +52,7 @@ class TerminalChat:
             return
         if not re.fullmatch(r"/[a-z]+", name):
             reply = self._session.send(line, **self._options)
-            terminal.stream(reply._feed)
+            terminal.stream(feed_of(reply))
             if self._options.get("seed") == "random":
                 terminal.aside(f"seed {reply.seed}")
             if reply.error:

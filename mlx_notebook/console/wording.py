@@ -6,7 +6,8 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.reply import measure
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural, size
-from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Progress, Status
+from mlx_notebook.protocol.backend import Status
+from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Progress
 
 CUT_SHORT = {
     "max_tokens": "Cut short by --max-tokens.",

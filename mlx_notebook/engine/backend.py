@@ -10,10 +10,11 @@ import mlx.core as mx
 
 from mlx_notebook.engine.device import device
 from mlx_notebook.engine.library import Library
+from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Cancel, Cancelled, Emit, Ending, Event, Failed, Status
-from mlx_notebook.protocol.request import MAX_QUEUE, EngineSettings, ModelSpec, Request
-from mlx_notebook.serial_executor import Lane
+from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed
+from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
+from mlx_notebook.serial_executor import SerialExecutor
 from mlx_notebook.storage.model_folders import is_named
 
 if TYPE_CHECKING:
@@ -34,13 +35,15 @@ class _Ticket:
 
 
 class Engine:
+    capabilities = Capabilities(frozenset(Feature))
+
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._lock = threading.RLock()
         self._open: dict[_Ticket, None] = {}
         self._outdated: list[Source] = []
         self._library = Library(self._outdated.append)
-        self._preparer, self._courier = Lane("prompts"), Lane("events")
+        self._preparer, self._courier = SerialExecutor("prompts"), SerialExecutor("events")
         self._worker: Worker | None = None  # started with the first model: importing mlx_lm takes seconds
         self._closed = False
 

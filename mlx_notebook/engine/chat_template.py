@@ -13,7 +13,8 @@ import jinja2
 from mlx_notebook.engine.reasoning import ReasoningFormat, detect_format
 from mlx_notebook.engine.sequences import common_prefix
 from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.protocol.request import Message, Request
+from mlx_notebook.protocol.messages import Message, Reasoning
+from mlx_notebook.protocol.request import Request
 
 # transformers passes templates only plain data, so the pinned date has to arrive as a macro.
 PINNED_DATE = (
@@ -98,10 +99,9 @@ class ChatTemplate:
     def branch_points(self, request: Request, prompt: list[int]) -> set[int]:
         """Where later prompts will leave this one: the next turn's, and an edited last message's."""
         *earlier, last = request.messages
-        answer: Message = {"role": "assistant", "content": "A"}
         futures: list[list[Message]] = [
-            [*request.messages, answer, {"role": "user", "content": "B"}],
-            [*earlier, {"role": last["role"], "content": "X" if last["content"][:1] != "X" else "Y"}],
+            [*request.messages, Message.of("assistant", "A"), Message.of("user", "B")],
+            [*earlier, Message.of(last.role, "X" if last.text[:1] != "X" else "Y")],
         ]
         points = set()
         for messages in futures:
@@ -177,20 +177,20 @@ class ChatTemplate:
         return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).")
 
     def _shape(self, message: Message) -> dict[str, Any]:
-        shaped: dict[str, Any] = {"role": message["role"], "content": message["content"]}
-        if self.inlines_reasoning and (message.get("thinking") or message.get("spacing")):
-            spacing = message.get("spacing", ["", "", ""])
-            return shaped | {"thinking": message.get("thinking", ""), "spacing": spacing}
-        if self.reasoning and message.get("thinking"):
-            shaped["reasoning_content"] = message["thinking"]
-        if message["role"] == "assistant" and not message["content"]:
+        shaped: dict[str, Any] = {"role": message.role, "content": message.text}
+        reasoning = message.reasoning or Reasoning("")
+        if self.inlines_reasoning and (reasoning.text or reasoning.spacing):
+            return shaped | {"thinking": reasoning.text, "spacing": list(reasoning.spacing or ("", "", ""))}
+        if self.reasoning and reasoning.text:
+            shaped["reasoning_content"] = reasoning.text
+        if message.role == "assistant" and not message.text:
             shaped["content"] = self._empty_answer
         return shaped
 
     def _render_answer(self, answer: str) -> list[int] | None:
         """A conversation with this answer in its history, or None if the template refuses it."""
-        question: Message = {"role": "user", "content": "Q"}
-        messages: list[Message] = [question, {"role": "assistant", "content": answer}, question]
+        question = Message.of("user", "Q")
+        messages = [question, Message.of("assistant", answer), question]
         try:
             return self._render(messages, {"pinned_date": []}, tokenize=True)
         except ChatError:
@@ -205,13 +205,13 @@ class ChatTemplate:
 
     def _check_nothing_dropped(self, messages: Sequence[Message], arguments: dict[str, Any]) -> None:
         # Templates trim and rewrite contents, so look for stand-ins that nothing would touch.
-        probes: list[Message] = [{"role": m["role"], "content": f"probe{i}q"} for i, m in enumerate(messages)]
+        probes = [Message.of(m.role, f"probe{i}q") for i, m in enumerate(messages)]
         shown = set(re.findall(r"probe\d+q", self._render(probes, arguments, tokenize=False)))
         for number, probe in enumerate(probes, 1):
-            if probe["content"] not in shown:
+            if probe.text not in shown:
                 raise ChatError(
                     f"The chat template of {self._name} silently drops message {number} "
-                    f"(role {probe['role']}). Move or remove that message, or use another model."
+                    f"(role {probe.role}). Move or remove that message, or use another model."
                 )
 
 

@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Emit, Progress
+from mlx_notebook.protocol.events import Progress
 from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.model_folders import Signature, is_named, local_folder, signature
 

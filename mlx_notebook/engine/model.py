@@ -12,7 +12,7 @@ from mlx_notebook.engine.device import device
 from mlx_notebook.engine.layers import Cache
 from mlx_notebook.engine.source import Source
 from mlx_notebook.engine.weights import load_weights, precision, weight_bytes
-from mlx_notebook.protocol.events import ModelStatus
+from mlx_notebook.protocol.backend import ModelStatus
 
 MIN_CHUNK, MAX_CHUNK = 64, 2048
 

@@ -11,8 +11,9 @@ from mlx_notebook.engine.drafts import Drafter
 from mlx_notebook.engine.layers import Cache
 from mlx_notebook.engine.sampling import Sampler, log_probabilities, to_numpy
 from mlx_notebook.engine.source import Job
+from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
-from mlx_notebook.protocol.events import Alternative, Delta, Emit, Ending, Failed, Finished, Progress, Token
+from mlx_notebook.protocol.events import Alternative, Delta, Ending, Failed, Finished, Progress, Token
 from mlx_notebook.protocol.request import Cause, Expected
 
 

@@ -14,9 +14,9 @@ from mlx_notebook.engine.model import Model
 from mlx_notebook.engine.row import Row
 from mlx_notebook.engine.source import Source
 from mlx_notebook.formatting import plural, size
+from mlx_notebook.protocol.backend import EngineSettings, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Cancelled, Failed, Notice, Progress, Status
-from mlx_notebook.protocol.request import EngineSettings
+from mlx_notebook.protocol.events import Cancelled, Failed, Notice, Progress
 
 # How long one step may spend on prompts: briefly while replies stream, longer when none does.
 SHARED_PREFILL_SECONDS, LONE_PREFILL_SECONDS = 0.5, 3.0

@@ -10,9 +10,9 @@ import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from mlx_notebook.engine.scheduler import Scheduler
+from mlx_notebook.protocol.backend import EngineSettings
 from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Failed
-from mlx_notebook.protocol.request import EngineSettings
 
 Command = Callable[[Scheduler], object]
 STALL_POLL_SECONDS = 0.25

@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.console import terminal
 from mlx_notebook.notebook.magics.chat_magics import ChatMagics
 from mlx_notebook.notebook.magics.completion import complete_chat
@@ -26,7 +26,7 @@ keep_body_as_typed.has_side_effects = True  # type: ignore[attr-defined]
 
 
 def load(shell: Any) -> None:
-    magics = ChatMagics(shell)
+    magics = ChatMagics(shell, default_runtime)
     shell.register_magics(magics)
     shell.events.register("pre_run_cell", magics.executions.before_cell)
     shell.events.register("post_run_cell", magics.executions.after_cell)
@@ -34,11 +34,11 @@ def load(shell: Any) -> None:
     shell.Completer.custom_matchers.append(complete_chat)
     # A warning would land in a cell's output, where nbval compares it. The view shows notices instead.
     kernel_log: logging.Logger | None = getattr(getattr(shell, "kernel", None), "log", None)
-    runtime.notify = kernel_log.warning if kernel_log else terminal.aside
+    default_runtime.notify = kernel_log.warning if kernel_log else terminal.aside
 
 
 def unload(shell: Any) -> None:
-    runtime.shut_down()
+    default_runtime.shut_down()
     pump.close()
     magics = shell.magics_manager.registry.pop("ChatMagics")
     for kind in ("line", "cell"):

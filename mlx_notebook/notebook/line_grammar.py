@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mlx_notebook.console.flags import Flag
+from mlx_notebook.chat.options.declarations import Option
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
 
 MAX_LINE = 20_000
@@ -20,7 +20,7 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 @dataclass
 class Parsed:
     words: list[str] = field(default_factory=list)
-    values: dict[str, list[str]] = field(default_factory=dict)  # by flag key; a switch has an empty list
+    values: dict[str, list[str]] = field(default_factory=dict)  # by option name; a switch has an empty list
 
 
 def split(line: str) -> list[str]:
@@ -72,7 +72,7 @@ def _after_brackets(line: str, start: int, unclosed: set[int]) -> int | None:
     return None
 
 
-def parse(line: str, flags: Mapping[str, Flag], help_name: str) -> Parsed:
+def parse(line: str, flags: Mapping[str, Option], help_name: str) -> Parsed:
     parsed = Parsed()
     units = iter(split(line))
     for unit in units:
@@ -84,14 +84,14 @@ def parse(line: str, flags: Mapping[str, Flag], help_name: str) -> Parsed:
             near = did_you_mean(name, flags) or f" `{help_name}?` lists the options."
             raise ChatError(f"There is no option {name}.{near}")
         flag = flags[name]
-        if flag.key in parsed.values and not flag.repeats:
+        if flag.name in parsed.values and not flag.repeats:
             raise ChatError(f"{name} is given twice. Keep one.")
-        values = parsed.values.setdefault(flag.key, [])
-        if flag.value is None and equals:
+        values = parsed.values.setdefault(flag.name, [])
+        if flag.placeholder is None and equals:
             raise ChatError(f"{name} takes no value. Remove ={value}.")
-        if flag.value is not None:
+        if flag.placeholder is not None:
             if (given := value if equals else next(units, None)) is None:
-                raise ChatError(f"{name} needs a value: {name} {flag.value}.")
+                raise ChatError(f"{name} needs a value: {name} {flag.placeholder}.")
             values.append(given)
     return parsed
 

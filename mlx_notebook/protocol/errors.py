@@ -23,7 +23,7 @@ def one_line(error: BaseException, limit: int = 300) -> str:
 
 
 def as_chat_error(error: BaseException, doing: str, remedy: str = "Run it again.") -> ChatError:
-    """A new error with no traceback, since frames would keep MLX arrays alive."""
+    """Describe any error as a new ChatError. It has no traceback, whose frames would keep MLX arrays alive."""
     if isinstance(error, ChatError):
         return type(error)(str(error))
     return ChatError(f"{doing} failed ({type(error).__name__}: {one_line(error)}). {remedy}")

@@ -1,11 +1,10 @@
-"""What a back end says about a request, and the protocol that back ends implement."""
+"""What a back end says about a request."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.request import Cause, Request
+from mlx_notebook.protocol.request import Cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +58,8 @@ class Delta:
 class Finished:
     cause: Cause
     revision: str | None = None  # the Hub commit that answered
-    spacing: tuple[str, ...] = ()  # see Message
-    margin: float = 0.0  # the largest, when a recorded reply was checked
+    spacing: tuple[str, ...] = ()  # as in Reasoning
+    margin: float = 0.0  # for a verified reply, the largest margin of any of its tokens
     source: Literal["generated", "replayed", "verified"] = "generated"
 
 
@@ -76,36 +75,3 @@ class Failed:
 
 Ending = Finished | Cancelled | Failed
 Event = Progress | Notice | Started | Delta | Ending
-Emit = Callable[[Event], None]
-Cancel = Callable[[], None]
-
-
-class Backend(Protocol):
-    def submit(self, request: Request, emit: Emit) -> Cancel:
-        """Start a request and return at once. `emit` gets its events in order, then one Ending."""
-
-
-@dataclass(frozen=True)
-class ModelStatus:
-    name: str
-    weight_bytes: int
-    precision: str
-    batches: bool  # False: its requests take turns, at batch 1
-    reuse: str  # how the cache goes back to an earlier token
-
-
-@dataclass(frozen=True)
-class Status:
-    backend: str = "not started"
-    models: tuple[ModelStatus, ...] = ()
-    running: int = 0
-    waiting: int = 0
-    cache_bytes: int = 0  # stored and running
-    budget_bytes: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    notice: str = ""
-
-    @property
-    def hit_rate(self) -> float:
-        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else 0.0

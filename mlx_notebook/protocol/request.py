@@ -2,20 +2,11 @@
 
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal
 
-ROLES = ("system", "user", "assistant")
-MAX_PROMPT_CHARACTERS = 4_000_000
+from mlx_notebook.protocol.messages import Message
+
 MAX_QUEUE = 1024
-
-
-class Message(TypedDict):
-    role: str
-    content: str
-    thinking: NotRequired[str]
-    # White space before the reasoning, after it and before the answer. Kept only for templates
-    # that show past reasoning as it was written, where one lost newline would lose the cache.
-    spacing: NotRequired[list[str]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +18,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Options:
-    """Checked options. Recordings key on those that differ from these defaults: never change one."""
+    """Checked options. A recording's keys leave out those that are at their default, so no default may change."""
 
     temp: float = 0.0
     top_p: float = 1.0
@@ -39,7 +30,7 @@ class Options:
     seed: int = 0
     prefill: str = ""
     template_args: dict[str, Any] = field(default_factory=dict)
-    schema: str | None = None  # JSON text, as the order of properties decides the reply's order
+    schema: str | None = None  # as JSON text, which keeps the order of properties that the reply must follow
     regex: str | None = None
     choice: tuple[str, ...] = ()
 
@@ -64,21 +55,14 @@ class Request:
     options: Options
     today: date
     expected: Expected | None = None
-    # Hints, which change how soon the reply comes and not what it says.
-    background: bool = field(default=False, compare=False)
-    draft: tuple[int, ...] = field(default=(), compare=False)
+    # These two are hints. They change how soon the reply comes, and never what it says.
+    background: bool = field(default=False, compare=False)  # a sweep's row, which gives way to chats
+    draft: tuple[int, ...] = field(default=(), compare=False)  # a guess at the reply's tokens
 
     @property
     def turn(self) -> int:
-        return 1 + sum(message["role"] == "assistant" for message in self.messages)
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    cache_bytes: int | None = None  # None: a share of the device's memory
-    max_batch: int = 32
-    trust_remote_code: bool = False
-    drafts: bool = True
+        """The number of the answer that it asks for, from 1."""
+        return 1 + sum(message.role == "assistant" for message in self.messages)
 
 
 Cause = Literal["end", "stop", "max_tokens", "context"]

@@ -4,6 +4,7 @@ import threading
 import pytest
 
 import mlx_notebook as mn
+from mlx_notebook.protocol.messages import to_json
 
 
 def contents(session):
@@ -42,7 +43,7 @@ def test_calls_make_the_same_requests_whether_or_not_replies_are_pending(engine)
     for call in engine.calls:
         call.echo(0)
     assert sorted(map(repr, at_once)) == sorted(repr(call.request) for call in engine.calls)
-    assert [[m["content"] for m in request.messages] for request in at_once] == [
+    assert [[m.text for m in request.messages] for request in at_once] == [
         ["a"],
         ["later", "a", "a", "note", "b"],
         ["later", "a", "a", "note", "c"],
@@ -142,7 +143,7 @@ def test_complete_takes_messages_as_they_are(engine):
     mn.configure(system="default")
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "{{ x }}"}]
     assert mn.complete(messages, model="m").text == "{{ x }}"
-    assert list(engine.calls[0].request.messages) == messages
+    assert list(map(to_json, engine.calls[0].request.messages)) == messages
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_format_1_opens_whole_and_saves_unchanged(engine, tmp_path):
     session.send("More")
     request = engine.calls[0].request
     assert (request.model.name, request.model.revision, request.turn) == ("owner/model", "main", 2)
-    assert request.messages[3]["thinking"] == "German."
+    assert request.messages[3].reasoning.text == "German."
     session.undo(2)
     assert [message["content"] for message in session.messages] == ["Be brief.", "A note."]
 

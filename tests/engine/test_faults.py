@@ -128,7 +128,7 @@ def test_a_full_queue_and_a_huge_message_are_refused_at_once(tiny, monkeypatch):
 
 
 def test_shutting_down_leaves_no_thread(tiny):
-    from mlx_notebook.chat.runtime import runtime
+    from mlx_notebook.chat.runtime import default_runtime as runtime
 
     reply = mn.Session(tiny).send("Go", **LETTERS)
     next(reply.stream())

@@ -8,7 +8,8 @@ from support.by_hand import ByHand
 from support.tiny import FAMILIES, assert_matches_cold, reference
 
 import mlx_notebook as mn
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.chat.session import history_of
 from mlx_notebook.engine import kv_store, layers, merging
 from mlx_notebook.engine.cpu import operations
 
@@ -23,9 +24,11 @@ def machine_for(folder, checked):
     class Notebook(RuleBasedStateMachine):
         @initialize(budget=st.sampled_from([None, None, 0, 300_000, 700_000]), batch=st.sampled_from([4, 8, 2]))
         def start(self, budget, batch):
-            self.engine = runtime.started_engine = ByHand(cache_bytes=budget, max_batch=batch)
+            self.engine = runtime.router.started_engine = ByHand(cache_bytes=budget, max_batch=batch)
             self.sessions = [mn.Session(folder), mn.Session(folder), mn.Session(folder, system="Be brief. " * 2)]
             self.replies, self.rows = [], []
+            # Every example opens with a follow-up, so that some reuse is checked whichever rules are drawn.
+            self.send([(0, "a b c", 5, False), (0, "c b a", 6, False)])
 
         def session(self, pick):
             return self.sessions[pick % len(self.sessions)]
@@ -56,7 +59,7 @@ def machine_for(folder, checked):
         @rule(pick=PICK)
         def undo(self, pick):
             session = self.session(pick)
-            session.undo(min(1, len(session._history.context().entries)))
+            session.undo(min(1, len(history_of(session).context().entries)))
 
         @rule(pick=PICK)
         def fork(self, pick):

@@ -14,7 +14,7 @@ from support import needs
 from support.tiny import assert_matches_cold
 
 import mlx_notebook as mn
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from support.by_hand import TODAY, ByHand, make_model_want, request_for, source_
 from support.tiny import SLIDING, TEMPLATE, write_model
 
 import mlx_notebook as mn
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.sequences import common_prefix
 
 NAMES = [
@@ -81,7 +81,7 @@ def raw_reply(folder, thinking, answer, **options):
 
 
 def converse(folder, monkeypatch, raw, system=None, **options):
-    engine = runtime.started_engine = ByHand()
+    engine = runtime.router.started_engine = ByHand()
     make_model_want(monkeypatch, source_of(folder).template.encode_marker(raw + "<|done|>"))
     session = mn.Session(folder, system=system)
     replies = [session.send(f"Question {number}?", **options) for number in (1, 2, 3)]

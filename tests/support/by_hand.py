@@ -7,12 +7,14 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.options import checked, resolve
+from mlx_notebook.chat.options.resolution import checked, resolve
 from mlx_notebook.engine.row import Row
 from mlx_notebook.engine.sampling import Sampler
 from mlx_notebook.engine.scheduler import Scheduler
 from mlx_notebook.engine.source import Source
-from mlx_notebook.protocol.request import EngineSettings, ModelSpec, Request
+from mlx_notebook.protocol.backend import Capabilities, EngineSettings, Feature
+from mlx_notebook.protocol.messages import from_json
+from mlx_notebook.protocol.request import ModelSpec, Request
 
 TODAY = date(2031, 3, 4)
 
@@ -26,11 +28,15 @@ def request_for(folder, messages, background=False, draft=(), today=TODAY, **opt
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     resolved = resolve(checked(options)).options
-    return Request(ModelSpec(folder), tuple(messages), resolved, today, background=background, draft=tuple(draft))
+    return Request(
+        ModelSpec(folder), tuple(map(from_json, messages)), resolved, today, background=background, draft=tuple(draft)
+    )
 
 
 class ByHand:
     """Also a Backend, so that sessions can run on it."""
+
+    capabilities = Capabilities(frozenset(Feature))
 
     def __init__(self, clock=None, **settings):
         self.scheduler = Scheduler(EngineSettings(**settings), *[clock] if clock else [])

@@ -4,26 +4,17 @@ import re
 import threading
 import time
 
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.protocol.backend import Capabilities, Feature, Status
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import (
-    Alternative,
-    Cancelled,
-    Delta,
-    Failed,
-    Finished,
-    Progress,
-    Started,
-    Status,
-    Token,
-)
+from mlx_notebook.protocol.events import Alternative, Cancelled, Delta, Failed, Finished, Progress, Started, Token
 
 
 class Call:
     def __init__(self, request, emit):
         self.request, self.emit = request, emit
         self.cancelled = False
-        self.contents = [message["content"] for message in request.messages]
+        self.contents = [message.text for message in request.messages]
         emit(Started(tuple(" ".join(self.contents).encode()), 0, "Scripted."))
 
     def cancel(self):
@@ -62,6 +53,7 @@ class Call:
 
 class ScriptedEngine:
     default_model = "scripted"
+    capabilities = Capabilities(frozenset(Feature))
 
     def __init__(self, pause=0.0, keep_calls=True):
         self.calls = []
@@ -88,11 +80,14 @@ class ScriptedEngine:
     def configure(self, settings):
         pass
 
+    def unload(self, name):
+        return True
+
     def close(self):
         pass
 
 
 def install(**options):
     runtime.shut_down()
-    runtime.started_engine = ScriptedEngine(**options)
-    return runtime.started_engine
+    runtime.router.started_engine = ScriptedEngine(**options)
+    return runtime.router.started_engine

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, get_args
 
 from mlx_notebook.protocol.events import Alternative, Delta, Event, Finished, Started, Token
+from mlx_notebook.protocol.messages import to_json
 from mlx_notebook.protocol.request import Cause, Options, Request
 
 Json = dict[str, Any]
@@ -18,7 +19,7 @@ def describe(request: Request, model: str, adapter: str | None) -> Json:
     options = {key: value for key, value in asdict(request.options).items() if value != _DEFAULTS[key]}
     named = {"model": model, "revision": request.model.revision, "adapter": adapter}
     given = {key: value for key, value in named.items() if value is not None}
-    return {**given, "messages": list(request.messages), "options": options}
+    return {**given, "messages": list(map(to_json, request.messages)), "options": options}
 
 
 def key_of(described: Json) -> str:

@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable
 
+from mlx_notebook.protocol.backend import Cancel, Emit
 from mlx_notebook.protocol.errors import as_chat_error
-from mlx_notebook.protocol.events import Cancel, Emit, Failed, Progress
+from mlx_notebook.protocol.events import Failed, Progress
 
 
 class InFlight:

@@ -13,28 +13,37 @@ from mlx_notebook.backends.recording import entry, environment
 from mlx_notebook.backends.recording.file import REGENERATE, RecordingFile
 from mlx_notebook.backends.recording.in_flight import InFlight
 from mlx_notebook.backends.recording.misses import diff_with_nearest
-from mlx_notebook.chat.options import check_value, name
+from mlx_notebook.protocol.backend import Backend, Cancel, Capabilities, Emit, Feature
 from mlx_notebook.protocol.errors import ChatError, RecordingError, as_chat_error
-from mlx_notebook.protocol.events import Backend, Cancel, Delta, Emit, Ending, Event, Failed, Finished, Started
+from mlx_notebook.protocol.events import Delta, Ending, Event, Failed, Finished, Started
 from mlx_notebook.protocol.request import Expected, Request
 from mlx_notebook.storage.fingerprint import fingerprint
 
 DEFAULT_TOLERANCE = 1.0  # logits; docs/recordings.md has the calibration
 EXPLAINED_MISSES = 25  # each reads the whole recording, and a sweep can miss thousands of times
+REFUSALS = {
+    Feature.DEFAULT_MODEL: RecordingError(
+        "A recording needs a named model, as the default differs between machines. "
+        "Set `%config ChatMagics.model`, or pass --model."
+    ),
+    Feature.RANDOM_SEED: RecordingError("A random seed cannot be replayed. Give a number, or run `%chat record off`."),
+}
 
 
 class Recorder:
     def __init__(
         self,
-        path: Any,
+        path: str,
         mode: str | None,
         today: date,
         engine: Callable[[], Backend],
         tolerance: Callable[[], float],
     ) -> None:
         self.mode = _choose_mode(mode)
+        features = frozenset() if self.mode == "replay" else frozenset([Feature.TOKEN_LABELS])
+        self.capabilities = Capabilities(features, REFUSALS)
         self._engine, self._tolerance = engine, tolerance
-        self._file = RecordingFile(Path(check_value("The recording", path, name)).expanduser().resolve(), today)
+        self._file = RecordingFile(Path(path).expanduser().resolve(), today)
         self._refresh = os.environ.get(environment.REFRESH)
         self._staged: dict[str, str] = {}  # under refresh, which writes the file only if all goes well
         self._folders: dict[str, Path] = {}
@@ -61,15 +70,6 @@ class Recorder:
 
     def flush(self) -> None:
         self._file.flush()
-
-    def check(self, model: str | None, random_seed: bool) -> None:
-        if model is None:
-            raise RecordingError(
-                "A recording needs a named model, as the default differs between machines. "
-                "Set `%config ChatMagics.model`, or pass --model."
-            )
-        if random_seed:
-            raise RecordingError("A random seed cannot be replayed. Give a number, or run `%chat record off`.")
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
         model = request.model

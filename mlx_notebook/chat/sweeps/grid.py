@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_notebook.chat.options import check_value, number
+from mlx_notebook.chat.options.resolution import checked_value
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
 
@@ -32,7 +32,7 @@ class Combination:
 
 class Grid:
     def __init__(self, axes: list[Axis], samples: Any) -> None:
-        self.samples: int = check_value("samples", samples, number(1, whole=True))
+        self.samples: int = checked_value("samples", samples)
         self._axes = axes
         self.columns = [column for axis in axes for column in axis.labels[0]]
         for column in self.columns:

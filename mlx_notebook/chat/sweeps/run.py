@@ -14,9 +14,9 @@ from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import question
-from mlx_notebook.chat.options import check_value, number, resolve
+from mlx_notebook.chat.options.resolution import checked_value, resolve
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.sweeps.grid import Combination, Grid
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError, as_chat_error, one_line
@@ -28,31 +28,28 @@ Plan = Callable[[dict[str, Any]], tuple[Context, str, dict[str, Any]]]
 
 
 @dataclass(eq=False)
-class Row:
+class SweepRow:
     index: int
     inputs: Combination
     reply: Reply
+    feed: Feed
     turn: Turn | None  # None if it could not be planned
     passed: bool | None = None  # stays None if cancelled, or with nothing expected
     error: ChatError | None = None
 
-    @property
-    def feed(self) -> Feed:
-        return self.reply._feed
-
 
 class SweepRun:
-    def __init__(self, rows: list[Row], grid: Grid, expect: Expect | None, min_pass: float | None) -> None:
+    def __init__(self, rows: list[SweepRow], grid: Grid, expect: Expect | None, min_pass: float | None) -> None:
         self.rows = rows
         self.columns, self.samples = grid.columns, grid.samples
         self.expect = expect
         self.min_pass = min_pass
-        self.scored: list[Row] = []  # in the order that they ended
+        self.scored: list[SweepRow] = []  # in the order that they ended
         self.on_scored: Callable[[], None] = lambda: None
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
         self.first_sent = self._unsent[0]
-        self._sent: set[Row] = set()
-        self._ended: queue.SimpleQueue[Row] = queue.SimpleQueue()
+        self._sent: set[SweepRow] = set()
+        self._ended: queue.SimpleQueue[SweepRow] = queue.SimpleQueue()
         self._whole = Feed()  # ends when every row is scored
 
     @property
@@ -66,14 +63,14 @@ class SweepRun:
         self._whole.when_done(callback)
 
     def start(self, history: History) -> None:
-        history.unfinished.add(self)
-        runtime.unfinished.add(self)
+        history.pending.add(self)
+        history.runtime.pending.add(self)
         for row in self.rows:
             row.feed.when_done(functools.partial(self._row_ended, row))
         # Its own thread, so that `expect` may wait for a judge model.
         scoring = contextvars.copy_context()
         threading.Thread(target=scoring.run, args=[self._score], name="mlx_notebook sweep", daemon=True).start()
-        for _ in range(2 * runtime.engine_settings.max_batch):
+        for _ in range(2 * history.runtime.router.engine_settings.max_batch):
             self._send_next()
 
     def cancel(self, note: str = "") -> None:
@@ -82,7 +79,6 @@ class SweepRun:
             row.feed.cancel(note)
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
-        """Or they would load a model again as soon as it was unloaded."""
         for row in list(self._unsent):
             if row.turn and is_named(row.turn.model, model):
                 row.feed.cancel(note)
@@ -101,7 +97,7 @@ class SweepRun:
                 f"{self.min_pass:.1%}. Improve the prompt, or lower --min-pass."
             )
 
-    def _row_ended(self, row: Row) -> None:
+    def _row_ended(self, row: SweepRow) -> None:
         self._ended.put(row)
         if row in self._sent:
             self._send_next()
@@ -134,29 +130,31 @@ class SweepRun:
         self._whole.push(Finished("end"))
 
 
-def plan_sweep(grid: Grid, plan: Plan, session: str | None, expect: Expect | None, min_pass: Any) -> SweepRun:
+def plan_sweep(
+    runtime: Runtime, grid: Grid, plan: Plan, session: str | None, expect: Expect | None, min_pass: Any
+) -> SweepRun:
     """Render and check every row now, with the variables of this moment. Nothing is sent yet."""
     if min_pass is not None:
-        min_pass = check_value("min_pass", min_pass, number(0, 1))
+        min_pass = checked_value("min_pass", min_pass)
         if expect is None:
             raise ChatError("min_pass needs something to pass. Add expect.")
     if expect is not None and not callable(expect):
         raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
-    rows: list[Row] = []
+    rows: list[SweepRow] = []
     for inputs in grid:
         # In a prompt, an empty cell is empty text and never "nan".
         cells = {key: "" if value is None else value for key, value in inputs.row.items()}
         try:
-            turns = _sample_turns(*plan(grid.variables(cells)), session, grid.samples)
+            turns = _sample_turns(runtime, *plan(grid.variables(cells)), session, grid.samples)
         except ChatError as error:
             for _ in range(grid.samples):
                 feed = Feed()
                 feed.push(Failed(type(error)(str(error))))
-                rows.append(Row(len(rows), inputs, Reply(feed, session, 0, "", resolve({})), None))
+                rows.append(SweepRow(len(rows), inputs, Reply(feed, session, 0, "", resolve({})), feed, None))
             continue
         if grid.samples > 1 and turns[0].options.temp == 0:
             raise ChatError("At temp 0 every sample is the same. Raise temp, or remove samples.")
-        rows += [Row(len(rows) + offset, inputs, turn.reply, turn) for offset, turn in enumerate(turns)]
+        rows += [SweepRow(len(rows) + offset, inputs, turn.reply, turn.feed, turn) for offset, turn in enumerate(turns)]
     if not any(row.turn for row in rows) and (first := rows[0].feed.error):
         raise first  # the cell's mistake, not a row's
     return SweepRun(rows, grid, expect, min_pass)
@@ -168,15 +166,19 @@ def _verdict(result: object) -> bool:
     return bool(result)
 
 
-def _sample_turns(context: Context, text: str, given: dict[str, Any], session: str | None, count: int) -> list[Turn]:
-    turns = [Turn(context, question(text), given, session, background=True)]
+def _sample_turns(
+    runtime: Runtime, context: Context, text: str, given: dict[str, Any], session: str | None, count: int
+) -> list[Turn]:
+    turns = [context.plan_turn(runtime, question(text), given, session, background=True)]
     seeds = (turns[0].options.seed + offset for offset in range(1, count))
-    return turns + [Turn(context, turns[0].messages, given | {"seed": seed}, session, True) for seed in seeds]
+    return turns + [
+        context.plan_turn(runtime, turns[0].messages, given | {"seed": seed}, session, True) for seed in seeds
+    ]
 
 
-def _prefix_order(row: Row) -> tuple[str, ...]:
+def _prefix_order(row: SweepRow) -> tuple[str, ...]:
     """Rows that begin alike run together, while their prefix is in the cache."""
     if not (turn := row.turn):
         return ()
-    parent = str(id(turn.context.entries[-1])) if turn.context.entries else ""
-    return str(turn.model), turn.system or "", parent, turn.messages[0]["content"]
+    parent = f"{turn.past.session} {turn.past.answer_count}"
+    return str(turn.model), turn.system or "", parent, turn.messages[0].text

@@ -5,7 +5,7 @@ from typing import Any, overload
 
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps.grid import RESULT_COLUMNS
-from mlx_notebook.chat.sweeps.run import Row, SweepRun
+from mlx_notebook.chat.sweeps.run import SweepRow, SweepRun
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 
@@ -59,7 +59,7 @@ class Sweep(Sequence[Reply]):
         return f"<Sweep {plural(len(self), 'row')}, {state}>"
 
 
-def _results(row: Row) -> list[Any]:
+def _results(row: SweepRow) -> list[Any]:
     reply = row.reply
     try:
         value = reply.value

@@ -14,7 +14,7 @@ from mlx_notebook.chat.history import History
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.request import Message
+from mlx_notebook.protocol.messages import Message
 
 
 @dataclass
@@ -74,12 +74,12 @@ class Cell:
             elif slot in slots:
                 entries = entries[: slots.index(slot) + 1]
         self._branches[history] = entries[-1].slot if entries else None, history.resets
-        return Context(context.base, entries)
+        return Context(context.base, entries, history.name)
 
     def ask_once(
         self, history: History, context: Context, messages: tuple[Message, ...], given: Mapping[str, Any]
     ) -> Turn:
-        turn = self._start(history, Turn(context, messages, given, history.name))
+        turn = self._start(history, context.plan_turn(history.runtime, messages, given, history.name))
         self._replace(Call(history, turn=turn))
         return turn
 
@@ -92,7 +92,10 @@ class Cell:
     ) -> tuple[Turn, Entry]:
         with history.lock:
             above, below = self._surroundings(history, fork)
-            turn, entry = Turn(above, messages, given, history.name), self._in_place(history, above)
+            turn, entry = (
+                above.plan_turn(history.runtime, messages, given, history.name),
+                self._in_place(history, above),
+            )
             if entry and entry.turn and turn.repeats(entry.turn) and entry.settings == turn.sticky:
                 turn = entry.turn
             else:
@@ -134,12 +137,12 @@ class Cell:
                     f"{history.name} already has turns, which --from would drop. "
                     f"Name a new session, or run `%chat reset {history.name}` first."
                 )
-            return fork, below
+            return Context(fork.base, fork.entries, history.name), below
         if old and old.is_fork and place is not None:
             return Context({}), below
         if old and old.entry:
             above = [entry for entry in above if entry.left_by is not old.entry.slot]
-        return Context(context.base, tuple(above)), below
+        return Context(context.base, tuple(above), history.name), below
 
     def _in_place(self, history: History, above: Context) -> Entry | None:
         """The last run's entry, if it is still there with the same past."""
@@ -213,5 +216,5 @@ def _withdraw(call: Call) -> None:
             call.entry.on_stale = None
             above = () if call.is_fork else context.entries[:place]
             _rewrite(call.history, [*above, *_before_first_reply(list(context.entries[place + 1 :]))])
-    if work := call.sweep or (call.turn and call.turn.feed):
+    if work := call.sweep or call.turn:
         work.cancel("its cell was run again")

@@ -8,36 +8,31 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
-from mlx_notebook.chat import options
+from mlx_notebook.chat.options.checks import check_value, identifier
+from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, in_groups
+from mlx_notebook.chat.options.resolution import checked
 from mlx_notebook.chat.sweeps.grid import Axis, named_axis, table_axis
 from mlx_notebook.chat.templating.render import render, render_option, unknown_name
-from mlx_notebook.console import flags
 from mlx_notebook.notebook.line_grammar import Parsed, unescape
 from mlx_notebook.protocol.errors import ChatError, one_line
 
 Variables = Mapping[str, Any]
-OPTION_FLAGS = (*flags.STICKY, *flags.GENERATION, *flags.CONSTRAINTS)
-NOT_FOR_ROLES = (
-    *flags.GENERATION,
-    *flags.CONSTRAINTS,
-    *flags.SWEEP,
-    flags.BY_NAME["--once"],
-    flags.BY_NAME["--out"],
-)
+SWEEP_OPTIONS = in_groups(Group.SWEEP)
+NOT_FOR_ROLES = (*in_groups(Group.GENERATION, Group.CONSTRAINT, Group.SWEEP), "once", "out")
 
 
 class Arguments:
     def __init__(self, parsed: Parsed) -> None:
         self._parsed = parsed
-        self.is_sweep = any(flag.key in self for flag in flags.SWEEP)
+        self.is_sweep = any(name in self for name in SWEEP_OPTIONS)
         if len(parsed.words) > 1:
             raise ChatError(
                 f"{parsed.words[1]!r} is unexpected: the line takes one session name. "
                 "Quote values that have spaces, and write the message below the line."
             )
-        for flag in NOT_FOR_ROLES if "role" in self else ():
-            if flag.key in self:
-                raise ChatError(f"--role generates nothing, so {flag.names[-1]} has no use. Remove one of them.")
+        for name in NOT_FOR_ROLES if "role" in self else ():
+            if name in self:
+                raise ChatError(f"--role generates nothing, so {OPTIONS[name].flag} has no use. Remove one of them.")
         if "before" in self and not (self.is_sweep or "once" in self or "from" in self):
             raise ChatError("--before branches from an earlier turn. Add --once, or --from in a new session.")
 
@@ -49,45 +44,44 @@ class Arguments:
 
     def session(self, variables: Variables) -> str:
         words = self._parsed.words
-        return identifier(render(words[0], variables), "A session's name") if words else "default"
+        return session_name(render(words[0], variables)) if words else "default"
 
-    def texts(self, key: str, variables: Variables) -> list[str]:
-        values = self._parsed.values.get(key, [])
-        flag = flags.BY_NAME[f"--{key.replace('_', '-')}"]
-        advice = f"Fix the value of {flag.names[-1]}"
-        sources = [unescape(value) if key in flags.WITH_ESCAPES else value for value in values]
-        if flag not in OPTION_FLAGS:
+    def texts(self, name: str, variables: Variables) -> list[str]:
+        """Each value that the option was given, rendered."""
+        option, values = OPTIONS[name], self._parsed.values.get(name, [])
+        advice = f"Fix the value of {option.flag}"
+        sources = [unescape(value) if option.escapes else value for value in values]
+        if name not in TURN_OPTIONS:
             return [render(source, variables, advice) for source in sources]
-        return [text for source in sources for text in render_option(source, variables, flag.repeats, advice)]
+        return [text for source in sources for text in render_option(source, variables, option.repeats, advice)]
 
-    def text(self, key: str, variables: Variables) -> str | None:
-        return next(iter(self.texts(key, variables)), None)
-
-    def one_of(self, key: str, allowed: tuple[str, ...], variables: Variables) -> str | None:
-        if (value := self.text(key, variables)) not in (None, *allowed):
-            raise ChatError(f"--{key} must be {', '.join(allowed[:-1])} or {allowed[-1]}, not {value!r}.")
-        return value
+    def value(self, name: str, variables: Variables) -> Any:
+        """The checked value of an option that takes one, or None if it was not given."""
+        texts = self.texts(name, variables)
+        return check_value(OPTIONS[name].flag, texts[0], OPTIONS[name].check) if texts else None
 
     def options(self, variables: Variables) -> dict[str, Any]:
+        """The options of the turn, checked, as `Session.send` takes them."""
         given: dict[str, Any] = {}
-        for flag in OPTION_FLAGS:
-            if flag.key in self:
-                texts = self.texts(flag.key, variables)
-                if flag.value is None:
-                    given[flag.key] = True
+        for name, option in TURN_OPTIONS.items():
+            if name in self:
+                texts = self.texts(name, variables)
+                if option.placeholder is None:
+                    given[name] = True
                 elif texts:
-                    given[flag.key] = texts if flag.repeats else texts[0]
-                elif flag.key == "system":
-                    given["system"] = ""  # no system prompt, rather than the session's
-                elif flag.key == "choice":
+                    given[name] = texts if option.repeats else texts[0]
+                elif name == "system":
+                    given["system"] = ""  # An empty value means no system prompt, and not the session's.
+                elif name == "choice":
                     raise ChatError("--choice was given an empty value. Give at least one text.")
         if "schema" in given:
-            # So that a schema pasted as JSON reads too.
+            # With these names, a schema that was pasted as JSON is valid Python too.
             json_words = {"true": True, "false": False, "null": None}
             given["schema"] = evaluate(given["schema"], {**json_words, **variables}, "--schema")
-        for key, value in given.items():  # so that an error names the flag as it was typed
-            options.check_value(f"--{key.replace('_', '-')}", value, options.CHECKS[key])
-        return options.checked(given)
+        # Checking here first makes an error name the flag, and not the Python keyword.
+        for name, value in given.items():
+            check_value(OPTIONS[name].flag, value, OPTIONS[name].check)
+        return checked(given)
 
     def axes(self, variables: Variables) -> list[Axis]:
         axes = []
@@ -99,10 +93,8 @@ class Arguments:
         return axes
 
 
-def identifier(text: str, what: str) -> str:
-    if not text.isidentifier():
-        raise ChatError(f"{what} must be an identifier, such as my_chat, not {text!r}.")
-    return text
+def session_name(text: str) -> str:
+    return str(check_value("A session's name", text, identifier))
 
 
 @functools.lru_cache(maxsize=64)

@@ -4,12 +4,9 @@ from typing import Any
 
 from IPython.core.completer import SimpleCompletion, context_matcher
 
-from mlx_notebook.backends.recording.environment import MODES
 from mlx_notebook.chat.session import sessions
-from mlx_notebook.console.flags import BY_NAME
-from mlx_notebook.notebook.magics.chat_cell import FORMATS
+from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.commands import COMMANDS, RECORD_FLAGS
-from mlx_notebook.protocol.request import ROLES
 
 
 @context_matcher(priority=100)
@@ -24,15 +21,14 @@ def complete_chat(context: Any) -> dict[str, Any]:
 
 
 def _candidates(words: list[str], typed: str) -> list[str]:
-    values = {"--from": sessions, "--role": ROLES, "--format": FORMATS, "-f": FORMATS, "--mode": MODES}
     if words[0] not in ("%chat", "%%chat"):
         return []
-    if words[-1] in values:
-        return list(values[words[-1]])
+    if words[-1] in RECORD_FLAGS:
+        return list(RECORD_FLAGS[words[-1]].choices)
     if words[0] == "%%chat":
-        if words[-1] in BY_NAME and BY_NAME[words[-1]].value:
-            return []
-        return list(sessions if len(words) == 1 and not typed.startswith("-") else BY_NAME)
+        if words[-1] in BY_FLAG and BY_FLAG[words[-1]].placeholder:
+            return list(sessions if words[-1] == "--from" else BY_FLAG[words[-1]].choices)
+        return list(sessions if len(words) == 1 and not typed.startswith("-") else BY_FLAG)
     if len(words) == 1:
         return list(COMMANDS)
     if words[1] == "record":

@@ -14,7 +14,7 @@ from mlx_notebook.notebook.views.reply_stream import ReplyStream
 from mlx_notebook.notebook.views.sweep_output import SweepOutput
 from mlx_notebook.notebook.views.sweep_stream import SweepStream
 from mlx_notebook.protocol.errors import ChatError, RecordingError
-from mlx_notebook.protocol.request import Message
+from mlx_notebook.protocol.messages import Message
 
 
 @dataclass
@@ -44,10 +44,10 @@ class Showing:
             output.stream(ReplyStream(final, self.hint), blocking=self.wait)
             if not self.wait:
                 return
-            _block(feed)
+            _block(turn)
             output.finish()
         else:
-            _block(feed)
+            _block(turn)
             if not feed.error:
                 output.show()
         if error := feed.error:

@@ -5,7 +5,7 @@ import math
 from html import escape
 from importlib.resources import files
 
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import wording
 from mlx_notebook.formatting import plural
@@ -24,16 +24,16 @@ REUSED, COMPUTED = (
 TOKENS = "white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace);font-size:12px;line-height:1.7"
 
 
-def inspection(session: str, turn: Turn) -> html.Bundle:
+def inspection(runtime: Runtime, session: str, turn: Turn) -> html.Bundle:
     feed = turn.feed
     if not feed.prompt_ids:
         raise ChatError(f"The last turn of {session} never reached the model. {wording.ending(feed)}")
     ids, cached = feed.prompt_ids.tolist(), feed.cached_tokens
-    labels = _labels(turn, ids)
+    labels = runtime.router.token_labels(turn.model, ids) or [f"{id} " for id in ids]
     prompt_title = f"Prompt: {plural(len(ids), 'token')}, {cached:,} reused and {len(ids) - cached:,} computed"
     reply_title = f"Reply: {wording.statistics(feed) or 'no tokens'}"
     static = files("mlx_notebook") / "static"
-    head, tail = branch_cell(session, turn)
+    head, tail = branch_cell(session, turn, runtime.defaults)
     body = (
         f"<style>{(static / 'inspector.css').read_text(encoding='utf-8')}</style>"
         f"<div><b>{prompt_title}</b></div>"
@@ -53,13 +53,6 @@ def inspection(session: str, turn: Turn) -> html.Bundle:
     text += ["[reused]" + "".join(labels[:cached]), "[computed]" + "".join(labels[cached:]), reply_title]
     text += [f"{_name(token)!r:<20} {_chance(token.logprob):>6}   {_rivals(token)}" for token in feed.tokens]
     return html.bundle("\n".join(text), html.frame(wording.heading(turn), body))
-
-
-def _labels(turn: Turn, ids: list[int]) -> list[str]:
-    """A recording has no tokenizer, so under replay the prompt shows as ids."""
-    if runtime.recorder and runtime.recorder.mode == "replay":
-        return [f"{id} " for id in ids]
-    return runtime.engine().token_labels(turn.model, ids)
 
 
 def _prompt(ids: list[int], labels: list[str], cached: int) -> str:

@@ -4,7 +4,7 @@ import math
 from html import escape
 from typing import Any
 
-from mlx_notebook.chat.sweeps.run import Row
+from mlx_notebook.chat.sweeps.run import SweepRow
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
 
@@ -33,12 +33,12 @@ def label_of(cells: dict[Any, Any]) -> str:
 
 
 class PassRates:
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[SweepRow]) -> None:
         # By position, as two long prompts may begin alike and so share a label.
         self._labels = {row.inputs.variant_key: label_of(row.inputs.variant) or "all rows" for row in rows}
         self._counts = {key: [0, 0] for key in self._labels}
 
-    def count(self, row: Row) -> None:
+    def count(self, row: SweepRow) -> None:
         if row.passed is not None:
             counts = self._counts[row.inputs.variant_key]
             counts[0] += row.passed

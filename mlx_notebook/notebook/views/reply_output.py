@@ -13,7 +13,8 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.code import render_code
 from mlx_notebook.notebook.views.markdown import render_markdown
-from mlx_notebook.protocol.request import Message, Options
+from mlx_notebook.protocol.messages import Message
+from mlx_notebook.protocol.request import Options
 
 STALE = "Stale: the conversation above has changed, so this is no longer in it. Run the cell again."
 
@@ -82,8 +83,8 @@ class ReplyOutput:
 
 
 def added_bundle(session: str, message: Message, stale: bool) -> html.Bundle:
-    what = "system prompt set" if message["role"] == "system" else f"{message['role']} message added"
-    heading = f"{session} · {what} · {plural(len(message['content']), 'character')}"
+    what = "system prompt set" if message.role == "system" else f"{message.role} message added"
+    heading = f"{session} · {what} · {plural(len(message.text), 'character')}"
     note = STALE if stale else ""
     tone = "stale" if stale else "plain"
     return html.bundle(f"{heading}\n{note}".strip(), html.frame(heading, html.note(note, tone), tone))

@@ -53,7 +53,7 @@ class ReplyStream:
     def __init__(self, final: ReplyOutput, hint: str) -> None:
         self._final = final
         self._hint = hint
-        self.work = self._feed = final.turn.feed
+        self.work, self._feed = final.turn, final.turn.feed
         self._text = TextStream(self._feed, final.render)
         self._status: dict[str, Any] = {}
         self._status_at = 0.0

@@ -3,7 +3,7 @@
 from collections import Counter
 from html import escape
 
-from mlx_notebook.chat.sweeps.run import Row, SweepRun
+from mlx_notebook.chat.sweeps.run import SweepRow, SweepRun
 from mlx_notebook.console import wording
 from mlx_notebook.formatting import clip, plural
 from mlx_notebook.notebook.views import html
@@ -17,7 +17,7 @@ CELL_CHARACTERS = 200
 CARD_CHARACTERS = 20_000
 
 
-def result_of(row: Row) -> str:
+def result_of(row: SweepRow) -> str:
     if row.error:
         return "error"
     if row.feed.lost:
@@ -41,17 +41,17 @@ class SweepOutput:
         size = plural(len(run.rows), "row")
         self.heading = f"{session} · turn {numbers} · sweep of {size} · {clip(', '.join(models), CELL_CHARACTERS)}"
 
-    def cells(self, row: Row) -> list[str]:
+    def cells(self, row: SweepRow) -> list[str]:
         inputs = [show_value(row.inputs.labels[column], CELL_CHARACTERS) for column in self._inputs]
         said = "\n".join(filter(None, (clip(row.reply.partial_text, CELL_CHARACTERS), str(row.error or ""))))
         seed = [str(row.reply.seed)] * self._shows_seed
         return [str(row.index), *inputs, *seed, clip(said, 3 * CELL_CHARACTERS), result_of(row)]
 
-    def card_label(self, row: Row) -> str:
+    def card_label(self, row: SweepRow) -> str:
         seed = {"seed": row.reply.seed} if self._shows_seed else {}
         return label_of({column: row.inputs.labels[column] for column in self._inputs} | seed)
 
-    def card_note(self, row: Row) -> str:
+    def card_note(self, row: SweepRow) -> str:
         if row.error:
             return html.note(f"Failed: {row.error}", "failed")
         ending = "Stopped." if row.feed.lost else wording.ending(row.feed)
@@ -83,7 +83,7 @@ class SweepOutput:
         text = "\n".join([self.heading, *rates.as_text(), *lines, f"{totals}."])
         return html.bundle(text, html.frame(self.heading, body, "stopped" if results["stopped"] else "plain"))
 
-    def _card_body(self, row: Row) -> str:
+    def _card_body(self, row: SweepRow) -> str:
         if not row.turn:
             return self.card_note(row)
         render, thinking = (

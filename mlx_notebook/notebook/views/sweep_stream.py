@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mlx_notebook.chat.sweeps.run import Row
+from mlx_notebook.chat.sweeps.run import SweepRow
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates
 from mlx_notebook.notebook.views.reply_output import renderer
@@ -63,7 +63,7 @@ class SweepStream:
     def ending(self) -> dict[str, Any]:
         return {"note": "", "footer": html.note(self._hint, "plain")}
 
-    def _results(self, rows: list[Row]) -> dict[str, Any]:
+    def _results(self, rows: list[SweepRow]) -> dict[str, Any]:
         if self._cards:
             return {
                 "rates": self._rates.as_html(),

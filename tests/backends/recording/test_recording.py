@@ -12,7 +12,7 @@ from support.needs import REPOSITORY, SMOL
 
 import mlx_notebook as mn
 from mlx_notebook.backends.recording import file
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
 
 V1 = REPOSITORY / "tests/fixtures/recording-v1.jsonl"
 WRITER = """
@@ -120,7 +120,7 @@ def test_the_mode_is_the_environments_then_the_callers_then_replay_under_pytest(
     for asked, override in ((None, ""), ("auto", ""), ("auto", "verify")):
         monkeypatch.setenv("MLX_NOTEBOOK_MODE", override)
         mn.record(path, asked)
-        modes.append(runtime.recorder.mode)
+        modes.append(runtime.router.recorder.mode)
     assert modes == ["replay", "auto", "verify"]
     with pytest.raises(mn.ChatError, match="must be auto, replay or verify"):
         mn.record(path, "record")

@@ -9,7 +9,7 @@ from support.needs import REPOSITORY
 from support.tiny import FAMILIES, TEMPLATE, write_model, write_tokenizer
 
 import mlx_notebook as mn
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.device import Device
 from mlx_notebook.engine.model import Model
 
@@ -137,9 +137,9 @@ def test_an_edited_entry_fails(path, model, change, message):
 
 def test_it_passes_on_another_date_with_a_template_that_prints_the_date(path, tmp_path, monkeypatch):
     model = write_model(tmp_path / "model", template="{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
-    monkeypatch.setattr(runtime, "_first_day", date(2030, 1, 2))
+    monkeypatch.setattr(runtime.router, "first_day", date(2030, 1, 2))
     recorded = run(path, "auto", model)
-    monkeypatch.setattr(runtime, "_first_day", date(2031, 5, 6))
+    monkeypatch.setattr(runtime.router, "first_day", date(2031, 5, 6))
     mn.record(None)
     assert run(path, "verify", model) == recorded
     mn.record(None)
@@ -150,7 +150,7 @@ def test_auto_loads_no_model_for_recorded_requests_and_regenerates_when_local_we
     recorded = run(path, "auto", model)
     runtime.shut_down()
     Path(model, "model.safetensors").touch()
-    assert run(path, "auto", model) == recorded and runtime.started_engine is None
+    assert run(path, "auto", model) == recorded and runtime.router.started_engine is None
     write_model(Path(model), seed=5)
     regenerated = run(path, "auto", model)
     assert regenerated != recorded and run(path, "verify", model) == regenerated

@@ -1,7 +1,7 @@
 import pytest
 
 import mlx_notebook as mn
-from mlx_notebook.chat.runtime import runtime
+from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.notebook.cells import executions
 from mlx_notebook.notebook.views.pump import pump
 
@@ -174,7 +174,7 @@ def test_superseded_replies_and_finished_widgets_are_released(notebook, run, eng
     before, widgets = replies_alive(), len(_instances)
     for number in range(30):
         run("a", "", f"take {number}")
-        runtime.unfinished.wait()
+        runtime.pending.wait()
     pump.close()
     assert replies_alive() - before <= 12 and len(_instances) == widgets
 

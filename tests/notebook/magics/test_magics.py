@@ -2,7 +2,7 @@ import pytest
 from IPython.core.completer import provisionalcompleter
 
 import mlx_notebook as mn
-from mlx_notebook.console.flags import BY_NAME
+from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.commands import COMMANDS
 
 
@@ -69,16 +69,16 @@ def test_config_sets_defaults_for_magics_and_python(notebook, engine):
     notebook.run("%%chat\na")
     notebook.run("%%chat --temp 0\nb")
     notebook.run("%reload_ext mlx_notebook")
-    from mlx_notebook.chat.runtime import runtime
+    from mlx_notebook.chat.runtime import default_runtime as runtime
 
-    runtime.started_engine = engine
+    runtime.router.started_engine = engine
     mn.Session().send("c")
     assert [(call.request.model.name, call.request.options.temp) for call in engine.calls] == [
         ("m", 0.4),
         ("m", 0),
         ("m", 0.4),
     ]
-    assert runtime.engine_settings.max_batch == 3
+    assert runtime.router.engine_settings.max_batch == 3
 
 
 def test_the_saved_output_says_how_a_reply_ended_and_keeps_figures_in_metadata(notebook):
@@ -210,7 +210,7 @@ def test_inspect_gives_a_cell_that_asks_the_same_question(notebook, engine):
 
 
 def test_help_covers_every_flag_and_command(notebook):
-    assert all(name in notebook.shell.find_cell_magic("chat").__doc__ for name in BY_NAME)
+    assert all(name in notebook.shell.find_cell_magic("chat").__doc__ for name in BY_FLAG)
     assert all(name in notebook.shell.find_line_magic("chat").__doc__ for name in COMMANDS)
 
 

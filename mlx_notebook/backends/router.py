@@ -1,0 +1,85 @@
+"""Choosing the back end for a request, and refusing what that back end cannot do."""
+
+import threading
+from collections.abc import Callable, Iterable
+from datetime import date
+
+from mlx_notebook.backends.recording.recorder import Recorder
+from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, LocalBackend, Status
+from mlx_notebook.protocol.request import ModelSpec
+
+
+def _start_mlx_engine(settings: EngineSettings) -> LocalBackend:
+    # The import waits until now because replaying a recording must work without mlx.
+    from mlx_notebook.engine.backend import Engine
+
+    return Engine(settings)
+
+
+class Router:
+    """Sends requests through the recording if there is one, and otherwise to the local engine."""
+
+    def __init__(self) -> None:
+        self.started_engine: LocalBackend | None = None
+        self.engine_settings = EngineSettings()
+        self.recorder: Recorder | None = None
+        # Chat templates can print the date. If it moved at midnight, no cached prefix would match any more.
+        self.first_day = date.today()
+        self._starting = threading.Lock()
+
+    @property
+    def today(self) -> date:
+        """The date that chat templates see."""
+        return self.recorder.today if self.recorder else self.first_day
+
+    def route(self, needs: Iterable[Feature] = ()) -> Backend:
+        """The back end for a request made now. Raises ChatError if it lacks a feature that the request needs."""
+        backend = self.recorder or self.engine()
+        for feature in needs:
+            backend.capabilities.require(feature)
+        return backend
+
+    def engine(self) -> LocalBackend:
+        """The local engine, which starts on first use."""
+        with self._starting:
+            self.started_engine = self.started_engine or _start_mlx_engine(self.engine_settings)
+            return self.started_engine
+
+    def default_model(self) -> str:
+        self.route([Feature.DEFAULT_MODEL])
+        return self.engine().default_model
+
+    def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str] | None:
+        """Each token's text, or None where there is no tokenizer to ask."""
+        if Feature.TOKEN_LABELS not in self.route().capabilities.features:
+            return None
+        return self.engine().token_labels(model, ids)
+
+    def status(self, start_engine: bool = False) -> Status:
+        """The engine's state. Even with `start_engine`, a replay starts none, since it must work without mlx."""
+        is_replaying = self.recorder is not None and self.recorder.mode == "replay"
+        engine = self.engine() if start_engine and not is_replaying else self.started_engine
+        return engine.status() if engine else Status()
+
+    def configure(self, settings: EngineSettings) -> None:
+        self.engine_settings = settings
+        if self.started_engine:
+            self.started_engine.configure(settings)
+
+    def record(self, path: str | None, mode: str | None, tolerance: Callable[[], float]) -> None:
+        """Send later requests through the recording at `path`, or through none."""
+        recorder = None if path is None else Recorder(path, mode, self.first_day, self.engine, tolerance)
+        if self.recorder:
+            self.recorder.flush()
+        # A cell reuses its last reply only on the same back end, so naming the same recording again keeps it.
+        if not (recorder and self.recorder and recorder.matches(self.recorder)):
+            self.recorder = recorder
+
+    def close(self) -> None:
+        """End the engine and finish writing the recording. The next request starts a new engine."""
+        with self._starting:
+            engine, self.started_engine = self.started_engine, None
+        if engine:
+            engine.close()
+        if self.recorder:
+            self.recorder.flush()

@@ -1,0 +1,131 @@
+"""Checks for options' values.
+
+A check returns the value converted, and accepts text from a command line as well. For a bad value it raises
+ValueError with words that complete "It must be ...".
+"""
+
+import json
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from mlx_notebook.protocol.errors import ChatError
+
+Check = Callable[[Any], Any]
+MAX_SEED = 2**63 - 1
+
+
+def check_value(label: str, value: Any, check: Check) -> Any:
+    """The converted value. Raises a ChatError that calls it `label`."""
+    try:
+        return check(value)
+    except ValueError as error:
+        raise ChatError(f"{label} must be {error}, not {value!r:.80}.") from None
+
+
+def number(low: float, high: float = math.inf, *, above: bool = False, whole: bool = False) -> Check:
+    """A check for a number from `low` to `high`. With `above`, `low` itself is refused."""
+    kind = "a whole number" if whole else "a number"
+    bounds = f"above {low}" if above else f"of {low} or more"
+    if high < MAX_SEED:
+        bounds = f"above {low} and at most {high}" if above else f"from {low} to {high}"
+
+    def check(value: Any) -> float:
+        if isinstance(value, str):
+            value = _parse_number(value)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        in_range = is_number and low <= value <= min(high, MAX_SEED) and not (above and value == low)
+        if not in_range or (whole and value != int(value)):
+            raise ValueError(f"{kind} {bounds}")
+        return int(value) if whole else float(value)
+
+    return check
+
+
+def _parse_number(text: str) -> float | None:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return None
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text")
+    return value
+
+
+def name(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("a name or a path")
+    return os.fspath(value)
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("True or False")
+    return value
+
+
+def one_of(allowed: tuple[str, ...]) -> Check:
+    def check(value: Any) -> str:
+        if value not in allowed:
+            raise ValueError(f"{', '.join(allowed[:-1])} or {allowed[-1]}")
+        return str(value)
+
+    return check
+
+
+def identifier(value: Any) -> str:
+    if not text(value).isidentifier():
+        raise ValueError("an identifier, such as my_chat")
+    return str(value)
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    values = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(item, str) and item for item in values):
+        raise ValueError("text that is not empty")
+    return tuple(sorted(values)) if isinstance(value, set | frozenset) else values
+
+
+def choices(value: Any) -> tuple[str, ...]:
+    if not (choices := texts(value)):
+        raise ValueError("at least one text")
+    return choices
+
+
+def seed(value: Any) -> int | str:
+    try:
+        return value if isinstance(value, str) and value == "random" else number(0, MAX_SEED, whole=True)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or random") from None
+
+
+def template_args(value: Any) -> dict[str, Any]:
+    try:
+        if not isinstance(value, Mapping):
+            value = dict(map(_key_and_value, texts(value)))
+        return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
+    except (TypeError, ValueError):
+        raise ValueError("KEY=VALUE, with a value that JSON can hold") from None
+
+
+def _key_and_value(pair: str) -> tuple[str, Any]:
+    key, equals, value = pair.partition("=")
+    if not (equals and key.isidentifier()):
+        raise ValueError(pair)
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return key, value
+
+
+def schema(value: Any) -> Any:
+    if not (isinstance(value, Mapping) or (isinstance(value, type) and hasattr(value, "model_json_schema"))):
+        raise ValueError("a JSON Schema dict or a pydantic model class")
+    return value

@@ -1,0 +1,136 @@
+"""Each option, declared once. Its flag, trait, Python keyword, check, help and Tab completion all come from here."""
+
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import Any
+
+from mlx_notebook.chat.options import checks
+from mlx_notebook.chat.options.checks import Check, number
+from mlx_notebook.protocol.messages import ROLES
+
+FORMATS = ("markdown", "text")
+
+
+class Group(Enum):
+    """What an option applies to. The values of the first five head the sections of `%%chat?`."""
+
+    STICKY = "For this turn and the session's later ones"
+    GENERATION = "For this turn"
+    CONSTRAINT = "Constraints"
+    CELL = "The cell"
+    SWEEP = "Sweeps"
+    ENGINE = "The engine"
+    RECORDING = "Recordings"
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str  # the Python keyword and the trait; with dashes, the flag
+    placeholder: str | None  # stands for its value in the help; None for a switch, which takes no value
+    help: str
+    check: Check = checks.switch
+    _: KW_ONLY
+    group: Group
+    short: str | None = None  # a one-letter flag
+    alias: str | None = None  # another name for the keyword, the trait and the flag
+    repeats: bool = False  # it can be given several times, and its value is the list
+    escapes: bool = False  # on a command line, \n and \t stand for a newline and a tab
+    choices: tuple[str, ...] = ()  # the values that Tab offers
+    is_flag: bool = True
+    is_setting: bool = False  # `%config ChatMagics` can give it a default
+    default: Any = None  # what its trait holds until it is set
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """Every way to spell it on a command line."""
+        return tuple(filter(None, (self.short, self.flag, self.alias and f"--{self.alias}")))
+
+    @property
+    def usage(self) -> str:
+        return f"{', '.join(self.flags)} {self.placeholder or ''}".strip()
+
+
+def _maker(group: Group, **shared: Any) -> Any:
+    return lambda *args, **more: Option(*args, group=group, **shared | more)
+
+
+_sticky = _maker(Group.STICKY, is_setting=True)
+_generation = _maker(Group.GENERATION, is_setting=True)
+_constraint = _maker(Group.CONSTRAINT)
+_cell = _maker(Group.CELL)
+_sweep = _maker(Group.SWEEP)
+_engine = _maker(Group.ENGINE, is_setting=True, is_flag=False)
+_recording = _maker(Group.RECORDING, is_setting=True, is_flag=False)
+
+# fmt: off
+_DECLARED: tuple[Option, ...] = (
+    _sticky("model", "ID", "a Hugging Face name or a folder", checks.name, short="-m"),
+    _sticky("revision", "REV", "the model's branch, tag or commit", checks.name),
+    _sticky("adapter_path", "DIR", "a LoRA adapter", checks.name),
+    _sticky("system", "TEXT", "the system prompt", checks.text, escapes=True),
+
+    _generation("temp", "T", "0, the default, always takes the likeliest token", number(0),
+                short="-t", alias="temperature", default=0.0),
+    _generation("top_p", "P", "draw from the likeliest tokens that add up to P", number(0, 1, above=True)),
+    _generation("top_k", "K", "draw from the K likeliest tokens", number(0, whole=True)),
+    _generation("min_p", "P", "drop tokens under P times the likeliest one's probability", number(0, 1)),
+    _generation("repetition_penalty", "X", "above 1, discourages the last 20 tokens", number(0, above=True)),
+    _generation("max_tokens", "N", "cut the reply after N tokens", number(1, whole=True)),
+    _generation("stop", "TEXT", "cut the answer before TEXT", checks.texts, repeats=True, escapes=True),
+    _generation("seed", "N", "0 by default; `random` draws a seed and shows it", checks.seed, default=0),
+    _generation("prefill", "TEXT", "start the reply with TEXT", checks.text, escapes=True, is_setting=False),
+    _generation("think", None, "ask the chat template for reasoning"),
+    _generation("no_think", None, "ask the chat template for none", is_setting=False),
+    _generation("template_arg", "KEY=VALUE", "pass a variable to the chat template", checks.template_args,
+                repeats=True),
+
+    _constraint("schema", "EXPR", "reply in JSON that fits a JSON Schema dict or a pydantic model", checks.schema),
+    _constraint("regex", "PATTERN", "reply with text that matches", checks.text),
+    _constraint("choice", "TEXT", "reply with one of the choices", checks.choices, repeats=True),
+
+    _cell("role", "ROLE", "add the body as a system, user or assistant message, and generate nothing",
+          checks.one_of(ROLES), choices=ROLES),
+    _cell("once", None, "read the session but commit nothing"),
+    _cell("from", "SESSION", "start this session as a fork of another", checks.text),
+    _cell("before", "TURN", "with --once, --from or a sweep: leave out that turn and those after it",
+          number(1, whole=True)),
+    _cell("out", "NAME", "bind the Reply or Sweep to a variable, without waiting for it", checks.identifier,
+          short="-o"),
+    _cell("format", "FORMAT", "show the reply as markdown or text", checks.one_of(FORMATS),
+          short="-f", choices=FORMATS, is_setting=True, default="markdown"),
+    _cell("wait", None, "block until the reply ends", is_setting=True, default=False),
+    _cell("raw", None, "send the body with no templating"),
+    _cell("live", None, "True streams and False blocks, whatever the front end seems to be",
+          is_setting=True, is_flag=False),
+
+    _sweep("each", "[NAME=]EXPR", "repeat for each value, or for each row of a table", checks.texts, repeats=True),
+    _sweep("samples", "N", "draw N replies for each row, with seeds from --seed up", number(1, whole=True)),
+    _sweep("expect", "EXPR", "a row passes if this is true; it sees `reply`, `row` and the row's names", checks.text),
+    _sweep("min_pass", "RATE", "wait, and fail the cell if less than this share passes", number(0, 1)),
+
+    _engine("cache_bytes", "N", "the budget for all KV caches; None takes a share of the device's memory",
+            number(0, whole=True)),
+    _engine("max_batch", "N", "how many requests run at once; None is 32", number(1, 256, whole=True)),
+    _engine("drafts", None, "False stops guessing tokens from the prompt and from a cell's last reply"),
+    _engine("trust_remote_code", None, "True lets a model's repository run its own code"),
+
+    _recording("verify_tolerance", "X", "the largest margin that verify mode accepts; None is 1", number(0)),
+)
+# fmt: on
+
+OPTIONS = {option.name: option for option in _DECLARED}
+
+
+def in_groups(*groups: Group) -> dict[str, Option]:
+    return {name: option for name, option in OPTIONS.items() if option.group in groups}
+
+
+STICKY = in_groups(Group.STICKY)
+# These are the keywords of `Session.send`.
+TURN_OPTIONS = in_groups(Group.STICKY, Group.GENERATION, Group.CONSTRAINT)
+# These are the keywords of `configure`. The cell's own settings mean nothing outside a notebook.
+SETTINGS = {name: option for name, option in OPTIONS.items() if option.is_setting and option.group is not Group.CELL}

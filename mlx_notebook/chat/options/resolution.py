@@ -1,0 +1,75 @@
+"""From the options that a user gave to the ones that a back end takes."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from mlx_notebook.chat.options.checks import check_value
+from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
+from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
+from mlx_notebook.protocol.request import Options
+
+_NAME_OF_ALIAS = {option.alias: name for name, option in OPTIONS.items() if option.alias}
+_CONSTRAINTS = in_groups(Group.CONSTRAINT)
+
+
+def main_name(name: str) -> str:
+    return _NAME_OF_ALIAS.get(name, name)
+
+
+def checked_value(name: str, value: Any) -> Any:
+    """One option's value, converted. Raises ChatError if it is not allowed."""
+    return check_value(name, value, OPTIONS[name].check)
+
+
+def checked(given: Mapping[str, Any], allowed: Mapping[str, Option] = TURN_OPTIONS) -> dict[str, Any]:
+    """The options that are not None, converted and under their main names. Raises ChatError for a bad one."""
+    result = {}
+    for name, value in given.items():
+        name = main_name(name)
+        if name not in allowed:
+            advice = did_you_mean(name, allowed) or f" The options are {', '.join(allowed)}."
+            raise ChatError(f"There is no option {name!r}.{advice}")
+        if value is not None:
+            result[name] = checked_value(name, value)
+    if result.pop("no_think", False):
+        if result.get("think"):
+            raise ChatError("think and no_think contradict each other. Keep one.")
+        result["think"] = False
+    return result
+
+
+def with_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply changes. A new model drops the revision and the adapter, which belonged to the old one."""
+    if "model" in changes and changes["model"] != settings.get("model", changes["model"]):
+        settings = {key: value for key, value in settings.items() if key not in ("revision", "adapter_path")}
+    return {**settings, **changes}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    options: Options
+    random_seed: bool
+    schema_class: Any  # the pydantic model, if one was given
+
+
+def resolve(given: Mapping[str, Any]) -> Resolved:
+    """Turn checked options into a back end's. A random seed is drawn here."""
+    if len(constraints := [name for name in _CONSTRAINTS if name in given]) > 1:
+        raise ChatError(f"{' and '.join(constraints)} cannot both constrain one reply. Keep one.")
+    values = {field.name: given[field.name] for field in fields(Options) if field.name in given}
+    # Chat templates use either of two names for the reasoning switch, so both are set.
+    thinking = dict.fromkeys(("enable_thinking", "thinking"), given["think"]) if "think" in given else {}
+    values["template_args"] = {**thinking, **given.get("template_arg", {})}
+    if random_seed := given.get("seed") == "random":
+        values["seed"] = secrets.randbelow(2**31)
+    schema = given.get("schema")
+    schema_class = schema if isinstance(schema, type) else None
+    if schema is not None:
+        try:
+            values["schema"] = json.dumps(schema.model_json_schema() if schema_class else dict(schema))
+        except Exception as error:
+            raise ChatError(f"The schema cannot be written as JSON: {one_line(error)}. Simplify it.") from None
+    return Resolved(Options(**values), random_seed, schema_class)
