@@ -49,7 +49,7 @@ def forget_caches() -> None:
 
 
 def model_folder(name: str = SMOL) -> Path:
-    from mlx_notebook.engine.download import fetch
+    from mlx_notebook.engine.loading.download import fetch
     from mlx_notebook.protocol.request import ModelSpec
 
     return fetch(ModelSpec(name), False, lambda *_: None)
@@ -60,7 +60,7 @@ def mlx_lm_model() -> tuple[Any, Any]:
     import mlx.core as mx
     import mlx_lm
 
-    from mlx_notebook.engine.device import device
+    from mlx_notebook.engine.loading.device import device
 
     network, tokenizer = mlx_lm.load(str(model_folder()))
     if device().tuned:

@@ -37,7 +37,7 @@ def one_stream() -> None:
     import mlx_lm
     from IPython.utils.capture import capture_output
 
-    from mlx_notebook.engine.device import device
+    from mlx_notebook.engine.loading.device import device
 
     shell, model = IPython.InteractiveShell.instance(), mlx_lm_model()
     shell.run_cell("%load_ext mlx_notebook\n%config ChatMagics.live = True\n%config ChatMagics.drafts = False")

@@ -12,8 +12,8 @@ from support.tiny import write_model
 import mlx_notebook as mn
 from benchmarks import ours
 from benchmarks.common import ask, finish, forget_caches, medians, mlx_lm_model, report, seconds
-from mlx_notebook.engine.device import device
-from mlx_notebook.engine.model import Model
+from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.runners.mlx_lm_runner import Model
 
 STORY = {"type": "object", "properties": {"story": {"type": "string", "minLength": 600}}, "required": ["story"]}
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
-from mlx_notebook.engine.device import device
-from mlx_notebook.engine.library import Library
+from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.loading.registry import Library
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed
@@ -18,10 +18,10 @@ from mlx_notebook.serial_executor import SerialExecutor
 from mlx_notebook.storage.model_folders import is_named
 
 if TYPE_CHECKING:
-    from mlx_notebook.engine.row import Row
-    from mlx_notebook.engine.scheduler import Scheduler
-    from mlx_notebook.engine.source import Source
-    from mlx_notebook.engine.worker import Worker
+    from mlx_notebook.engine.decoding.row import Row
+    from mlx_notebook.engine.loading.model_files import Source
+    from mlx_notebook.engine.scheduling.engine_thread import Worker
+    from mlx_notebook.engine.scheduling.scheduler import Scheduler
 
 GPU_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -123,9 +123,9 @@ class Engine:
         try:
             job = source.result().prepare(ticket.request)
 
-            from mlx_notebook.engine.row import Row
-            from mlx_notebook.engine.verification import check_prompt
-            from mlx_notebook.engine.worker import Worker
+            from mlx_notebook.engine.decoding.row import Row
+            from mlx_notebook.engine.decoding.verification import check_prompt
+            from mlx_notebook.engine.scheduling.engine_thread import Worker
 
             if ticket.request.expected:
                 check_prompt(job.source.vocabulary, ticket.request.expected.prompt_ids, job.prompt)

@@ -10,14 +10,15 @@ from support.kernels import run_python
 from support.tiny import LLAMA, write_model, write_tokenizer
 
 import mlx_notebook as mn
-from mlx_notebook.engine import backend, batch, prefill
-from mlx_notebook.engine.batch import Batch
-from mlx_notebook.engine.constraints import Constraint
-from mlx_notebook.engine.kv_store import KVStore
-from mlx_notebook.engine.model import Model
-from mlx_notebook.engine.sampling import Sampler
-from mlx_notebook.engine.scheduler import Scheduler
-from mlx_notebook.engine.stops import StopFilter
+from mlx_notebook.engine import backend
+from mlx_notebook.engine.decoding.constraints import Constraint
+from mlx_notebook.engine.decoding.sampling import Sampler
+from mlx_notebook.engine.kv.store import KVStore
+from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.scheduling import batch, prefill
+from mlx_notebook.engine.scheduling.batch import Batch
+from mlx_notebook.engine.scheduling.scheduler import Scheduler
+from mlx_notebook.engine.text.stops import StopFilter
 
 LETTERS = {"regex": "[a-z]{4000}"}
 DOOMED = {"seed": 13, "stop": "never", "max_tokens": 12, **LETTERS}

@@ -1,7 +1,7 @@
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache
 
-from mlx_notebook.engine.kv_store import KVStore
+from mlx_notebook.engine.kv.store import KVStore
 
 TOKEN_BYTES = 2 * 2 * 4 * 4
 STATE_BYTES = 400

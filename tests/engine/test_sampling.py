@@ -4,8 +4,8 @@ import pytest
 from mlx_lm import sample_utils
 from support.by_hand import ByHand, ids
 
-from mlx_notebook.engine.sampling import Sampler, cutoff, gumbel_noise, log_probabilities
-from mlx_notebook.engine.verification import margin
+from mlx_notebook.engine.decoding.sampling import Sampler, cutoff, gumbel_noise, log_probabilities
+from mlx_notebook.engine.decoding.verification import margin
 from mlx_notebook.protocol.request import Options
 
 LOGITS = (np.random.default_rng(0).standard_normal(500) * 3).astype(np.float32)

@@ -7,10 +7,10 @@ from support.by_hand import ByHand, make_model_want, source_of, text
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mlx_notebook.engine.reasoning import FORMATS, ReasoningSplitter
-from mlx_notebook.engine.stops import StopFilter
-from mlx_notebook.engine.transcript import Transcript
-from mlx_notebook.engine.vocabulary import Vocabulary
+from mlx_notebook.engine.text.detokenizer import Transcript
+from mlx_notebook.engine.text.reasoning import FORMATS, ReasoningSplitter
+from mlx_notebook.engine.text.stops import StopFilter
+from mlx_notebook.engine.text.vocabulary import Vocabulary
 
 
 def say(tiny, monkeypatch, reply, **options):

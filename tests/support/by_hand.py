@@ -8,10 +8,10 @@ import mlx.core as mx
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import checked, resolve
-from mlx_notebook.engine.row import Row
-from mlx_notebook.engine.sampling import Sampler
-from mlx_notebook.engine.scheduler import Scheduler
-from mlx_notebook.engine.source import Source
+from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.decoding.sampling import Sampler
+from mlx_notebook.engine.loading.model_files import Source
+from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.protocol.backend import Capabilities, EngineSettings, Feature
 from mlx_notebook.protocol.messages import from_json
 from mlx_notebook.protocol.request import ModelSpec, Request

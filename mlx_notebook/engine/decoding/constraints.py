@@ -8,8 +8,8 @@ import llguidance
 import llguidance.hf
 import numpy as np
 
-from mlx_notebook.engine.chat_template import ChatTemplate
-from mlx_notebook.engine.reasoning import ReasoningSplitter
+from mlx_notebook.engine.text.chat_template import ChatTemplate
+from mlx_notebook.engine.text.reasoning import ReasoningSplitter
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.request import Options
 

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_notebook.engine.device import device
+from mlx_notebook.engine.loading.device import device
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.request import Options
 

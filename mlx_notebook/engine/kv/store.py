@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlx_notebook.engine import layers
-from mlx_notebook.engine.layers import Cache, Slices, States
+from mlx_notebook.engine.kv import layer_caches as layers
+from mlx_notebook.engine.kv.layer_caches import Cache, Slices, States
 from mlx_notebook.engine.sequences import common_prefix
 
 # A sweep's rows are many and seldom continued. Of their short ends, which are cheap to compute again,

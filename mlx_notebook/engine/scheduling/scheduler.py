@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from mlx_notebook.engine import joint_prefill, prefill
-from mlx_notebook.engine.batch import Batch
-from mlx_notebook.engine.device import device
-from mlx_notebook.engine.kv_store import KVStore
-from mlx_notebook.engine.model import Model
-from mlx_notebook.engine.row import Row
-from mlx_notebook.engine.source import Source
+from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.store import KVStore
+from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.loading.model_files import Source
+from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.scheduling import joint_prefill, prefill
+from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.formatting import plural, size
 from mlx_notebook.protocol.backend import EngineSettings, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error

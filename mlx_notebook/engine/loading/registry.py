@@ -14,7 +14,7 @@ from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.model_folders import Signature, is_named, local_folder, signature
 
 if TYPE_CHECKING:
-    from mlx_notebook.engine.source import Source
+    from mlx_notebook.engine.loading.model_files import Source
 
 CLOSE_SECONDS = 10
 
@@ -79,8 +79,8 @@ class Library:
 
         name = entry.spec.name
         try:
-            from mlx_notebook.engine.download import fetch
-            from mlx_notebook.engine.source import Source
+            from mlx_notebook.engine.loading.download import fetch
+            from mlx_notebook.engine.loading.model_files import Source
 
             # Their advice would land in some cell's output, where nbval compares it.
             for library in ("transformers", "huggingface_hub"):

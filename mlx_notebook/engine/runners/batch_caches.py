@@ -7,10 +7,10 @@ import mlx.core as mx
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
 from mlx_notebook.engine.cpu.operations import Operations
-from mlx_notebook.engine.device import device
-from mlx_notebook.engine.layers import GROWTH, PLAIN, Cache, KeysAndValues, SplitCache, copied, span
-from mlx_notebook.engine.model import Model
-from mlx_notebook.engine.row import Row
+from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.layer_caches import GROWTH, PLAIN, Cache, KeysAndValues, SplitCache, copied, span
+from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.runners.mlx_lm_runner import Model
 from mlx_notebook.engine.sequences import common_prefix
 
 # Reading a prefix apart needs the tuned CPU path's attention, and below this length it gains nothing.

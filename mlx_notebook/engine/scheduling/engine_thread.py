@@ -9,7 +9,7 @@ from contextlib import suppress
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from mlx_notebook.engine.scheduler import Scheduler
+from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.protocol.backend import EngineSettings
 from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Failed

@@ -7,10 +7,10 @@ from typing import Any
 
 from mlx_lm.utils import load_config, load_tokenizer
 
-from mlx_notebook.engine.chat_template import ChatTemplate
-from mlx_notebook.engine.constraints import Constraint, Grammars
-from mlx_notebook.engine.transcript import Transcript
-from mlx_notebook.engine.vocabulary import Vocabulary
+from mlx_notebook.engine.decoding.constraints import Constraint, Grammars
+from mlx_notebook.engine.text.chat_template import ChatTemplate
+from mlx_notebook.engine.text.detokenizer import Transcript
+from mlx_notebook.engine.text.vocabulary import Vocabulary
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.request import Cause, ModelSpec, Request
 from mlx_notebook.storage.model_folders import local_folder

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
-from mlx_notebook.engine.stops import unfinished_marker
+from mlx_notebook.engine.text.stops import unfinished_marker
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters, load_model
 
-from mlx_notebook.engine.device import device
-from mlx_notebook.engine.source import Source
+from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.loading.model_files import Source
 from mlx_notebook.formatting import size
 
 # Weights may take this share of free memory in float32. The rest is for caches and conversion.

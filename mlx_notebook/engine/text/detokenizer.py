@@ -2,9 +2,9 @@
 
 import codecs
 
-from mlx_notebook.engine.reasoning import ReasoningFormat, ReasoningSplitter
-from mlx_notebook.engine.stops import StopFilter
-from mlx_notebook.engine.vocabulary import Vocabulary
+from mlx_notebook.engine.text.reasoning import ReasoningFormat, ReasoningSplitter
+from mlx_notebook.engine.text.stops import StopFilter
+from mlx_notebook.engine.text.vocabulary import Vocabulary
 
 PROMPT_END_TOKENS = 48  # room for any reasoning marker, even spelt a byte a token
 

@@ -1,0 +1,1 @@
+"""Choosing a reply's tokens: sampling, constraints, drafts and verification."""

@@ -1,0 +1,1 @@
+"""The store of computed keys and values."""
