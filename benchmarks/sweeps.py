@@ -13,7 +13,7 @@ import mlx_notebook as mn
 from benchmarks import ours
 from benchmarks.common import ask, finish, forget_caches, medians, mlx_lm_model, report, seconds
 from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
 STORY = {"type": "object", "properties": {"story": {"type": "string", "minLength": 600}}, "required": ["story"]}
 

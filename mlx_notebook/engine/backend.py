@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.loading.registry import Library
+from mlx_notebook.engine.loading.model_thread import Library
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed

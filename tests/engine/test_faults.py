@@ -14,7 +14,7 @@ from mlx_notebook.engine import backend
 from mlx_notebook.engine.decoding.constraints import Constraint
 from mlx_notebook.engine.decoding.sampling import Sampler
 from mlx_notebook.engine.kv.store import KVStore
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 from mlx_notebook.engine.scheduling import batch, prefill
 from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.engine.scheduling.scheduler import Scheduler

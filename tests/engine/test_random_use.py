@@ -10,10 +10,10 @@ from support.tiny import FAMILIES, assert_matches_cold, reference
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.chat.session import history_of
-from mlx_notebook.engine.cpu import operations
-from mlx_notebook.engine.kv import layer_caches as layers
 from mlx_notebook.engine.kv import store as kv_store
-from mlx_notebook.engine.runners import batch_caches as merging
+from mlx_notebook.engine.runners.cpu import operations
+from mlx_notebook.engine.runners.mlx_lm import batch_cache as merging
+from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
 
 # Few and alike, so that prompts share prefixes. Their lengths straddle the window and the chunk.
 TEXTS = st.sampled_from(["a", "b", "ab ab ab ab ab", "ab ab ab ab cd", "the same start " * 3, "long " * 16 + "x"])

@@ -9,8 +9,8 @@ import mlx.core as mx
 from mlx_notebook.engine.decoding import verification
 from mlx_notebook.engine.decoding.drafts import Drafter
 from mlx_notebook.engine.decoding.sampling import Sampler, log_probabilities, to_numpy
-from mlx_notebook.engine.kv.layer_caches import Cache
 from mlx_notebook.engine.loading.model_files import Job
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import Cache
 from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
 from mlx_notebook.protocol.events import Alternative, Delta, Ending, Failed, Finished, Progress, Token

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mlx_notebook.engine.decoding.sampling import Sampler, cutoff
-from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.text.vocabulary import Vocabulary
 from mlx_notebook.protocol.errors import RecordingError
 from mlx_notebook.protocol.request import Options

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlx_notebook.engine.kv import layer_caches as layers
-from mlx_notebook.engine.kv.layer_caches import Cache, Slices, States
-from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.engine.kv.prefixes import common_prefix
+from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import Cache, Slices, States
 
 # A sweep's rows are many and seldom continued. Of their short ends, which are cheap to compute again,
 # only the latest stay, so that a long sweep neither fills the budget nor evicts anyone's chat.

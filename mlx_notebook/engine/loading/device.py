@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 import psutil
 
-from mlx_notebook.engine.cpu.operations import Operations
+from mlx_notebook.engine.runners.cpu.operations import Operations
 
 TUNING_SWITCH = "MLX_NOTEBOOK_TUNE_CPU"
 CACHE_SHARE, SHARE_AFTER_WEIGHTS, LEAST_SHARE = 0.25, 0.5, 0.02
@@ -22,7 +22,7 @@ class Device:
         self.notice = ""
         self.operations: Operations | None = None
         if self.is_cpu and sys.platform == "linux" and os.environ.get(TUNING_SWITCH) != "0":
-            from mlx_notebook.engine.cpu import library
+            from mlx_notebook.engine.runners.cpu import kernels as library
 
             try:
                 self.operations = Operations(library.load())

@@ -3,9 +3,9 @@
 import mlx.core as mx
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv.layer_caches import Cache, evaluate, layers
-from mlx_notebook.engine.runners import batch_caches as merging
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.mlx_lm import batch_cache as merging
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import Cache, evaluate, layers
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
 # Every row is padded to the longest, so rows share a batch only while that stays cheap.
 FREE_PADDING = 512

@@ -5,10 +5,10 @@ from contextlib import suppress
 import mlx.core as mx
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv import layer_caches as layers
+from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.kv.store import KVStore, Match
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
-from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 from mlx_notebook.protocol.events import Delta, Progress, Started
 from mlx_notebook.protocol.request import Expected
 

@@ -10,8 +10,9 @@ from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.store import KVStore
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import Source
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
-from mlx_notebook.engine.scheduling import joint_prefill, prefill
+from mlx_notebook.engine.runners.mlx_lm import joint_prefill
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
+from mlx_notebook.engine.scheduling import prefill
 from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.formatting import plural, size
 from mlx_notebook.protocol.backend import EngineSettings, Status

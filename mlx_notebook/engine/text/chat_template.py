@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.text.reasoning import ReasoningFormat, detect_format
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.messages import Message, Reasoning

@@ -11,7 +11,7 @@ from support.tiny import FAMILIES, TEMPLATE, write_model, write_tokenizer
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.loading.device import Device
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
 REQUESTS = [
     {"max_tokens": 40},

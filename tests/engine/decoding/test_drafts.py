@@ -2,7 +2,7 @@ import pytest
 from support.by_hand import ByHand, ids, make_model_want, source_of, text
 from support.tiny import SLIDING, assert_matches_cold, reference, write_model
 
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
 OPTIONS = {"max_tokens": 80, "temp": 1, "regex": "[a-z ]{90}"}
 

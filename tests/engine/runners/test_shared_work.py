@@ -5,11 +5,11 @@ import pytest
 from support.by_hand import ByHand
 from support.tiny import SLIDING, assert_matches_cold, reference, write_model
 
-from mlx_notebook.engine.cpu.operations import Operations
 from mlx_notebook.engine.kv import store as kv_store
-from mlx_notebook.engine.kv.layer_caches import SplitCache
 from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.cpu.operations import Operations
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import SplitCache
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
 DOCUMENT = "A long shared document. " * 25
 LETTERS = {"regex": "[a-z]{200}"}

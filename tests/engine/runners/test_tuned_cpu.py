@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from support.kernels import run_python
 
 import mlx_notebook as mn
-from mlx_notebook.engine.cpu import library, operations
 from mlx_notebook.engine.loading.device import TUNING_SWITCH, Device, device
+from mlx_notebook.engine.runners.cpu import kernels as library
+from mlx_notebook.engine.runners.cpu import operations
 from mlx_notebook.engine.scheduling import scheduler
 
 pytestmark = pytest.mark.skipif(

@@ -3,7 +3,7 @@ from support.by_hand import ByHand, ids, source_of
 from support.tiny import assert_matches_cold, reference
 
 from mlx_notebook.engine.loading.device import Device
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 from mlx_notebook.engine.scheduling import scheduler
 from mlx_notebook.protocol.events import Cancelled
 

@@ -11,7 +11,7 @@ from support.tiny import SLIDING, TEMPLATE, write_model
 
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
-from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.engine.kv.prefixes import common_prefix
 
 NAMES = [
     "command-r",

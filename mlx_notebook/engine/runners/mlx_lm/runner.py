@@ -7,11 +7,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
-from mlx_notebook.engine.kv import layer_caches as layers
-from mlx_notebook.engine.kv.layer_caches import Cache
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import Source
-from mlx_notebook.engine.loading.weights import load_weights, precision, weight_bytes
+from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import Cache
+from mlx_notebook.engine.runners.mlx_lm.weights import load_weights, precision, weight_bytes
 from mlx_notebook.protocol.backend import ModelStatus
 
 MIN_CHUNK, MAX_CHUNK = 64, 2048

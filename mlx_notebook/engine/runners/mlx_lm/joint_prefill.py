@@ -6,9 +6,9 @@ Only for plain attention. Each end is padded on its right, where no real token c
 import mlx.core as mx
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv import layer_caches as layers
-from mlx_notebook.engine.runners import batch_caches as merging
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
+from mlx_notebook.engine.runners.mlx_lm import batch_cache as merging
+from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
 # A longer end makes good use of a pass of its own.
 MAX_END = 64

@@ -6,12 +6,20 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
-from mlx_notebook.engine.cpu.operations import Operations
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv.layer_caches import GROWTH, PLAIN, Cache, KeysAndValues, SplitCache, copied, span
+from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.runners.mlx_lm_runner import Model
-from mlx_notebook.engine.sequences import common_prefix
+from mlx_notebook.engine.runners.cpu.operations import Operations
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import (
+    GROWTH,
+    PLAIN,
+    Cache,
+    KeysAndValues,
+    SplitCache,
+    copied,
+    span,
+)
+from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
 # Reading a prefix apart needs the tuned CPU path's attention, and below this length it gains nothing.
 MIN_SHARED_PREFIX = 128

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from mlx_notebook.engine.cpu import compiler
+from mlx_notebook.engine.runners.cpu import compiler
 
 
 def load() -> ctypes.CDLL:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_notebook.engine.cpu import attention
-from mlx_notebook.engine.kv.layer_caches import KeysAndValues
+from mlx_notebook.engine.runners.cpu import attention
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import KeysAndValues
 
 # A stand-in must wait for its inputs, which for less work than this costs more than it saves.
 MIN_SCORES = 2048
