@@ -1,5 +1,6 @@
 """The package as users get it: built with no Node, and used far from the checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,10 @@ def test_a_wheel_built_from_the_source_archive_works_outside_the_checkout(tiny, 
         names = wheel.namelist()
     assert "mlx_notebook/py.typed" in names and any(name.endswith("LICENSE") for name in names)
     assert sum(name.endswith(".so") for name in names) == (sys.platform == "linux")
+    (extension,) = (tmp_path / "site").glob("*.data/data/share/jupyter/labextensions/mlx-notebook")
+    manifest = json.loads((extension / "package.json").read_text())
+    assert (extension / manifest["jupyterlab"]["_build"]["load"]).is_file()
+    assert f"mlx_notebook-{manifest['version']}.dist-info/METADATA" in names
     result = run_python(f"SITE, MODEL = {str(tmp_path / 'site')!r}, {tiny!r}\n{USE}", cwd=tmp_path, PATH="")
     assert "\nworks\nTrue True " in result.stdout, result.stderr
     assert result.stdout.split("True True ")[1].strip() in ("CPU (tuned)", "Metal", "CUDA")
@@ -42,3 +47,9 @@ def test_the_bundles_load_nothing_from_elsewhere():
     bundles = [path.read_text() for path in (REPOSITORY / "mlx_notebook/static").iterdir()]
     assert len(bundles) == 4
     assert not [word for text in bundles for word in ("://", "import(", "@import", "url(") if word in text]
+
+
+def test_the_built_extension_names_no_host_and_no_folder_of_the_machine_that_built_it():
+    files = [path.read_text() for path in (REPOSITORY / "js/labextensions").rglob("*") if path.is_file()]
+    assert any("mlx-notebook:prose" in text for text in files)
+    assert not [word for text in files for word in ("://", "node_modules", str(REPOSITORY)) if word in text]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from playwright.sync_api import sync_playwright
 
 from support.kernels import child_environment, write_notebook
+from support.needs import REPOSITORY
 
 NOTEBOOK = "jupyterapp.shell.currentWidget"
 SETTINGS = {
@@ -20,8 +21,12 @@ SETTINGS = {
 
 
 @contextmanager
-def start_lab(folder, chromium):
+def start_lab(folder, chromium, extension=True):
+    """Yields a Lab with this checkout's JupyterLab extension or, if `extension` is false, with no copy of it."""
     home, token = folder / ".jupyter", secrets.token_hex(16)
+    (home / "labconfig").mkdir(parents=True)
+    page_config = {"disabledExtensions": {"mlx-notebook": not extension}}
+    (home / "labconfig" / "page_config.json").write_text(json.dumps(page_config))
     for name, values in SETTINGS.items():
         path = home / "settings" / f"{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +41,8 @@ def start_lab(folder, chromium):
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--expose-app-in-browser"]
     command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    # This folder is searched first, so the checkout's extension hides one that is installed.
+    command += [f"--LabApp.extra_labextensions_path={REPOSITORY / 'js' / 'labextensions'}"]
     with (home / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:

@@ -1,0 +1,5 @@
+// The JupyterLab extension is a list of plugins, one to a file. Import only JupyterLab's own packages and
+// CodeMirror's: the page provides those at run time, so the build holds nothing but this project's code.
+import { prose } from "./prose.js";
+
+export default [prose];
