@@ -1,10 +1,15 @@
-"""`--chat-mode` for pytest. Every pytest run imports this, so it imports almost nothing."""
+"""The pytest plugin: it adds `--chat-mode`, and has nbval compare replies by their content.
+
+Every pytest run in the environment imports this module, so it imports almost nothing.
+"""
 
 import json
 import os
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -29,14 +34,28 @@ def pytest_configure(config: pytest.Config) -> None:
     mode = config.getoption("--chat-mode")
     if mode:
         patch.setenv(environment.MODE, mode)
-    if mode or config.getoption("--nbval", False) or config.getoption("--nbval-lax", False):
+    runs_nbval = config.getoption("--nbval", False) or config.getoption("--nbval-lax", False)
+    if runs_nbval:
+        patch.setenv(environment.EARLIER_FORMATS, "1")
+    if mode or runs_nbval:
         patch.setenv(environment.DEFAULT_MODE, "replay")
-        if not hasattr(config, "workerinput"):  # pytest-xdist's workers write to their controller's
+        # A pytest-xdist worker inherits its controller's journal, so that one summary counts every reply.
+        if not hasattr(config, "workerinput"):
             handle, name = tempfile.mkstemp(prefix="mlx_notebook-", suffix=".jsonl")
             os.close(handle)
             config.stash[_journal] = Path(name)
             config.add_cleanup(Path(name).unlink)
             patch.setenv(environment.JOURNAL, name)
+
+
+def pytest_itemcollected(item: Any) -> None:
+    """Narrow what each of nbval's cells compares. nbval has no hook for that, so its method is wrapped."""
+    nbval = sys.modules.get("nbval.plugin")
+    if nbval and isinstance(item, nbval.IPyNbCell):
+        from mlx_notebook.output_comparison import comparable
+
+        compare = item.compare_outputs
+        item.compare_outputs = lambda running, saved: compare(*comparable(running, saved))
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import re
 import subprocess
 import sys
 import time
@@ -39,6 +40,12 @@ def run_python(code, cwd=None, **environment):
 def nbval(path, *flags, **environment):
     flags = flags if "--nbval-lax" in flags else ("--nbval", *flags)
     return run_module("pytest", "-q", "-p", "no:cacheprovider", *flags, path.name, cwd=path.parent, **environment)
+
+
+def failed_cells(result):
+    """The numbers of the code cells that failed in a run of `nbval`, counted from 0."""
+    assert result.returncode in (0, 1), result.stdout + result.stderr
+    return {int(number) for number in re.findall(r"^FAILED \S+::Cell (\d+)", result.stdout, re.MULTILINE)}
 
 
 def write_notebook(path, *sources):

@@ -4,10 +4,13 @@ Styles are inline because untrusted notebooks lose <style>. Their colours are Ju
 variables, each with a fallback for other viewers.
 """
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
+from mlx_notebook.backends.recording import environment
 from mlx_notebook.console.terminal import inert
 
 MUTED = "color:var(--jp-ui-font-color2,#616161);font-size:12px"
@@ -25,14 +28,23 @@ ICONS = {"cut": "✂", "stopped": "■", "failed": "✖", "stale": "↻"}
 
 @dataclass(frozen=True)
 class Bundle:
-    """A saved output. nbval compares `data`, so that depends on nothing but the request and the reply."""
+    """A saved output. nbval compares its text/plain, so that depends on nothing but the request and the reply."""
 
     data: dict[str, str]
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
-def bundle(text: str, html: str, **metadata: Any) -> Bundle:
-    return Bundle({"text/plain": inert(text), "text/html": html}, {"mlx_notebook": metadata} if metadata else {})
+def bundle(text: str, html: str, *, earlier_texts: Sequence[str] = (), **metadata: Any) -> Bundle:
+    """Make an output whose `text` holds all of its content, because nbval compares nothing else.
+
+    `earlier_texts` is the same content as each earlier format laid it out, oldest first, so that
+    notebooks saved in those formats keep passing. `output_comparison` describes the metadata.
+    """
+    if earlier_texts:
+        metadata["format"] = len(earlier_texts) + 1
+        if environment.EARLIER_FORMATS in os.environ:
+            metadata["text_in_format"] = {str(number): inert(old) for number, old in enumerate(earlier_texts, 1)}
+    return Bundle({"text/plain": inert(text), "text/html": html}, {"mlx_notebook": metadata})
 
 
 def frame(heading: str, body: str, tone: str = "plain") -> str:

@@ -99,4 +99,5 @@ def history_bundle(session: str, messages: list[dict[str, str]]) -> html.Bundle:
         body += f'<div style="{html.MUTED};font-weight:600">{role}</div>\n'
         body += thinking_panel(message["thinking"]) if "thinking" in message else ""
         body += render_markdown(content) if role == "assistant" else html.plain(content)
-    return html.bundle("\n".join(lines), html.frame(heading, body))
+    reasoning = [f"[Reasoning of message {n}]\n{m['thinking']}" for n, m in enumerate(messages, 1) if "thinking" in m]
+    return html.bundle("\n".join(lines + reasoning), html.frame(heading, body), earlier_texts=["\n".join(lines)])

@@ -81,7 +81,17 @@ class SweepOutput:
         body = f'{rates.as_html()}<div class="mlxn-rows">\n{details}{totals_html}</div>\n'
         lines = [" | ".join(" ".join(cell.split()) for cell in cells) for cells in [self.columns, *table]]
         text = "\n".join([self.heading, *rates.as_text(), *lines, f"{totals}."])
-        return html.bundle(text, html.frame(self.heading, body, "stopped" if results["stopped"] else "plain"))
+        whole = "\n".join([text, *filter(None, map(self._left_out_of_line, rows[:MAX_SAVED_ROWS]))])
+        frame = html.frame(self.heading, body, "stopped" if results["stopped"] else "plain")
+        return html.bundle(whole, frame, earlier_texts=[text])
+
+    def _left_out_of_line(self, row: SweepRow) -> str:
+        """The reply as the HTML shows it, if the row's line of text cuts it or loses its white space."""
+        text = clip(row.reply.partial_text, CARD_CHARACTERS if self.has_cards else CELL_CHARACTERS)
+        thinking = clip("".join(row.feed.thinking), CARD_CHARACTERS) if self.has_cards else ""
+        if not thinking and text == " ".join(clip(text, CELL_CHARACTERS).split()):
+            return ""
+        return "\n".join(filter(None, [f"[Row {row.index}]", thinking and f"[Reasoning]\n{thinking}\n[Answer]", text]))
 
     def _card_body(self, row: SweepRow) -> str:
         if not row.turn:
