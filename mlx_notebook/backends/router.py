@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from datetime import date
 
 from mlx_notebook.backends.recording.recorder import Recorder
+from mlx_notebook.backends.recording.verification import at_commit
 from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, LocalBackend, Status
+from mlx_notebook.protocol.events import Ending, Finished
 from mlx_notebook.protocol.request import ModelSpec
 
 
@@ -49,10 +51,12 @@ class Router:
         self.route([Feature.DEFAULT_MODEL])
         return self.engine().default_model
 
-    def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str] | None:
-        """Each token's text, or None where there is no tokenizer to ask."""
+    def token_labels(self, model: ModelSpec, ids: list[int], ending: Ending | None) -> list[str] | None:
+        """The text of each token in a reply that ended with `ending`, or None where there is no tokenizer to ask."""
         if Feature.TOKEN_LABELS not in self.route().capabilities.features:
             return None
+        if isinstance(ending, Finished) and ending.source != "generated":
+            model = at_commit(model, ending.revision)
         return self.engine().token_labels(model, ids)
 
     def status(self, start_engine: bool = False) -> Status:

@@ -16,6 +16,10 @@ class RecordingError(ChatError):
     """A recording is damaged, lacks a request, or no longer agrees with the model."""
 
 
+class MissingRevisionError(ChatError):
+    """The model is on the Hub, but the commit, branch or tag that was asked for is not."""
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     """Another library's error, short enough to quote."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -26,18 +26,22 @@ def key_of(described: Json) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
+def weights(revision: str | None, fingerprint: str | None) -> Json:
+    """What made a reply: the Hub commit, and the fingerprint of any local files."""
+    return {key: value for key, value in (("revision", revision), ("fingerprint", fingerprint)) if value}
+
+
 def from_events(described: Json, fingerprint: str | None, events: list[Event]) -> Json:
     started = next(event for event in events if isinstance(event, Started))
     finished = next(event for event in events if isinstance(event, Finished))
     deltas = [event for event in events if isinstance(event, Delta)]
-    weights = {"revision": finished.revision, "fingerprint": fingerprint}
     return {
         "request": described,
         "text": "".join(delta.text for delta in deltas),
         "thinking": "".join(delta.thinking for delta in deltas),
         "finish": finished.cause,
         "spacing": list(finished.spacing),
-        "weights": {key: value for key, value in weights.items() if value},
+        "weights": weights(finished.revision, fingerprint),
         "prompt_ids": list(started.prompt_ids),
         "tokens": [
             [

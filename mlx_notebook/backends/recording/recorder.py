@@ -4,19 +4,19 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from mlx_notebook.backends.recording import entry, environment
-from mlx_notebook.backends.recording.file import REGENERATE, RecordingFile
+from mlx_notebook.backends.recording.file import RecordingFile
 from mlx_notebook.backends.recording.in_flight import InFlight
 from mlx_notebook.backends.recording.misses import diff_with_nearest
+from mlx_notebook.backends.recording.verification import verify
 from mlx_notebook.protocol.backend import Backend, Cancel, Capabilities, Emit, Feature
 from mlx_notebook.protocol.errors import ChatError, RecordingError, as_chat_error
-from mlx_notebook.protocol.events import Delta, Ending, Event, Failed, Finished, Started
-from mlx_notebook.protocol.request import Expected, Request
+from mlx_notebook.protocol.events import Ending, Event, Failed, Finished
+from mlx_notebook.protocol.request import Request
 from mlx_notebook.storage.fingerprint import fingerprint
 
 DEFAULT_TOLERANCE = 1.0  # logits; docs/recordings.md has the calibration
@@ -127,29 +127,11 @@ class Recorder:
         self._journal({"event": "generated"}, new)
 
     def _verify(self, request: Request, recorded: entry.Json, weights: str | None, emit: Emit) -> Cancel:
-        ids = tuple(token[0] for token in recorded["tokens"])
-        expected = Expected(tuple(recorded["prompt_ids"]), ids, self._tolerance())
-        events: list[Event] = []
+        def passed(finished: Finished) -> None:
+            same_weights = entry.weights(finished.revision, weights) == recorded["weights"]
+            self._show(recorded, finished, emit, same_weights)
 
-        def fail(problem: object) -> None:
-            remedy = f"If that is intended, run {REGENERATE}."
-            emit(Failed(RecordingError(f"{self._file.path.name} does not verify. {problem} {remedy}")))
-
-        def receive(event: Event) -> None:
-            events.append(event)
-            if isinstance(event, Finished):
-                now = entry.from_events(recorded["request"], weights, events)
-                if edited := [key for key in ("text", "thinking", "finish") if now[key] != recorded[key]]:
-                    fail(f"An entry's {edited[0]} is not what its tokens give, so it has been edited.")
-                else:
-                    same_weights = now["weights"] == recorded["weights"]
-                    self._show(recorded, replace(event, source="verified"), emit, same_weights)
-            elif isinstance(event, Failed) and isinstance(event.error, RecordingError):
-                fail(event.error)
-            elif not isinstance(event, Started | Delta):
-                emit(event)
-
-        return self._engine().submit(replace(request, expected=expected), receive)
+        return verify(self._engine(), request, recorded, self._tolerance(), self._file.path.name, emit, passed)
 
     def _show(self, recorded: entry.Json, finished: Finished, emit: Emit, same_weights: bool = True) -> None:
         self._journal({"event": finished.source, "margin": finished.margin, "same_weights": same_weights}, recorded)

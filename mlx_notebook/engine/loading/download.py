@@ -12,16 +12,21 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
-from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.errors import ChatError, MissingRevisionError, one_line
 from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.model_folders import local_folder
 
 MODEL_FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+NOT_FOUND = (401, 403, 404)  # The Hub does not tell strangers whether a model is private or absent.
 OnBytes = Callable[[int, int], None]
 
 
 def fetch(model: ModelSpec, with_code: bool, on_bytes: OnBytes) -> Path:
-    """The model's folder. A model that is already in the cache needs no network."""
+    """The model's folder, downloaded if need be. A model that is already in the cache needs no network.
+
+    `with_code` also fetches its Python files. `on_bytes` hears the bytes done and the total, and may raise a
+    ChatError to stop the download.
+    """
     if folder := local_folder(model.name):
         return folder
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model.name):
@@ -48,10 +53,13 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _reporter(on_bytes: OnBytes) -> Any:
+    """A progress bar class for the Hub's client, which reports to `on_bytes` and draws nothing."""
+
     class Reporter(tqdm):
-        monitor_interval = 0  # or tqdm leaves a thread behind
+        monitor_interval = 0  # Any other value makes tqdm start a thread that never ends.
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
+            # The client makes bars for files, bytes received and bytes written. Only the last adds up to the total.
             self.counts_bytes = kwargs.get("unit") == "B" and "Downloading" not in kwargs.get("desc", "")
             kwargs.pop("name", None)
             super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
@@ -68,19 +76,41 @@ def _reporter(on_bytes: OnBytes) -> Any:
 
 
 def _explain(model: ModelSpec, error: Exception) -> ChatError:
-    if isinstance(error, hub_errors.RevisionNotFoundError):
-        return ChatError(f"{model.name} has no revision {model.revision!r}. Check --revision.")
+    name = model.name
     if isinstance(error, hub_errors.GatedRepoError):
-        return ChatError(f"{model.name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.")
-    statuses = {getattr(getattr(e, "response", None), "status_code", None) for e in (error, error.__cause__)}
-    if statuses & {401, 403, 404} or isinstance(error, hub_errors.HFValidationError):
+        return ChatError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.")
+    # When a listing fails, the client looks in its cache, and then raises the cache's error from the Hub's.
+    refusal = next((e for e in (error, error.__cause__) if isinstance(e, hub_errors.HfHubHTTPError)), None)
+    status = refusal.response.status_code if refusal else None
+    is_unknown_revision = isinstance(refusal, hub_errors.RevisionNotFoundError)
+    if isinstance(error, hub_errors.HFValidationError) or (
+        status in NOT_FOUND and not is_unknown_revision and _is_unknown(name)
+    ):
         return ChatError(
-            f"Model {model.name!r} is neither a folder nor on the Hugging Face Hub. "
+            f"Model {name!r} is neither a folder nor on the Hugging Face Hub. "
             "Check the name, or run `hf auth login` if it is private."
+        )
+    # A mirror of the Hub answers a plain 404 when it is asked to list a revision that it lacks.
+    is_unlisted = refusal is not None and status == 404 and "/api/" in refusal.response.url.path
+    if model.revision and (is_unknown_revision or is_unlisted):
+        return MissingRevisionError(f"{name} has no revision {model.revision!r}. Check --revision.")
+    if status:
+        return ChatError(
+            f"The files of {name} cannot be fetched: the Hugging Face Hub answered {status}. "
+            "Retry later, or name another commit with --revision."
         )
     if isinstance(error, hub_errors.LocalEntryNotFoundError | hub_errors.OfflineModeIsEnabled):
         return ChatError(
-            f"{model.name} is not downloaded and the Hugging Face Hub cannot be reached. "
+            f"{name} is not downloaded and the Hugging Face Hub cannot be reached. "
             "Connect to the network (and unset HF_HUB_OFFLINE), or give a local folder."
         )
-    return ChatError(f"Downloading {model.name} failed: {one_line(error)}. Check the network and disk, then retry.")
+    return ChatError(f"Downloading {name} failed: {one_line(error)}. Check the network and disk, then retry.")
+
+
+def _is_unknown(name: str) -> bool:
+    """Whether the Hub denies knowing the model itself. It gives the same statuses for one missing file or commit."""
+    try:
+        huggingface_hub.HfApi().model_info(name)
+    except Exception as error:
+        return isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code in NOT_FOUND
+    return False

@@ -29,7 +29,7 @@ def inspection(runtime: Runtime, session: str, turn: Turn) -> html.Bundle:
     if not feed.prompt_ids:
         raise ChatError(f"The last turn of {session} never reached the model. {wording.ending(feed)}")
     ids, cached = feed.prompt_ids.tolist(), feed.cached_tokens
-    labels = runtime.router.token_labels(turn.model, ids) or [f"{id} " for id in ids]
+    labels = runtime.router.token_labels(turn.model, ids, feed.ending) or [f"{id} " for id in ids]
     prompt_title = f"Prompt: {plural(len(ids), 'token')}, {cached:,} reused and {len(ids) - cached:,} computed"
     reply_title = f"Reply: {wording.statistics(feed) or 'no tokens'}"
     static = files("mlx_notebook") / "static"

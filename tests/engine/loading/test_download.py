@@ -1,87 +1,55 @@
-"""Against a stand-in for the Hub on loopback."""
+import pytest
+from support.hub import NAME, serving
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-
-from support.kernels import run_python
+import mlx_notebook as mn
+from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.engine.loading.download import fetch
+from mlx_notebook.protocol.request import ModelSpec
 
 COMMIT = "c" * 40
-SCRIPT = """
-import json, urllib.request
-import mlx_notebook as mn
-from mlx_notebook.chat.feed import Feed
-
-seen, apply = [], Feed._apply
-Feed._apply = lambda feed, event: (seen.append(event), apply(feed, event))
-
-def ask(name):
-    return str(mn.Session(name).send("Hi", max_tokens=1).error)
-
-results = {"found": ask("owner/tiny"), "unknown": ask("owner/unknown")}
-results["revision"] = next(event.revision for event in seen if hasattr(event, "revision"))
-results["bytes"] = [(e.done, e.total) for e in seen if getattr(e, "stage", "") == "download"]
-urllib.request.urlopen(ENDPOINT + "/go-offline")
-mn.unload()
-results |= {"cached": ask("owner/tiny"), "offline": ask("owner/other")}
-print(json.dumps(results))
-"""
 
 
-def serve(folder):
-    files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-    class Hub(BaseHTTPRequestHandler):
-        offline = False
-
-        def do_GET(self):
-            path, headers, status = self.path.partition("?")[0], {}, 200
-            if Hub.offline:
-                return  # the connection closes with no answer
-            if path == "/go-offline":
-                Hub.offline, body = True, b""
-            elif "owner/tiny" not in path:
-                status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
-            elif "/resolve/" in path:
-                body = files[path.rpartition("/")[2]]
-                headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
-            elif "/tree/" in path:
-                listing = [
-                    {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                    for name, data in files.items()
-                ]
-                body = json.dumps(listing).encode()
-            else:
-                siblings = [{"rfilename": name} for name in files]
-                body = json.dumps({"id": "owner/tiny", "sha": COMMIT, "siblings": siblings}).encode()
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *args):
-            pass
-
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return server, sum(map(len, files.values()))
+@pytest.fixture
+def hub(tiny, tmp_path):
+    with serving(tmp_path) as hub:
+        hub.publish(COMMIT, tiny)
+        yield hub
 
 
-def test_downloads_report_progress_and_failures_name_their_cause(tiny, tmp_path):
-    server, size = serve(tiny)
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    try:
-        result = run_python(f"ENDPOINT = {endpoint!r}\n{SCRIPT}", HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path))
-    finally:
-        server.shutdown()
-    assert result.stderr == ""
-    results = json.loads(result.stdout)
-    assert (results["found"], results["cached"], results["revision"]) == ("None", "None", COMMIT)
-    assert results["bytes"][-1] == [size, size]
-    assert "neither a folder nor on the Hugging Face Hub" in results["unknown"]
-    assert "cannot be reached" in results["offline"] and "\n" not in results["offline"]
+def failure(name, revision=None):
+    return str(pytest.raises(mn.ChatError, fetch, ModelSpec(name, revision), False, lambda *_: None).value)
+
+
+def test_a_download_reports_its_bytes_prints_nothing_and_then_needs_no_network(hub, capfd):
+    feed, seen = feed_of(mn.Session(NAME).send("Hi", max_tokens=1)), []
+    feed.watch(lambda: seen.append(feed.progress))
+    assert feed.wait().revision == COMMIT
+    size = sum(map(len, hub.commits[COMMIT].values()))
+    assert [(each.done, each.total) for each in seen if each and each.stage == "download"][-1] == (size, size)
+    hub.offline = True
+    mn.unload()
+    assert mn.Session(NAME).send("Hi", max_tokens=1).error is None
+    assert capfd.readouterr() == ("", "")
+
+
+def test_without_a_network_the_error_is_one_line(hub):
+    hub.offline = True
+    assert "cannot be reached" in failure(NAME) and "\n" not in failure(NAME)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_an_unknown_model_is_told_from_an_unknown_revision(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    for revision in (None, "d" * 40):
+        assert "neither a folder nor on the Hugging Face Hub" in failure("owner/unknown", revision)
+    for revision in ("d" * 40, "branch"):
+        assert f"has no revision '{revision}'" in failure(NAME, revision)
+
+
+@pytest.mark.parametrize(
+    ("revision", "part", "status"),
+    [(None, "/tree/", 404), (None, "/tree/", 403), (None, "safetensors", 404), (COMMIT, "safetensors", 404)],
+)
+def test_a_model_whose_files_cannot_be_fetched_is_not_called_unknown(hub, revision, part, status):
+    hub.refused[part] = status
+    assert f"The files of {NAME} cannot be fetched: the Hugging Face Hub answered {status}" in failure(NAME, revision)
