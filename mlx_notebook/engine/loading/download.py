@@ -82,17 +82,12 @@ def _explain(model: ModelSpec, error: Exception) -> ChatError:
     # When a listing fails, the client looks in its cache, and then raises the cache's error from the Hub's.
     refusal = next((e for e in (error, error.__cause__) if isinstance(e, hub_errors.HfHubHTTPError)), None)
     status = refusal.response.status_code if refusal else None
-    is_unknown_revision = isinstance(refusal, hub_errors.RevisionNotFoundError)
-    if isinstance(error, hub_errors.HFValidationError) or (
-        status in NOT_FOUND and not is_unknown_revision and _is_unknown(name)
-    ):
+    if isinstance(error, hub_errors.HFValidationError) or (status in NOT_FOUND and _is_unknown(name)):
         return ChatError(
             f"Model {name!r} is neither a folder nor on the Hugging Face Hub. "
             "Check the name, or run `hf auth login` if it is private."
         )
-    # A mirror of the Hub answers a plain 404 when it is asked to list a revision that it lacks.
-    is_unlisted = refusal is not None and status == 404 and "/api/" in refusal.response.url.path
-    if model.revision and (is_unknown_revision or is_unlisted):
+    if status in NOT_FOUND and model.revision and _is_unknown(name, model.revision):
         return MissingRevisionError(f"{name} has no revision {model.revision!r}. Check --revision.")
     if status:
         return ChatError(
@@ -107,10 +102,10 @@ def _explain(model: ModelSpec, error: Exception) -> ChatError:
     return ChatError(f"Downloading {name} failed: {one_line(error)}. Check the network and disk, then retry.")
 
 
-def _is_unknown(name: str) -> bool:
-    """Whether the Hub denies knowing the model itself. It gives the same statuses for one missing file or commit."""
+def _is_unknown(name: str, revision: str | None = None) -> bool:
+    """Whether the Hub denies knowing the model or revision. A failed download's status does not say what is missing."""
     try:
-        huggingface_hub.HfApi().model_info(name)
+        huggingface_hub.HfApi().model_info(name, revision=revision)
     except Exception as error:
         return isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code in NOT_FOUND
     return False
