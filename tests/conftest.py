@@ -1,8 +1,8 @@
-import json
+import warnings
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import needs, scripted
+from support import hub_models, scripted
 
 import mlx_notebook as mn
 from mlx_notebook.backends.recording import environment
@@ -14,16 +14,44 @@ settings.register_profile("quick", max_examples=100, **QUICK)
 settings.register_profile("long", max_examples=1500, **QUICK)
 settings.load_profile("quick")
 
+SLOW_FIXTURES = {"smol", "running_lab", "kernel", "spawn"}
+SLOW_HELPERS = {"Kernel", "start_lab", "nbval", "refresh", "run_module", "run_python"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests that use the real model, a browser or another process as slow, before `-m` selects."""
+    for item in items:
+        if isinstance(item, pytest.Function):
+            names_used = item.function.__code__.co_names
+            if SLOW_FIXTURES.intersection(item.fixturenames) or SLOW_HELPERS.intersection(names_used):
+                item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def pinned_hub(request):
+    """Keep every test off the Hub. Only slow tests use the real model, so a quick run downloads nothing."""
+    folders = {}
+    if any(item.get_closest_marker("slow") for item in request.session.items):
+        try:
+            folders[hub_models.SMOL] = hub_models.model_folder()
+        except OSError as error:
+            warnings.warn(f"Tests that need {hub_models.SMOL} will fail, as its download did: {error}", stacklevel=1)
+    with hub_models.pinned_hub(folders):
+        yield
+
 
 @pytest.fixture(autouse=True)
 def clean_runtime(request, monkeypatch):
+    """Undo whatever a test did to the default runtime, and hide the variables that steer recordings."""
     for name in (environment.MODE, environment.DEFAULT_MODE, environment.JOURNAL):
         monkeypatch.delenv(name, raising=False)
     notify = runtime.notify
     yield
     runtime.pending.cancel()
     runtime.router.recorder, runtime.notify = None, notify
-    if "smol" not in request.fixturenames:  # loading it again would take seconds
+    # The real model takes seconds to load, so it stays loaded for the next test.
+    if "smol" not in request.fixturenames:
         runtime.shut_down()
     mn.configure(**dict.fromkeys(SETTINGS))
     mn.sessions.clear()
@@ -31,17 +59,19 @@ def clean_runtime(request, monkeypatch):
 
 @pytest.fixture
 def engine():
-    """Echoes at once, unless a test sets `manual`."""
+    """A scripted engine, which echoes each request at once unless the test sets its `manual`."""
     return scripted.install()
 
 
 @pytest.fixture
 def smol():
-    return needs.SMOL
+    """The real model's name, with no revision: `pinned_hub` decides its commit."""
+    return hub_models.SMOL
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama."""
     from support.tiny import write_model
 
     return write_model(tmp_path_factory.mktemp("tiny"))
@@ -49,14 +79,14 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family_model(tmp_path_factory):
-    from support.tiny import write_model
+    """A function from a name in `tiny.FAMILIES` to the folder of a tiny random model of that family."""
+    from support.tiny import CONFIGS, write_model
 
     folders = {}
 
     def get(family):
         if family not in folders:
-            config = json.loads(needs.shared("tiny-models.json").read_text())[family]
-            folders[family] = write_model(tmp_path_factory.mktemp(family), config)
+            folders[family] = write_model(tmp_path_factory.mktemp(family), CONFIGS[family])
         return folders[family]
 
     return get

@@ -1,4 +1,4 @@
-"""Real kernels, and notebooks on disk."""
+"""Child processes for tests: real kernels, nbval and Python, and the notebooks that they run."""
 
 import os
 import queue
@@ -17,12 +17,17 @@ IMPORT_PATH = os.pathsep.join([str(TESTS.parent), str(TESTS)])
 
 
 def child_environment(**more):
+    """The variables for a child process, without those by which this run of pytest would steer it."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MLX_NOTEBOOK_", "PYTEST_"))}
+    if "HF_ENDPOINT" in more:
+        # Tests run offline, but this child has been given a stand-in for the Hub.
+        inherited.pop("HF_HUB_OFFLINE", None)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return inherited | {"PYTHONPATH": IMPORT_PATH, "PATH": path} | more
 
 
 def scripted_setup(pause=0.0):
+    """A cell that loads the extension, with a scripted engine that waits `pause` seconds for each token."""
     return f"%load_ext mlx_notebook\nfrom support import scripted\nengine = scripted.install(pause={pause})"
 
 
@@ -61,7 +66,7 @@ def edit_cell(path, index, change):
 
 
 class Kernel:
-    """Speaks as a headless runner does or, given a cell id, as a live front end."""
+    """A real kernel. Code is sent as a headless runner sends it or, given a cell id, as a live front end does."""
 
     def __init__(self, cwd=None, **environment):
         self.manager, self.client = start_new_kernel(env=child_environment(**environment), cwd=cwd)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from support import hub_models
+
 REPOSITORY = Path(__file__).resolve().parents[2]
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = hub_models.SMOL
 
 
 def missing(reason):

@@ -11,7 +11,9 @@ from mlx_lm.utils import load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-FAMILIES = ["llama", "qwen3", "gemma3_text", "gpt_oss", "qwen3_5", "qwen3_next", "lfm2", "mamba2"]
+# Between them, these families have each kind of cache: plain, sliding-window, recurrent and hybrid.
+CONFIGS = json.loads((Path(__file__).parents[1] / "fixtures" / "tiny-models.json").read_text())
+FAMILIES = list(CONFIGS)
 VOCABULARY = 288
 LLAMA = {
     "model_type": "llama",
@@ -62,7 +64,7 @@ def write_model(folder, config=LLAMA, seed=0, **tokenizer_options):
 
 
 def cold_logprobs(network, prompt_ids, token_ids):
-    """From one pass with no cache, through MLX's own operations."""
+    """Each token's log probability after the prompt, from one pass with no cache through MLX's own operations."""
     logits = network(mx.array([[*prompt_ids, *token_ids[:-1]]]))[0, len(prompt_ids) - 1 :].astype(mx.float32)
     table = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
     return table[np.arange(len(token_ids)), token_ids]
@@ -74,6 +76,7 @@ def assert_matches_cold(network, prompt_ids, tokens):
 
 
 def reference(folder):
+    """The model as mlx-lm loads it, in float32."""
     network, _ = load_model(Path(folder))
     network.set_dtype(mx.float32)
     return network
