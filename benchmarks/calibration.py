@@ -9,10 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from support.hub_models import SMOL, SMOL_360M, model_folder
+
 import mlx_notebook as mn
-from benchmarks.common import ask, finish, model_folder
+from benchmarks.common import ask, finish
 from mlx_notebook.backends.recording.recorder import DEFAULT_TOLERANCE
 
+MODELS = [SMOL, SMOL_360M]
 TOKENS = 48
 PROMPTS = [
     "Explain how a lighthouse works.",
@@ -74,7 +77,7 @@ def check(name: str, **environment: str) -> None:
 
 
 def main() -> None:
-    small, larger = model_folder(), model_folder("HuggingFaceTB/SmolLM2-360M-Instruct")
+    small, larger = map(model_folder, MODELS)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         use_model(small)
@@ -89,4 +92,5 @@ def main() -> None:
         use_model(larger)
         check("SmolLM2-360M")
         use_model(small)
-        check("bfloat16", MLX_NOTEBOOK_TUNE_CPU="0")  # untuned, a CPU keeps the checkpoint's precision
+        # Without the tuned path, a CPU keeps the checkpoint's own precision.
+        check("bfloat16", MLX_NOTEBOOK_TUNE_CPU="0")

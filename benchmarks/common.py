@@ -1,12 +1,12 @@
 """Timing, reporting and the model that the benchmarks share."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
-from support.needs import SMOL
+from support.hub_models import SMOL, model_folder
 
 import mlx_notebook as mn
 
@@ -20,12 +20,19 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def medians(*measures: Callable[[], float], repeats: int = REPEATS) -> list[float]:
-    """Taken in turn, so that a machine's drift hits each alike."""
+    """Each measure's median. The measures take turns, so that a drift in the machine's speed affects each alike."""
     rounds = [[measure() for measure in measures] for _ in range(repeats)]
     return [statistics.median(values) for values in zip(*rounds, strict=True)]
 
 
+def require(holds: bool, otherwise: str) -> None:
+    """End the benchmark with a failing status if a result is wrong, as its speed then means nothing."""
+    if not holds:
+        sys.exit(f"  {otherwise}")
+
+
 def report(name: str, value: float, detail: str, at_least: float | None = None, at_most: float | None = None) -> None:
+    """Print a figure beside its target. A miss is not a failure, because timings vary from run to run."""
     verdict = ""
     if at_least is not None:
         verdict = f"{'met' if value >= at_least else 'MISSED'}: at least {at_least:g}"
@@ -48,15 +55,8 @@ def forget_caches() -> None:
     mn.configure(cache_bytes=None)
 
 
-def model_folder(name: str = SMOL) -> Path:
-    from mlx_notebook.engine.loading.download import fetch
-    from mlx_notebook.protocol.request import ModelSpec
-
-    return fetch(ModelSpec(name), False, lambda *_: None)
-
-
 def mlx_lm_model() -> tuple[Any, Any]:
-    """As mlx-lm loads it, in the precision that the engine uses."""
+    """The network and tokenizer as mlx-lm loads them, in the precision that the engine uses."""
     import mlx.core as mx
     import mlx_lm
 

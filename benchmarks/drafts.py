@@ -2,17 +2,17 @@
 
 import IPython
 from IPython.utils.capture import capture_output
-from support.needs import SMOL
+from support.hub_models import SMOL
 
 import mlx_notebook as mn
-from benchmarks.common import ask, forget_caches, medians, report
+from benchmarks.common import ask, forget_caches, medians, report, require
 
 PASSAGE = (
     "The harbour opens at six, when the first ferry leaves for the islands. Tickets are sold on the quay, and "
     "bicycles travel free. In winter the timetable is shorter, so check the board before you set out. Dogs must "
     "stay on the lower deck, and the cafe closes ten minutes before arrival."
 )
-# Each is run, then edited and timed.
+# The first prompt of each pair is run, and then the second is timed in the same cell.
 EDITS = [
     ("Explain how tides work.", "Explain how the tides work."),
     (
@@ -35,14 +35,16 @@ def compare(name: str, before: str | None, prompt: str, at_least: float, flags: 
     shell, texts = IPython.InteractiveShell.instance(), set()
 
     def run(text: str) -> mn.Reply:
+        cell = f"%%chat -m {SMOL} --once --max-tokens 64 -o reply {flags}\n{text}"
         with capture_output():
-            shell.run_cell(f"%%chat -m {SMOL} --once --max-tokens 64 -o reply {flags}\n{text}", cell_id="cell")
+            shell.run_cell(cell, cell_id="cell").raise_error()
         return shell.user_ns["reply"]
 
     def rate(drafts: bool) -> float:
         forget_caches()
         mn.configure(drafts=drafts)
-        shell.run_cell("pass", cell_id="cell")  # forgets the cell's last reply
+        # Running other code in the cell makes it forget its last reply, which would serve as a draft.
+        shell.run_cell("pass", cell_id="cell")
         if before:
             run(before)
         reply = run(prompt)
@@ -50,8 +52,8 @@ def compare(name: str, before: str | None, prompt: str, at_least: float, flags: 
         return reply.timing.tokens_per_second or 0
 
     on, off = medians(lambda: rate(True), lambda: rate(False), repeats=repeats)
-    same = "same text" if len(texts) == 1 else "DIFFERENT TEXT"
-    report(name, on / off, f"{on:.1f} and {off:.1f} tokens a second, {same}", at_least)
+    require(len(texts) == 1, f"{name}: DIFFERENT TEXT with drafts and without: {sorted(texts)}")
+    report(name, on / off, f"{on:.1f} and {off:.1f} tokens a second, same text", at_least)
 
 
 def main() -> None:

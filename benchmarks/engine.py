@@ -3,8 +3,8 @@
 import statistics
 import time
 
+from support.hub_models import SMOL
 from support.kernels import run_python
-from support.needs import SMOL
 
 from benchmarks import ours
 from benchmarks.common import REPEATS, ask, forget_caches, medians, mlx_lm_model, report, seconds
@@ -46,7 +46,8 @@ def one_stream() -> None:
     def through_the_magic() -> float:
         forget_caches()
         with capture_output():
-            return seconds(lambda: shell.run_cell(f"%%chat -m {SMOL} --once --wait --max-tokens 64\n{ESSAY}"))
+            cell = f"%%chat -m {SMOL} --once --wait --max-tokens 64\n{ESSAY}"
+            return seconds(lambda: shell.run_cell(cell).raise_error())
 
     def stream_generate() -> float:
         with device().fast_operations():

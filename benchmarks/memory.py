@@ -1,4 +1,4 @@
-"""Days of use on a small budget, and what shared prefixes cost."""
+"""Memory and time over thousands of turns on a small cache budget, and the memory that shared prefixes take."""
 
 import gc
 import random
@@ -13,6 +13,7 @@ from support.tiny import reference, write_model
 import mlx_notebook as mn
 from benchmarks.common import ask, forget_caches, report, seconds
 
+MODELS: list[str] = []
 BUDGET = 4_000_000
 AT_ONCE = 4
 WORDS = {"regex": "[a-z ]{8}", "max_tokens": 4}
@@ -31,7 +32,8 @@ def many_sessions(model: str, count: int, turns: int) -> None:
     weights, choose = mx.get_active_memory(), random.Random(0)
     sessions = [mn.Session(model, system=f"Session {number} " * 8) for number in range(count)]
     for number, session in enumerate(sessions):
-        for _ in range(2 + number % 2):  # the lengths that they keep to below
+        # Sessions start at the lengths that `some_turns` keeps them between.
+        for _ in range(2 + number % 2):
             session.add("user", "Question 0.000000")
             session.add("assistant", "abcd")
     mx.reset_peak_memory()
@@ -44,11 +46,11 @@ def many_sessions(model: str, count: int, turns: int) -> None:
             for _ in reply.stream():
                 highest = max(highest, mx.get_active_memory() - weights)
         for session in chosen:
-            # Of steady length, so that any growth in time is the engine's and not the prompt's.
+            # Sessions keep a steady length, so that any growth in time is the engine's and not the prompt's.
             session.undo(2 if len(session.messages) > 7 else 0)
 
     for _ in range(turns // AT_ONCE):
-        # In bare passes, timed alongside, as a shared machine's speed drifts by more than the target allows.
+        # The unit is a bare pass timed alongside, as a shared machine's speed drifts by more than the target allows.
         times.append(seconds(some_turns) / AT_ONCE / seconds(bare_pass))
     peak = (mx.get_peak_memory() - weights) / BUDGET
     detail = f"sampled at each token; inside a pass it peaks at {peak:.2f}"

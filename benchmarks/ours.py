@@ -1,6 +1,6 @@
 """The reference workloads on our engine, each from an empty cache, in seconds."""
 
-from support.needs import SMOL
+from support.hub_models import SMOL
 
 import mlx_notebook as mn
 from benchmarks import workloads
@@ -8,7 +8,7 @@ from benchmarks.common import ask, finish, forget_caches, seconds
 
 
 def cold_and_follow_up() -> tuple[float, float, int]:
-    """Also the prompt's length."""
+    """Time the first token of a long chat and of its follow-up. The third value is the long prompt's tokens."""
     forget_caches()
     chat, replies = workloads.long_chat("Handbook A"), []
     cold = seconds(lambda: replies.append(ask(chat, max_tokens=1)) or finish(replies))

@@ -14,10 +14,10 @@ from ctypes.util import find_library
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from support.needs import SMOL
+from support.hub_models import model_folder
 
-from benchmarks.common import model_folder
-from benchmarks.workloads import PEERS, Messages
+from benchmarks.to_gguf import write_gguf
+from benchmarks.workloads import Messages
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 OPENBLAS = find_library("openblas") if sys.platform == "linux" else None
@@ -33,20 +33,19 @@ class Setting:
 
 
 def llama_settings(scratch: Path) -> list[Setting]:
-    """Of every llama-server on PATH, as builds differ more than flags do."""
+    """The settings to try for every llama-server on PATH, because builds differ more than flags do."""
     found = (shutil.which("llama-server", path=folder) for folder in os.get_exec_path())
-    servers, gguf = list(dict.fromkeys(os.path.realpath(path) for path in found if path)), os.environ.get("GGUF")
-    if servers and not gguf and (PEERS / "to_gguf.py").exists():
-        gguf = str(scratch / "model.gguf")
-        subprocess.run([sys.executable, PEERS / "to_gguf.py", SMOL, "f32", gguf], check=True, capture_output=True)
-    if not (servers and gguf):
-        print("  Skipping llama-server: put it on PATH, and set GGUF to a float32 GGUF of the model.")
+    servers = list(dict.fromkeys(os.path.realpath(path) for path in found if path))
+    if not servers:
+        print("  Skipping llama-server: put it on PATH.")
         return []
+    gguf = scratch / "model.gguf"
+    write_gguf(model_folder(), gguf)
     for number, server in enumerate(servers, 1):
         print(f"  llama-server {number} is {server}")
-    common = ["-m", gguf, "-t", str(os.cpu_count())]
+    common = ["-m", str(gguf), "-t", str(os.cpu_count())]
     flags = [f"{slots}{attention}" for slots in ("-np 8 -c 32768", "-np 1") for attention in (" -fa off", "")]
-    # conda-forge's build links MKL, which is slow on some processors.
+    # conda-forge's build links MKL, which is slow on some processors, so OpenBLAS is tried in its place.
     libraries = {"": {}} | ({", OpenBLAS": WITH_OPENBLAS} if OPENBLAS else {})
     return [
         Setting(f"llama-server {number}", each + library, [server, *common, *each.split()], environment)

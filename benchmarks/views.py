@@ -9,8 +9,9 @@ from support import needs
 from support.kernels import Kernel, scripted_setup
 from support.lab import Lab, start_lab
 
-from benchmarks.common import report
+from benchmarks.common import report, require
 
+MODELS: list[str] = []
 TOKENS_A_SECOND = 400
 SHAPES = {
     "paragraphs": "' '.join('word' if n % 60 else 'end.\\n\\n**Next**' for n in range(1, {count} + 1))",
@@ -19,7 +20,7 @@ SHAPES = {
 
 
 def stream(lab: Lab, shape: str, count: int, frames: list[int], metrics: Any) -> tuple[int, float, float]:
-    """Bytes on the wire, kernel seconds and browser seconds."""
+    """Stream one reply, and return its bytes on the wire, the kernel's seconds and the browser's seconds."""
 
     def browser_seconds() -> float:
         return next(
@@ -61,7 +62,8 @@ def many_streams(lab: Lab) -> None:
     lab.page.wait_for_function("document.querySelectorAll('.mlxn-stop').length === 48")
     words = [len(lab.final(index).locator(".mlxn-answer").text_content().split()) for index in range(1, 49)]
     trips = lab.log.read_text().count("rate exceeded")
-    report("48 streams at once: trips of the server's limit", trips, f"{words.count(3000)} replies whole", at_most=0)
+    require(words.count(3000) == 48, f"48 streams at once: DIFFERENT TEXT, with these counts of words: {words}")
+    report("48 streams at once: trips of the server's limit", trips, "every reply whole", at_most=0)
 
 
 def reruns() -> None:

@@ -1,35 +1,38 @@
-"""The three reference workloads. Without ../shared/peers/workloads.py, stand-ins of about their size."""
-
-import runpy
-from pathlib import Path
+"""The reference workloads, as chat messages. Published figures depend on their exact text."""
 
 Messages = list[dict[str, str]]
-PEERS = Path(__file__).resolve().parents[2] / "shared" / "peers"
+TOPICS = ["tides", "bread", "chess", "glaciers", "violins", "bees", "railways", "volcanoes"]
 
 
-def _under_rules(title: str, count: int, question: str) -> Messages:
-    rules = (f"Shelf {n} in aisle {n % 9} holds {n * 13 % 47} crates, counted on day {n % 28}." for n in range(count))
-    return [{"role": "system", "content": "\n".join([title, *rules])}, {"role": "user", "content": question}]
+def _handbook(title: str, rules: int) -> str:
+    """A system prompt of about 21 tokens a rule. It starts with the title, so a new title makes a cold prefix."""
+    lines = (
+        f"Rule {n}: a request about {TOPICS[n % len(TOPICS)]} goes to desk {n * 7 % 31} within {n % 5 + 1} days."
+        for n in range(rules)
+    )
+    return "\n".join([title, *lines])
 
 
 def long_chat(title: str) -> Messages:
-    return _under_rules(title, 80, "What is on shelf 12?")
-
-
-def burst() -> list[Messages]:
-    return [[{"role": "user", "content": f"Tell a long story set in the year {year}."}] for year in range(1, 9)]
-
-
-def sweep(title: str) -> list[Messages]:
-    return [_under_rules(title, 40, f"Order {row} wants shelf {row}. Which aisle?") for row in range(32)]
-
-
-if (PEERS / "workloads.py").exists():
-    _reference = runpy.run_path(str(PEERS / "workloads.py"))
-    long_chat, burst, sweep = (_reference[name] for name in ("long_chat", "burst", "sweep"))  # noqa: F811
-else:
-    print("  ../shared/peers/workloads.py is missing, so stand-in workloads are used.")
+    """One question under a long system prompt: about 1,800 tokens in all."""
+    return [
+        {"role": "system", "content": _handbook(title, 88)},
+        {"role": "user", "content": "Which desk handles bread?"},
+    ]
 
 
 def follow_up(chat: Messages, answer: str) -> Messages:
+    """The chat, its answer, and one short question more."""
     return [*chat, {"role": "assistant", "content": answer}, {"role": "user", "content": "And bees?"}]
+
+
+def burst() -> list[Messages]:
+    """Eight unrelated prompts, to be sent at once with temp 0.7, seeds 0 to 7 and 64 tokens each."""
+    return [[{"role": "user", "content": f"Write a long essay about {topic}."}] for topic in TOPICS]
+
+
+def sweep(title: str) -> list[Messages]:
+    """32 questions under one system prompt of about 900 tokens, to be answered greedily in 8 tokens each."""
+    system = {"role": "system", "content": _handbook(title, 44)}
+    questions = (f"Ticket {n} is about {TOPICS[n % len(TOPICS)]}. Which desk?" for n in range(32))
+    return [[system, {"role": "user", "content": question}] for question in questions]

@@ -14,6 +14,7 @@ from jupyter_client.manager import start_new_kernel
 TESTS = Path(__file__).resolve().parents[1]
 # Child processes must test this checkout, even where another copy is installed.
 IMPORT_PATH = os.pathsep.join([str(TESTS.parent), str(TESTS)])
+SHADOWED = TESTS / "support" / "shadowed"
 
 
 def child_environment(**more):
@@ -22,8 +23,10 @@ def child_environment(**more):
     if "HF_ENDPOINT" in more:
         # Tests run offline, but this child has been given a stand-in for the Hub.
         inherited.pop("HF_HUB_OFFLINE", None)
+    # Benchmarks use this function too, and must time the imports that users pay for.
+    imports = [IMPORT_PATH, str(SHADOWED)] if "PYTEST_CURRENT_TEST" in os.environ else [IMPORT_PATH]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return inherited | {"PYTHONPATH": IMPORT_PATH, "PATH": path} | more
+    return inherited | {"PYTHONPATH": os.pathsep.join(imports), "PATH": path} | more
 
 
 def scripted_setup(pause=0.0):
