@@ -103,6 +103,7 @@ def test_a_lost_turn_is_not_committed_and_cancels_those_behind_it(engine, how):
                 read(lost)
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_cancelled_whole(engine):
     engine.manual = True
     session = mn.Session("m")

@@ -13,6 +13,8 @@ from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.loading.device import Device
 from mlx_notebook.engine.runners.mlx_lm.runner import Model
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = [
     {"max_tokens": 40},
     {"max_tokens": 40, "temp": 0.8, "seed": 1, "top_k": 10},
