@@ -60,10 +60,10 @@ def mlx_lm_model() -> tuple[Any, Any]:
     import mlx.core as mx
     import mlx_lm
 
-    from mlx_notebook.engine.loading.device import device
+    from mlx_notebook.engine.runners.cpu.tuning import tuning
 
     network, tokenizer = mlx_lm.load(str(model_folder()))
-    if device().tuned:
+    if tuning().is_on:
         network.set_dtype(mx.float32)
     mx.eval(network.state)
     return network, tokenizer

@@ -37,7 +37,7 @@ def one_stream() -> None:
     import mlx_lm
     from IPython.utils.capture import capture_output
 
-    from mlx_notebook.engine.loading.device import device
+    from mlx_notebook.engine.runners.cpu.tuning import tuning
 
     shell, model = IPython.InteractiveShell.instance(), mlx_lm_model()
     shell.run_cell("%load_ext mlx_notebook\n%config ChatMagics.live = True\n%config ChatMagics.drafts = False")
@@ -50,7 +50,7 @@ def one_stream() -> None:
             return seconds(lambda: shell.run_cell(cell).raise_error())
 
     def stream_generate() -> float:
-        with device().fast_operations():
+        with tuning().fast_operations():
             return seconds(lambda: list(mlx_lm.stream_generate(*model, prompt, max_tokens=64)))
 
     magic, theirs = medians(through_the_magic, stream_generate, repeats=15)

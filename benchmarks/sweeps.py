@@ -12,26 +12,26 @@ from support.tiny import write_model
 import mlx_notebook as mn
 from benchmarks import ours
 from benchmarks.common import ask, finish, forget_caches, medians, mlx_lm_model, report, seconds
-from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
+from mlx_notebook.engine.runners.cpu.tuning import tuning
+from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
 STORY = {"type": "object", "properties": {"story": {"type": "string", "minLength": 600}}, "required": ["story"]}
 
 
 def against_batch_generate() -> None:
-    fed, forward = [], Model.forward
-    Model.forward = lambda model, tokens, cache: (fed.append(tokens.size), forward(model, tokens, cache))[1]
+    fed, forward = [], MlxLmRunner.run_network
+    MlxLmRunner.run_network = lambda model, tokens, cache: (fed.append(tokens.size), forward(model, tokens, cache))[1]
     began = time.perf_counter()
     sweep = ours.start_sweep()
     finish(sweep)
-    took, Model.forward = time.perf_counter() - began, forward
+    took, MlxLmRunner.run_network = time.perf_counter() - began, forward
     prompts = [reply.prompt_ids for reply in sweep]
     prefix = len(os.path.commonprefix(prompts))
     rest = sum(reply.usage.prompt_tokens - prefix + reply.usage.completion_tokens for reply in sweep)
     detail = f"{sum(fed):,} tokens went through the model; the prefix has {prefix}, the rows at most {rest}"
     report("Times that the shared prefix is computed", -((rest - sum(fed)) // prefix), detail, at_most=1)
     model = mlx_lm_model()
-    with device().fast_operations():
+    with tuning().fast_operations():
         theirs = seconds(lambda: mlx_lm.batch_generate(*model, prompts, max_tokens=8))
     report("The sweep, against mlx_lm.batch_generate", theirs / took, f"{took:.1f} s and {theirs:.1f} s", at_least=5)
 

@@ -1,36 +1,39 @@
-"""The engine as a Backend. Three threads: one prepares prompts, one owns MLX, one delivers events."""
+"""The engine as a Backend: it passes each request to its model's thread, and then to the engine's.
 
-import gc
+Callers' threads import this module, so it must not import mlx_lm or transformers, which take seconds.
+"""
+
 import threading
-from concurrent.futures import Future
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import mlx.core as mx
-
 from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.loading.model_thread import Library
+from mlx_notebook.engine.loading.model_thread import ModelThread
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed
+from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress
 from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
 from mlx_notebook.serial_executor import SerialExecutor
-from mlx_notebook.storage.model_folders import is_named
+from mlx_notebook.storage.model_folders import is_named, local_folder, signature
 
 if TYPE_CHECKING:
     from mlx_notebook.engine.decoding.row import Row
-    from mlx_notebook.engine.loading.model_files import Source
-    from mlx_notebook.engine.scheduling.engine_thread import Worker
-    from mlx_notebook.engine.scheduling.scheduler import Scheduler
+    from mlx_notebook.engine.scheduling.engine_thread import EngineThread
 
 GPU_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CLOSED = "The engine was closed. Send the request again."
+CLOSE_SECONDS = 10  # how long closing waits for a model's thread, which may be stuck on the network
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _OpenRequest:
+    """A request that has not yet been given its ending."""
+
     request: Request
     listener: Emit
+    model: ModelThread
     row: "Row | None" = None
 
 
@@ -38,13 +41,14 @@ class Engine:
     capabilities = Capabilities(frozenset(Feature))
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
+        # The lock guards every field below. No listener is called, and no thread is waited for, while it is held.
         self._lock = threading.RLock()
-        self._open: dict[_Ticket, None] = {}
-        self._outdated: list[Source] = []
-        self._library = Library(self._outdated.append)
-        self._preparer, self._courier = SerialExecutor("prompts"), SerialExecutor("events")
-        self._worker: Worker | None = None  # started with the first model: importing mlx_lm takes seconds
+        self._settings = settings
+        self._open: dict[_OpenRequest, None] = {}  # a set that keeps its order
+        self._models: dict[Hashable, ModelThread] = {}
+        self._threads: list[threading.Thread] = []  # of all models, including unloaded ones that have yet to end
+        self._engine_thread: EngineThread | None = None  # started with the first prepared request
+        self._events = SerialExecutor("events")  # calls the listeners, so that a slow one never delays a pass
         self._closed = False
 
     @property
@@ -52,109 +56,144 @@ class Engine:
         return CPU_MODEL if device().is_cpu else GPU_MODEL
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
-        ticket = _Ticket(request, emit)
         with self._lock:
-            if self._closed:
-                raise ChatError("The engine was closed. Send the request again.")
-            # Sweeps limit their own rows.
+            # Sweeps are exempt, because each limits how many of its own rows are open.
             if not request.background and sum(not other.request.background for other in self._open) >= MAX_QUEUE:
                 raise ChatError(f"{MAX_QUEUE} requests are already queued. Wait for some, or use a sweep.")
-            trust = self._settings.trust_remote_code
-            source = self._library.get(request.model, trust, lambda event: self._courier.post(emit, event))
-            self._open[ticket] = None
-        source.add_done_callback(lambda _: self._preparer.post(self._prepare, ticket, source))
-        return lambda: self._cancel(ticket, "")
+            model = self._model_thread(request.model)
+            opened = _OpenRequest(request, emit, model)
+            self._open[opened] = None
+            if not model.files.done():
+                self._emit(opened, model.progress)
+            model.post(lambda: self._prepare(opened))
+        return lambda: self._cancel(opened, "")
 
     def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str]:
-        source = self._library.get(model, self._settings.trust_remote_code, lambda _: None).result()
-        return [source.vocabulary.label(id) for id in ids]
+        with self._lock:
+            files = self._model_thread(model).files
+        return list(map(files.result().vocabulary.label, ids))
 
     def configure(self, settings: EngineSettings) -> None:
         with self._lock:
-            self._settings, worker = settings, self._worker
-        if worker:
-            worker.call(lambda scheduler: scheduler.configure(settings))
+            self._settings, thread = settings, self._engine_thread
+        if thread:
+            thread.call(lambda scheduler: scheduler.configure(settings))
 
     def status(self) -> Status:
         with self._lock:
-            if self._worker is None:
-                budget = self._settings.cache_bytes
-                budget = device().default_cache_bytes() if budget is None else budget
-                return Status(device().name, waiting=len(self._open), budget_bytes=budget)
-            if self._open:
-                status = self._worker.status  # as of the last step, which may be a long one
-                return replace(status, waiting=max(len(self._open) - status.running, 0))
-        self._worker.call(lambda _: None)
-        return self._worker.status
+            name, thread, open_count = self._tune_device(), self._engine_thread, len(self._open)
+            budget = self._settings.cache_bytes
+        if thread is None:
+            budget = device().default_cache_bytes() if budget is None else budget
+            return Status(name, waiting=open_count, budget_bytes=budget)
+        # A step may be long, so a busy engine is described as of its last one. An idle one first finishes clearing up.
+        if not open_count:
+            thread.call(lambda _: None)
+        status = thread.status
+        return replace(status, backend=name, waiting=max(open_count - status.running, 0))
 
     def unload(self, name: str | None) -> bool:
-        """Cancel a model's requests and free it. False if it was not loaded."""
         note = "its model was unloaded"
         with self._lock:
-            known = self._library.remove(name)
-            for ticket in [ticket for ticket in self._open if is_named(ticket.request.model, name)]:
-                self._cancel(ticket, note)
-
-        def free(scheduler: "Scheduler") -> None:
-            for source in [source for source in scheduler.models if is_named(source.spec, name)]:
-                scheduler.unload(source, note)
-            gc.collect()
-            mx.clear_cache()
-
-        if self._worker:
-            self._worker.call(free)
-        self._courier.drain()
-        return known
+            named = [key for key, model in self._models.items() if is_named(model.spec, name)]
+            for key in named:
+                self._models.pop(key).stop()
+            for opened in [opened for opened in self._open if is_named(opened.request.model, name)]:
+                self._cancel(opened, note)
+            thread = self._engine_thread
+        if thread:
+            thread.call(lambda scheduler: scheduler.unload(name, note))
+        self._events.drain()
+        return bool(named)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for ticket in list(self._open):
-                self._cancel(ticket, "the engine was closed")
-        self._library.close()
-        self._preparer.close()
-        if self._worker:
-            self._worker.close()
-        self._courier.close()
+            for opened in list(self._open):
+                self._cancel(opened, "the engine was closed")
+            for model in self._models.values():
+                model.stop()
+        for thread in self._threads:
+            thread.join(CLOSE_SECONDS)
+        if self._engine_thread:
+            self._engine_thread.close()
+        self._events.close()
 
-    def _prepare(self, ticket: _Ticket, source: "Future[Source]") -> None:
-        if ticket not in self._open:
+    def _model_thread(self, spec: ModelSpec) -> ModelThread:
+        """The model's thread, or a new one if its last load failed or its files have changed. Needs the lock."""
+        if self._closed:
+            raise ChatError(CLOSED)
+        key = local_folder(spec.name) or spec.name, spec.revision, local_folder(spec.adapter_path) or spec.adapter_path
+        old, files = self._models.get(key), signature(spec)
+        if old and not old.stopping:
+            if old.signature == files:
+                return old
+            # This is posted behind the old files' last prompts, so that their requests still finish.
+            old.post(lambda: self._free_when_idle(old))
+            old.stop()
+        trust = self._settings.trust_remote_code
+        model = self._models[key] = ModelThread(spec, files, trust, self._report_loading, self._stop_failed)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), model.thread]
+        return model
+
+    def _report_loading(self, model: ModelThread, progress: Progress) -> None:
+        with self._lock:
+            if self._closed:
+                raise ChatError(CLOSED)
+            for opened in self._open:
+                if opened.model is model:
+                    self._emit(opened, progress)
+
+    def _stop_failed(self, model: ModelThread) -> None:
+        # Holding the lock means that no request can be posted to the thread after it was told to stop.
+        with self._lock:
+            model.stop()
+
+    def _free_when_idle(self, model: ModelThread) -> None:
+        with self._lock:
+            if self._engine_thread and not model.files.exception():
+                self._engine_thread.post(lambda scheduler: scheduler.unload_when_idle(model.files.result()))
+
+    def _prepare(self, opened: _OpenRequest) -> None:
+        """On the model's thread: tokenize a request, and hand it to the scheduler."""
+        if opened not in self._open:
             return
         try:
-            job = source.result().prepare(ticket.request)
+            files = opened.model.files.result()
 
+            from mlx_notebook.engine.decoding.prepared_request import prepare
             from mlx_notebook.engine.decoding.row import Row
-            from mlx_notebook.engine.decoding.verification import check_prompt
-            from mlx_notebook.engine.scheduling.engine_thread import Worker
+            from mlx_notebook.engine.scheduling.engine_thread import EngineThread
 
-            if ticket.request.expected:
-                check_prompt(job.source.vocabulary, ticket.request.expected.prompt_ids, job.prompt)
+            row = Row(files, prepare(files, opened.request), lambda event: self._emit(opened, event))
             with self._lock:
-                self._worker = self._worker or Worker(self._settings)
-                if ticket in self._open:
-                    row = ticket.row = Row(job, lambda event: self._emit(ticket, event))
-                    self._worker.post(lambda scheduler: self._add(scheduler, row))
-        except Exception as error:
-            self._emit(ticket, Failed(as_chat_error(error, "Preparing the prompt")))
+                if opened in self._open:
+                    if self._engine_thread is None:
+                        self._tune_device()
+                        self._engine_thread = EngineThread(self._settings)
+                    opened.row = row
+                    self._engine_thread.post(lambda scheduler: scheduler.add(row))
+        except BaseException as error:
+            # A panic in the tokenizer's Rust code is not an Exception, and would otherwise end the model's thread.
+            self._emit(opened, Failed(as_chat_error(error, "Preparing the prompt")))
 
-    def _add(self, scheduler: "Scheduler", row: "Row") -> None:
-        scheduler.add(row)
-        if self._outdated:
-            in_use = {other.job.source for other in (*scheduler.waiting, *scheduler.running)}
-            for source in [source for source in self._outdated if source not in in_use]:
-                self._outdated.remove(source)
-                scheduler.unload(source, "")
+    def _tune_device(self) -> str:
+        """Tune the device if that is yet to be done, and name it. Needs the lock, so that it is done only once."""
+        from mlx_notebook.engine.runners.cpu.tuning import tuning
 
-    def _cancel(self, ticket: _Ticket, note: str) -> None:
+        return tuning().device_name
+
+    def _cancel(self, opened: _OpenRequest, note: str) -> None:
         with self._lock:
-            if self._worker and (row := ticket.row):
-                self._worker.post(lambda scheduler: scheduler.cancel(row))
-            self._emit(ticket, Cancelled(note))
+            if self._engine_thread and (row := opened.row):
+                self._engine_thread.post(lambda scheduler: scheduler.cancel(row))
+            self._emit(opened, Cancelled(note))
 
-    def _emit(self, ticket: _Ticket, event: Event) -> None:
+    def _emit(self, opened: _OpenRequest, event: Event) -> None:
+        """Queue an event for the request's listener, unless the request has had its ending."""
         with self._lock:
-            if ticket in self._open:
+            if opened in self._open:
                 if isinstance(event, Ending):
-                    del self._open[ticket]
-                    ticket.row = None
-                self._courier.post(ticket.listener, event)
+                    del self._open[opened]
+                    opened.row = None
+                self._events.post(opened.listener, event)

@@ -14,9 +14,12 @@ from mlx_notebook.engine import backend
 from mlx_notebook.engine.decoding.constraints import Constraint
 from mlx_notebook.engine.decoding.sampling import Sampler
 from mlx_notebook.engine.kv.store import KVStore
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
-from mlx_notebook.engine.scheduling import batch, prefill
+from mlx_notebook.engine.runners.mlx_lm import batch_cache
+from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
+from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
+from mlx_notebook.engine.scheduling import reuse
 from mlx_notebook.engine.scheduling.batch import Batch
+from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.engine.text.stops import StopFilter
 
@@ -36,8 +39,8 @@ def break_when(monkeypatch, owner, name, condition, error=None):
 
 
 STAGES = {
-    "setup": (prefill, "begin", lambda row, *_: row.job.request.options.seed == 13),
-    "prefill": (Model, "prefill", lambda self, tokens, cache: len(tokens) > 40),
+    "setup": (reuse, "begin", lambda row, *_: row.request.options.seed == 13),
+    "prefill": (LoadedModel, "prefill", lambda self, row, tokens: len(tokens) > 40),
     "first sample": (Sampler, "choose", lambda self, *_: self.options.seed == 13),
     "later sample": (Sampler, "choose", lambda self, logits, position: self.options.seed == 13 and position == 5),
     "stop handling": (StopFilter, "feed", lambda self, text: self._stops and text),
@@ -61,7 +64,9 @@ def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch, stage):
     engine.scheduler.store.check()
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Model, "forward"), (Batch, "merge"), (Batch, "remove")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(MlxLmRunner, "forward"), (Batch, "seat_newcomers"), (PaddedBatch, "remove")]
+)
 def test_a_failed_pass_fails_the_requests_in_it_and_the_next_one_works(tiny, monkeypatch, owner, name):
     expected, engine = ids(ByHand().ask(tiny, "One", max_tokens=9, **LETTERS)), ByHand(max_batch=2)
     feeds = [engine.send(tiny, prompt, max_tokens=9, **LETTERS) for prompt in ("One", "Two", "One")]
@@ -78,15 +83,17 @@ def test_a_failed_pass_fails_the_requests_in_it_and_the_next_one_works(tiny, mon
     assert ids(feeds[2]) == expected
 
 
-def test_a_cache_that_cannot_be_stored_costs_no_reply(tiny, monkeypatch):
-    break_when(monkeypatch, KVStore, "insert", lambda *_: True, MemoryError())
+def test_a_cache_that_cannot_be_stored_costs_no_reply_and_is_logged(tiny, monkeypatch, caplog):
+    break_when(monkeypatch, KVStore, "insert", lambda *_: True, MemoryError("no room"))
     assert ByHand().ask(tiny, "Hello", max_tokens=3).finished
+    assert "KV store could not keep" in caplog.text and "MemoryError: no room" in caplog.text
 
 
-def test_a_fault_in_the_scheduler_itself_hangs_no_caller(tiny, monkeypatch):
+def test_a_fault_in_the_scheduler_itself_hangs_no_caller_and_is_logged(tiny, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         break_when(patch, Scheduler, "_join", lambda *_: True)
         assert "injected" in str(mn.Session(tiny).send("Hi").error)
+    assert "RuntimeError: injected" in caplog.text
     assert mn.Session(tiny).send("Hi", max_tokens=3, **LETTERS).text
 
 
@@ -217,6 +224,6 @@ def test_unload_stops_a_sweep_rather_than_let_it_load_the_model_again(tiny):
 def test_a_failure_while_one_row_leaves_a_batch_still_ends_that_row(tiny, monkeypatch):
     engine = ByHand()
     leaving, staying = (engine.send(tiny, "Hi", max_tokens=count, **LETTERS) for count in (3, 9))
-    break_when(monkeypatch, batch, "evaluate", lambda *_: True, MemoryError("out of memory"))
+    break_when(monkeypatch, batch_cache, "evaluate", lambda *_: True, MemoryError("out of memory"))
     engine.run()
     assert leaving.finished and "out of memory" in str(staying.error)

@@ -12,8 +12,7 @@ from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.chat.session import history_of
 from mlx_notebook.engine.kv import store as kv_store
 from mlx_notebook.engine.runners.cpu import operations
-from mlx_notebook.engine.runners.mlx_lm import batch_cache as merging
-from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
+from mlx_notebook.engine.runners.mlx_lm import layer_caches, merging
 
 # Few and alike, so that prompts share prefixes. Their lengths straddle the window and the chunk.
 TEXTS = st.sampled_from(["a", "b", "ab ab ab ab ab", "ab ab ab ab cd", "the same start " * 3, "long " * 16 + "x"])
@@ -76,8 +75,9 @@ def machine_for(folder, checked):
         def bytes_add_up(self):
             scheduler = self.engine.scheduler
             scheduler.store.check()
-            caches = [row.cache or [] for row in scheduler.running] + [batch._cache for batch in scheduler.batches]
-            held = sum(layer.nbytes for cache in caches for layer in layers.layers(cache))
+            # The rows of a batch hold the same merged layers, which must be counted once.
+            layers = {id(layer): layer for row in scheduler.running for layer in layer_caches.flatten(row.cache.layers)}
+            held = sum(layer.nbytes for layer in layers.values())
             assert held <= scheduler.reserved_bytes()
             if len(scheduler.running) > 1 and scheduler.batches:
                 assert held + scheduler.store.nbytes <= scheduler.budget

@@ -8,9 +8,10 @@ import mlx.core as mx
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import checked, resolve
+from mlx_notebook.engine.decoding.prepared_request import prepare
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.decoding.sampling import Sampler
-from mlx_notebook.engine.loading.model_files import Source
+from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.protocol.backend import Capabilities, EngineSettings, Feature
 from mlx_notebook.protocol.messages import from_json
@@ -20,8 +21,8 @@ TODAY = date(2031, 3, 4)
 
 
 @functools.cache
-def source_of(folder):
-    return Source(ModelSpec(folder), Path(folder), trust_remote_code=False)
+def files_of(folder):
+    return ModelFiles(ModelSpec(folder), Path(folder), trust_remote_code=False)
 
 
 def request_for(folder, messages, background=False, draft=(), today=TODAY, **options):
@@ -33,6 +34,10 @@ def request_for(folder, messages, background=False, draft=(), today=TODAY, **opt
     )
 
 
+def prepared(folder, messages, **options):
+    return prepare(files_of(folder), request_for(folder, messages, **options))
+
+
 class ByHand:
     """Also a Backend, so that sessions can run on it."""
 
@@ -42,7 +47,8 @@ class ByHand:
         self.scheduler = Scheduler(EngineSettings(**settings), *[clock] if clock else [])
 
     def submit(self, request, emit):
-        row = Row(source_of(request.model.name).prepare(request), emit)
+        files = files_of(request.model.name)
+        row = Row(files, prepare(files, request), emit)
         self.scheduler.add(row)
         return lambda: self.scheduler.cancel(row)
 

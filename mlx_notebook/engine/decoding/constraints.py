@@ -1,55 +1,15 @@
-"""Holding a reply to a JSON Schema, a regular expression or a list of choices, with llguidance."""
-
-import functools
-import json
-from typing import Any
+"""Holding a reply to a grammar, one token at a time."""
 
 import llguidance
-import llguidance.hf
 import numpy as np
 
 from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.engine.text.reasoning import ReasoningSplitter
 from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.protocol.request import Options
-
-# With free white space, a small model can pad a reply for ever.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-class Grammars:
-    """One model's compiled grammars."""
-
-    def __init__(self, tokenizer: Any, template: ChatTemplate, end_ids: frozenset[int]) -> None:
-        self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, eos_token=sorted(end_ids))
-        self._template = template
-        self._end_ids = sorted(end_ids)
-        self.compile = functools.lru_cache(maxsize=64)(self._compile)
-
-    def constraint(self, options: Options) -> "Constraint":
-        matcher = self.compile(options.schema, options.regex, options.choice)
-        return Constraint(matcher.deep_copy(), self._template, self._end_ids)
-
-    def _compile(self, schema: str | None, regex: str | None, choice: tuple[str, ...]) -> llguidance.LLMatcher:
-        flag = "--schema" if schema is not None else "--regex" if regex is not None else "--choice"
-        try:
-            if schema is not None:
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
-            elif regex is not None:
-                grammar = llguidance.LLMatcher.grammar_from_regex(regex)
-            else:
-                literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in choice)
-                grammar = llguidance.LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
-            matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
-        except ValueError as error:
-            raise ChatError(f"{flag} cannot be enforced: {one_line(error)}. Correct or simplify it.") from None
-        return matcher
 
 
 class Constraint:
-    """One reply's place in its grammar, which begins after any reasoning."""
+    """One reply's place in its grammar. The grammar applies only to the answer, so any reasoning is free."""
 
     def __init__(self, matcher: llguidance.LLMatcher, template: ChatTemplate, end_ids: list[int]) -> None:
         self._matcher = matcher
@@ -60,7 +20,7 @@ class Constraint:
             template.encode_marker(marker) if marker else [] for marker in markers
         )
         self._thinking = False
-        self._markers: list[list[int]] = []  # what remains of the markers that may come next
+        self._markers: list[list[int]] = []  # the remaining tokens of each reasoning marker that may come next
         self._may_answer = True
 
     def begin(self, reasoning: ReasoningSplitter, answer_ids: list[int]) -> None:
@@ -90,7 +50,7 @@ class Constraint:
         return mask
 
     def advance(self, id: int, reasoning: ReasoningSplitter) -> None:
-        """Take a token that `reasoning` has already seen."""
+        """Move past a token. `reasoning` must have been fed its text already."""
         if self._thinking:
             if reasoning.state != "thinking":
                 self._thinking = False
@@ -104,5 +64,6 @@ class Constraint:
             self._may_answer = not self._markers
 
     def _expect(self, header: list[int]) -> None:
+        """Require this header before the answer, if the format has one."""
         self._markers = [header] if header else []
         self._may_answer = not header

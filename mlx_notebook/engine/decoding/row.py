@@ -8,9 +8,10 @@ import mlx.core as mx
 
 from mlx_notebook.engine.decoding import verification
 from mlx_notebook.engine.decoding.drafts import Drafter
+from mlx_notebook.engine.decoding.prepared_request import PreparedRequest
 from mlx_notebook.engine.decoding.sampling import Sampler, log_probabilities, to_numpy
-from mlx_notebook.engine.loading.model_files import Job
-from mlx_notebook.engine.runners.mlx_lm.layer_caches import Cache
+from mlx_notebook.engine.kv.row_cache import RowCache
+from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
 from mlx_notebook.protocol.events import Alternative, Delta, Ending, Failed, Finished, Progress, Token
@@ -18,7 +19,7 @@ from mlx_notebook.protocol.request import Cause, Expected
 
 
 def fails_alone(method: Callable[..., None]) -> Callable[..., None]:
-    """An error in a row's own work ends that row, and never reaches its neighbours."""
+    """Make an error in a row's method end that row and spare its batch. A row that has ended skips the method."""
 
     @functools.wraps(method)
     def guarded(row: "Row", *args: Any) -> None:
@@ -32,40 +33,59 @@ def fails_alone(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class Row:
-    def __init__(self, job: Job, emit: Emit) -> None:
-        self.job = job
+    """After `prepare` has made its parts, only the engine's thread may use it."""
+
+    def __init__(self, files: ModelFiles, prepared: PreparedRequest, emit: Emit) -> None:
+        self.files = files
+        self.prepared = prepared
+        self.request = prepared.request
+        self.background = prepared.request.background
         self.emit = emit
-        self.tokens = list(job.prompt)
-        self.fed = 0  # how many of the tokens its cache holds
-        self.cache: Cache | None = None  # None while waiting, and while a batch holds it
-        self.marks = set(job.branch_points)  # positions at which to store the cache
-        self.leader: tuple[Row, int] | None = None  # a row that is computing its prefix, and how far
-        self.held_since: float | None = None  # when it first had to wait for the budget
+        self.tokens = list(prepared.prompt)  # the prompt, and then the reply so far
+        self.cache: RowCache | None = None  # None while the row is waiting
+        self.marks = set(prepared.branch_points)  # positions at which its cache should be stored during prefill
+        self.leader: tuple[Row, int] | None = None  # a row that is computing its prefix, and that prefix's length
+        self.held_since: float | None = None  # when it first had to wait for room in the budget
         self.started = False
         self.ending: Ending | None = None
-        self.background = job.request.background
-        self._sampler = Sampler(job.request.options, job.request.turn)
-        self._drawn: tuple[mx.array, mx.array] | None = None  # a lazy token, and its logits
+        self._sampler = Sampler(self.request.options, self.request.turn)
+        self._drawn: tuple[mx.array, mx.array] | None = None  # the token being chosen, and its logits
         self._progress: Progress | None = None
-        self._margin = 0.0
+        self._margin = 0.0  # the largest margin of any token that was verified
+
+    @property
+    def key_sequence(self) -> list[int]:
+        """One key for each token. Rows of the same weights may share KV exactly as far as their keys agree.
+
+        The store, the wait for another row's prefix and a batch's shared prefix all compare this and not `tokens`.
+        A text token's id says all that there is to say about it, so it is its own key.
+        """
+        return self.tokens
+
+    @property
+    def fed(self) -> int:
+        """How many of its tokens its cache holds."""
+        return self.cache.length if self.cache else 0
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.job.prompt)
+        return len(self.tokens) - len(self.prepared.prompt)
 
     @functools.cached_property
     def drafter(self) -> Drafter:
-        return Drafter(self.job.prompt, self.job.request.draft)
+        return Drafter(self.prepared.prompt, self.request.draft)
 
     def next_input(self) -> mx.array:
+        """The token for the next decode pass, which the device may still be choosing."""
         if not self._drawn:
             return mx.array(self.tokens[-1], mx.uint32)
         token = self._drawn[0]
-        for end, stand_in in self.job.end_stand_ins.items():
+        for end, stand_in in self.prepared.end_stand_ins.items():
             token = mx.where(token == end, stand_in, token)
         return token
 
     def report(self, progress: Progress) -> None:
+        """Tell the listener, unless this is what it was last told."""
         if progress != self._progress:
             self._progress = progress
             self.emit(progress)
@@ -75,7 +95,7 @@ class Row:
 
     @fails_alone
     def draw(self, logits: mx.array) -> None:
-        """Start choosing the next token. `settle` waits for it."""
+        """Start choosing the next token, without waiting for the device."""
         logits = logits.astype(mx.float32)
         token = self._sampler.choose(self._restrict(logits), self.generated)
         mx.async_eval(token, logits)
@@ -83,6 +103,7 @@ class Row:
 
     @fails_alone
     def settle(self) -> None:
+        """Wait for the token that `draw` began to choose, if there is one, and report it."""
         if self._drawn:
             (token, logits), self._drawn = self._drawn, None
             mx.eval(token)
@@ -90,7 +111,7 @@ class Row:
 
     @fails_alone
     def verify(self, logits: mx.array, expected: Expected) -> None:
-        """Take the next recorded token, if the model would all but choose it."""
+        """Take the next recorded token. The row fails if the model prefers another by more than the tolerance."""
         logits = logits.astype(mx.float32)
         position = self.generated
         id = expected.token_ids[position]
@@ -99,8 +120,8 @@ class Row:
         if preferred != id:
             margin = verification.margin(self._sampler, to_numpy(restricted), position, id)
             if margin > expected.tolerance:
-                before = self.tokens[len(self.job.prompt) :]
-                vocabulary = self.job.source.vocabulary
+                before = self.tokens[len(self.prepared.prompt) :]
+                vocabulary = self.files.vocabulary
                 raise verification.drift_error(vocabulary, before, id, preferred, margin, expected.tolerance)
             self._margin = max(self._margin, margin)
         self._accept(id, logits)
@@ -109,36 +130,36 @@ class Row:
             raise RecordingError(f"The recorded reply does not end where it should, at token {self.generated}.")
 
     def release(self) -> None:
-        """Let go of everything MLX here, on the engine's thread: other threads may keep the row."""
+        """Drop its MLX arrays now. They must be freed on the engine's thread, and another thread may keep the row."""
         self.cache = self._drawn = self.leader = None
 
     def _restrict(self, logits: mx.array) -> mx.array:
-        allowed = self.job.constraint.allowed(logits.size) if self.job.constraint else None
+        allowed = self.prepared.constraint.allowed(logits.size) if self.prepared.constraint else None
         return self._sampler.restrict(logits, self.tokens, allowed)
 
     def _accept(self, id: int, logits: mx.array) -> None:
-        job, vocabulary = self.job, self.job.source.vocabulary
+        prepared, vocabulary = self.prepared, self.files.vocabulary
         logprob, likeliest = log_probabilities(to_numpy(logits), id)
         top = tuple(Alternative(other, vocabulary.label(other), value) for other, value in likeliest)
-        self.tokens.append(job.end_stand_ins.get(id, id))
-        own_text, thinking, text = job.transcript.add(id)
-        if job.constraint:
-            job.constraint.advance(id, job.transcript.reasoning)
+        self.tokens.append(prepared.end_stand_ins.get(id, id))
+        own_text, thinking, text = prepared.detokenizer.add(id)
+        if prepared.constraint:
+            prepared.constraint.advance(id, prepared.detokenizer.reasoning)
         self.emit(Delta(text, thinking, Token(id, own_text, logprob, top)))
         if id in vocabulary.end_ids:
             self._finish("end")
-        elif job.transcript.stops.stopped or self.generated == job.limit:
-            self._finish(job.limit_cause)
+        elif prepared.detokenizer.stops.stopped or self.generated == prepared.limit:
+            self._finish(prepared.limit_cause)
 
     def _finish(self, cause: Cause) -> None:
-        transcript, source = self.job.transcript, self.job.source
-        thinking, text = transcript.flush()
+        detokenizer, files = self.prepared.detokenizer, self.files
+        thinking, text = detokenizer.flush()
         if thinking or text:
             self.emit(Delta(text, thinking))
-        spacing = transcript.reasoning.spacing
+        spacing = detokenizer.reasoning.spacing
         self.ending = Finished(
-            "stop" if transcript.stops.stopped else cause,
-            source.revision,
-            tuple(spacing) if source.template.inlines_reasoning and any(spacing) else (),
+            "stop" if detokenizer.stops.stopped else cause,
+            files.revision,
+            tuple(spacing) if files.template.inlines_reasoning and any(spacing) else (),
             self._margin,
         )

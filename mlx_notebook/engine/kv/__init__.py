@@ -1,1 +1,1 @@
-"""The store of computed keys and values."""
+"""The store of computed keys and values (KV), which serves any runner."""

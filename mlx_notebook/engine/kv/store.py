@@ -1,217 +1,160 @@
-"""Computed prefixes, in one radix tree for each model, under one byte budget."""
+"""Computed prefixes, in one radix tree for each set of weights, under one byte budget."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
 
-import mlx.core as mx
+from mlx_notebook.engine.kv.identity import WeightsId
+from mlx_notebook.engine.kv.radix_tree import Checkpoint, Match, Root, Segment, entries, longest_match
+from mlx_notebook.engine.kv.row_cache import Block, RowCache
 
-from mlx_notebook.engine.kv.prefixes import common_prefix
-from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
-from mlx_notebook.engine.runners.mlx_lm.layer_caches import Cache, Slices, States
-
-# A sweep's rows are many and seldom continued. Of their short ends, which are cheap to compute again,
-# only the latest stay, so that a long sweep neither fills the budget nor evicts anyone's chat.
+# A sweep's rows are many and seldom continued, and their short ends are cheap to compute again. Keeping only the
+# latest ends stops a long sweep from filling the budget and evicting someone's chat.
 DISPOSABLE_TOKENS, DISPOSABLE_KEPT = 256, 128
 
 
-@dataclass(eq=False)
-class Checkpoint:
-    """The layers that cannot be sliced, as they were at the end of `segment`."""
-
-    segment: "Segment"
-    states: States
-    nbytes: int
-
-
-@dataclass(eq=False)
-class Segment:
-    """A run of tokens, with the keys and values of the layers that can be sliced."""
-
-    parent: "Segment | None"
-    tokens: list[int]
-    slices: Slices
-    complete: bool  # it has every layer, so a cache can be rebuilt at any of its tokens
-    disposable: bool = False
-    checkpoint: Checkpoint | None = None
-    children: dict[int, "Segment"] = field(default_factory=dict)
-    nbytes: int = 0
-
-
-@dataclass
-class Match:
-    path: list[tuple[Segment, int]]  # each with the number of its tokens that match
-    usable: int  # tokens at which a cache can be rebuilt
-    checkpoint: Checkpoint | None
-
-    @property
-    def shared(self) -> int:
-        return sum(count for _, count in self.path)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(segment.nbytes for segment, _ in self.path) + (self.checkpoint.nbytes if self.checkpoint else 0)
-
-    @property
-    def departs(self) -> bool:
-        """Whether a stored prompt goes on differently where this match ends."""
-        if not self.path:
-            return False
-        segment, count = self.path[-1]
-        return count < len(segment.tokens) or bool(segment.children)
-
-
 class KVStore:
+    """Finds KV by the weights that computed it and by a row's key sequence, which has one key for each token."""
+
     def __init__(self, budget: int) -> None:
         self.nbytes = 0
         self.evictions = 0
         self._budget = budget
-        self._roots: dict[Hashable, Segment] = {}
-        # Least recently used first. A segment always comes after its children and its checkpoint,
-        # so the first entry has neither, and eviction takes constant time.
+        self._roots: dict[WeightsId, Root] = {}
+        # The least recently used entry is first. A segment always comes after its children and its checkpoint,
+        # so nothing depends on the first entry, and eviction takes constant time.
         self._recent: OrderedDict[Segment | Checkpoint, None] = OrderedDict()
         self._disposable: OrderedDict[Segment, None] = OrderedDict()
 
     def resize(self, budget: int) -> None:
+        """Set the budget, and evict the least recently used entries until the rest fit it."""
         self._budget = max(budget, 0)
         while self._recent and self.nbytes > self._budget:
             self._remove(next(iter(self._recent)))
             self.evictions += 1
 
-    def match(self, model: Hashable, tokens: list[int]) -> Match:
-        match = Match([], 0, None)
-        segment, at, complete = self._roots.get(model), 0, True
-        while segment and at < len(tokens) and (segment := segment.children.get(tokens[at])):
-            count = common_prefix(segment.tokens, tokens[at : at + len(segment.tokens)])
-            match.path.append((segment, count))
-            at += count
-            whole = count == len(segment.tokens)
-            complete = complete and segment.complete
-            if complete:
-                match.usable = at
-            elif whole and segment.checkpoint:
-                match.usable, match.checkpoint = at, segment.checkpoint
-            if not whole:
-                break
-        return match
+    def match(self, weights: WeightsId, keys: list[int]) -> Match:
+        """The longest stored prefix of `keys`. Looking does not count as a use."""
+        root = self._roots.get(weights)
+        return longest_match(root, keys) if root else Match()
 
-    def restore(self, match: Match, cache: Cache, room: int) -> None:
-        """Fill an empty cache with the match's usable tokens."""
-        pieces, left = [], match.usable
+    def restore(self, match: Match, cache: RowCache, upcoming: int) -> None:
+        """Fill an empty cache with the match's usable tokens, after which `upcoming` more will be computed."""
+        blocks, left = [], match.usable
         for segment, count in match.path:
             if left:
-                pieces.append((segment.slices, count))
+                blocks.append((segment.block, count))
                 left -= count
-        if pieces:
-            layers.fill(cache, pieces, match.checkpoint.states if match.checkpoint else {}, room)
-            self._touch(match.path[len(pieces) - 1][0], match.checkpoint)
+        if blocks:
+            cache.fill(blocks, match.checkpoint.state if match.checkpoint else None, upcoming)
+            self._touch(match.path[len(blocks) - 1][0], match.checkpoint)
 
-    def insert(self, model: Hashable, tokens: list[int], cache: Cache, from_sweep: bool = False) -> None:
-        """Keep a cache that holds exactly `tokens`, unless it alone would exceed the budget."""
-        match = self.match(model, tokens)
-        if match.usable == len(tokens):
+    def insert(self, weights: WeightsId, keys: list[int], cache: RowCache, from_sweep: bool = False) -> None:
+        """Keep a copy of a cache that holds exactly the tokens of `keys`, unless it alone would exceed the budget."""
+        if cache.length != len(keys):
+            raise ValueError(f"a cache of {cache.length} tokens cannot be stored under {len(keys)} keys")
+        match = self.match(weights, keys)
+        if match.usable == len(keys):
             if match.path:
                 self._touch(match.path[-1][0], match.checkpoint)
             return
         shared = match.shared
-        slices = layers.copy_slices(cache, len(tokens), shared, len(tokens))
-        states = layers.copy_states(cache, len(tokens))
-        kept = sum(segment.nbytes * count // len(segment.tokens) for segment, count in match.path)
-        if kept + layers.byte_count([slices, states]) > self._budget:
+        block, state = cache.copy_block(shared, len(keys)), cache.copy_state()
+        kept = sum(segment.nbytes * count // len(segment.keys) for segment, count in match.path)
+        if kept + block.nbytes + (state.nbytes if state else 0) > self._budget:
             return
-        # Computed before the tree changes, so that a failure leaves it as it was.
-        mx.eval(slices, states)
+        # The copies are made before the tree changes, so that running out of memory leaves it as it was.
+        block.evaluate()
+        if state:
+            state.evaluate()
 
-        end = self._roots.setdefault(model, Segment(None, [], {}, True))
-        if match.path:
-            end = self._split(*match.path[-1])
-        if not states:
-            self._complete(end, shared, cache, len(tokens))
-        if shared < len(tokens):
-            disposable = from_sweep and len(tokens) - shared < DISPOSABLE_TOKENS
-            end = self._attach(Segment(end, tokens[shared:], slices, not states, disposable))
+        end = self._split(*match.path[-1]) if match.path else None
+        if end and not state:
+            self._complete(end, shared, cache)
+        if end is None or shared < len(keys):
+            disposable = from_sweep and len(keys) - shared < DISPOSABLE_TOKENS
+            parent = end or self._roots.setdefault(weights, Root())
+            end = self._attach(Segment(parent, keys[shared:], block, not state, disposable))
             if disposable:
                 self._disposable[end] = None
-        if states:
-            end.checkpoint = Checkpoint(end, states, layers.byte_count(states))
+        if state:
+            end.checkpoint = Checkpoint(end, state, state.nbytes)
             self.nbytes += end.checkpoint.nbytes
         self._touch(end, end.checkpoint)
-        self._dispose()
+        self._drop_old_sweep_ends()
         self.resize(self._budget)
 
-    def drop(self, model: Hashable) -> None:
-        if root := self._roots.pop(model, None):
-            for entry in reversed(list(_entries(root))):
+    def drop(self, weights: WeightsId) -> None:
+        """Forget everything that these weights computed."""
+        if root := self._roots.pop(weights, None):
+            for entry in reversed(list(entries(root))):
                 self._remove(entry)
 
     def check(self) -> None:
-        """Raise if the byte count or the eviction order is wrong."""
-        entries = [entry for root in self._roots.values() for entry in _entries(root)]
-        held = layers.byte_count([e.states if isinstance(e, Checkpoint) else e.slices for e in entries])
+        """Raise AssertionError if the byte count or the eviction order is wrong."""
+        stored = [entry for root in self._roots.values() for entry in entries(root)]
+        held = sum((entry.state if isinstance(entry, Checkpoint) else entry.block).nbytes for entry in stored)
         if held != self.nbytes or held > self._budget:
             raise AssertionError(f"counted {self.nbytes} bytes, holding {held}, budget {self._budget}")
-        rank = {entry: index for index, entry in enumerate(self._recent)}
-        if set(rank) != set(entries):
+        rank: dict[object, int] = {entry: index for index, entry in enumerate(self._recent)}
+        if set(rank) != set(stored):
             raise AssertionError("the eviction order and the tree hold different entries")
-        for entry in entries:
+        for entry in stored:
             owner = entry.segment if isinstance(entry, Checkpoint) else entry.parent
             if owner in rank and rank[owner] < rank[entry]:
                 raise AssertionError("a segment would be evicted before what depends on it")
 
-    def _dispose(self) -> None:
+    def _drop_old_sweep_ends(self) -> None:
         while len(self._disposable) > DISPOSABLE_KEPT:
-            segment, _ = self._disposable.popitem(last=False)
-            while segment.parent and segment.disposable and not segment.children and segment not in self._disposable:
-                if segment.checkpoint:
-                    self._remove(segment.checkpoint)
-                self._remove(segment)
-                segment = segment.parent
+            node: Segment | Root = self._disposable.popitem(last=False)[0]
+            while isinstance(node, Segment) and node.disposable and not node.children and node not in self._disposable:
+                if node.checkpoint:
+                    self._remove(node.checkpoint)
+                self._remove(node)
+                node = node.parent
 
     def _attach(self, segment: Segment) -> Segment:
-        if segment.parent:
-            segment.parent.children[segment.tokens[0]] = segment
-        self._set_slices(segment, segment.slices)
+        segment.parent.children[segment.keys[0]] = segment
+        self._set_block(segment, segment.block)
         return segment
 
-    def _set_slices(self, segment: Segment, slices: Slices) -> None:
-        nbytes = layers.byte_count(slices)
+    def _set_block(self, segment: Segment, block: Block) -> None:
+        nbytes = block.nbytes
         self.nbytes += nbytes - segment.nbytes
-        segment.slices, segment.nbytes = slices, nbytes
+        segment.block, segment.nbytes = block, nbytes
 
     def _split(self, segment: Segment, count: int) -> Segment:
-        """The segment that ends after `count` of this one's tokens."""
-        if count == len(segment.tokens):
+        """Cut a segment after `count` tokens, unless it ends there, and return the first part."""
+        if count == len(segment.keys):
             return segment
-        first, rest = (
-            layers.cut(segment.slices, 0, count),
-            layers.cut(segment.slices, count, len(segment.tokens)),
-        )
-        mx.eval(first, rest)
-        head = self._attach(
-            Segment(segment.parent, segment.tokens[:count], first, segment.complete, segment.disposable)
-        )
-        segment.parent, segment.tokens, segment.slices = head, segment.tokens[count:], rest
+        first, rest = segment.block.cut(0, count), segment.block.cut(count, len(segment.keys))
+        first.evaluate()
+        rest.evaluate()
+        head = self._attach(Segment(segment.parent, segment.keys[:count], first, segment.complete, segment.disposable))
+        segment.parent, segment.keys, segment.block = head, segment.keys[count:], rest
         self._attach(segment)
         self._touch(head, None)
         return head
 
-    def _complete(self, segment: Segment, end: int, cache: Cache, length: int) -> None:
-        """Give the path its sliding layers, which a prompt stored from past the window lacked."""
-        while segment.parent:
-            start = end - len(segment.tokens)
-            if not segment.complete:
-                slices = layers.copy_slices(cache, length, start, end)
-                mx.eval(slices)
-                self._set_slices(segment, slices)
-                segment.complete = True
-            segment, end = segment.parent, start
+    def _complete(self, node: Segment | Root, end: int, cache: RowCache) -> None:
+        """Give every layer to the segments up to `node`, which ends at token `end`.
 
-    def _touch(self, segment: Segment, checkpoint: Checkpoint | None) -> None:
-        entries: list[Segment | Checkpoint] = [checkpoint] if checkpoint else []
-        while segment.parent:
-            entries.append(segment)
-            segment = segment.parent
-        for entry in entries:
+        A prompt that was stored when its sliding window was already full left those layers out of its blocks.
+        """
+        while isinstance(node, Segment):
+            start = end - len(node.keys)
+            if not node.complete:
+                block = cache.copy_block(start, end)
+                block.evaluate()
+                self._set_block(node, block)
+                node.complete = True
+            node, end = node.parent, start
+
+    def _touch(self, node: Segment | Root, checkpoint: Checkpoint | None) -> None:
+        """Mark a checkpoint, a segment and all its ancestors as just used, in that order."""
+        used: list[Segment | Checkpoint] = [checkpoint] if checkpoint else []
+        while isinstance(node, Segment):
+            used.append(node)
+            node = node.parent
+        for entry in used:
             self._recent[entry] = None
             self._recent.move_to_end(entry)
 
@@ -220,17 +163,6 @@ class KVStore:
         self.nbytes -= entry.nbytes
         if isinstance(entry, Checkpoint):
             entry.segment.checkpoint = None
-        elif entry.parent:
-            del entry.parent.children[entry.tokens[0]]
+        else:
+            del entry.parent.children[entry.keys[0]]
             self._disposable.pop(entry, None)
-
-
-def _entries(root: Segment) -> Iterator[Segment | Checkpoint]:
-    """Everything under a root, each entry before those that depend on it."""
-    stack = list(root.children.values())
-    while stack:
-        segment = stack.pop()
-        yield segment
-        if segment.checkpoint:
-            yield segment.checkpoint
-        stack.extend(segment.children.values())

@@ -1,17 +1,15 @@
-"""The processor that MLX runs on: its memory, and its tuning."""
+"""The processor that MLX runs on, and its memory."""
 
 import functools
-import os
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import mlx.core as mx
 import psutil
 
-from mlx_notebook.engine.runners.cpu.operations import Operations
-
-TUNING_SWITCH = "MLX_NOTEBOOK_TUNE_CPU"
+# The default cache budget is a share of all memory, or of what the weights leave if that is less, but has a floor.
 CACHE_SHARE, SHARE_AFTER_WEIGHTS, LEAST_SHARE = 0.25, 0.5, 0.02
 
 
@@ -19,26 +17,6 @@ class Device:
     def __init__(self) -> None:
         self.is_cpu = mx.default_device() == mx.cpu
         self.name = "CPU" if self.is_cpu else "Metal" if mx.metal.is_available() else "CUDA"
-        self.notice = ""
-        self.operations: Operations | None = None
-        if self.is_cpu and sys.platform == "linux" and os.environ.get(TUNING_SWITCH) != "0":
-            from mlx_notebook.engine.runners.cpu import kernels as library
-
-            try:
-                self.operations = Operations(library.load())
-            except OSError as error:
-                self.notice = f"Replies will be slow, as the tuned CPU path is off: {error}, then restart."
-            else:
-                # On a CPU mx.compile runs g++, for seconds, and gains nothing.
-                mx.disable_compile()
-                self.name = "CPU (tuned)"
-
-    @property
-    def tuned(self) -> bool:
-        return self.operations is not None
-
-    def fast_operations(self) -> AbstractContextManager[None]:
-        return self.operations.active() if self.operations else nullcontext()
 
     def total_bytes(self) -> int:
         host = min(psutil.virtual_memory().total, _container_limit())
@@ -63,6 +41,7 @@ class Device:
 
 def _container_limit() -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        # Each version of cgroups has only one of the two files, which holds "max" when there is no limit.
         with suppress(OSError, ValueError):
             return int(Path("/sys/fs/cgroup", name).read_text())
     return sys.maxsize
@@ -70,5 +49,19 @@ def _container_limit() -> int:
 
 @functools.cache
 def device() -> Device:
-    """The process's one device. Tuning changes the loaded mlx, so it is done once."""
+    """The device that was MLX's default when the engine first asked."""
     return Device()
+
+
+@contextmanager
+def wired_memory() -> Iterator[None]:
+    """Within it, Metal keeps the weights from being paged out between steps. It does nothing on other devices."""
+    # Importing mlx_lm takes seconds, and a caller's thread imports this module.
+    from mlx_lm.utils import maybe_set_recommended_wired_limit
+
+    before = maybe_set_recommended_wired_limit()
+    try:
+        yield
+    finally:
+        if before is not None:
+            mx.set_wired_limit(before)

@@ -1,105 +1,82 @@
-"""The sources of the models in use, each fetched and read once, on a thread of its own."""
+"""One model's own thread, which fetches and reads its files and then prepares its prompts."""
 
 import logging
+import queue
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from mlx_notebook.protocol.backend import Emit
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Progress
 from mlx_notebook.protocol.request import ModelSpec
-from mlx_notebook.storage.model_folders import Signature, is_named, local_folder, signature
+from mlx_notebook.storage.model_folders import Signature
 
 if TYPE_CHECKING:
-    from mlx_notebook.engine.loading.model_files import Source
-
-CLOSE_SECONDS = 10
+    from mlx_notebook.engine.loading.model_files import ModelFiles
 
 
-@dataclass
-class _Entry:
-    spec: ModelSpec
-    files: Signature
-    progress: Progress
-    source: "Future[Source]" = field(default_factory=Future)
-    watchers: list[Emit] = field(default_factory=list)
+class ModelThread:
+    """Keeps a download, a fingerprint or a long prompt from holding up the caller, the engine or another model.
 
+    The thread calls `on_progress` as loading goes on, and loading stops if that raises. If loading fails, it calls
+    `on_failure` before anything that waits for `files` can see the error.
+    """
 
-class Library:
-    def __init__(self, on_outdated: Callable[["Source"], None]) -> None:
-        self._on_outdated = on_outdated
-        self._lock = threading.RLock()
-        self._entries: dict[Hashable, _Entry] = {}
-        self._threads: list[threading.Thread] = []
-        self._closed = False
+    def __init__(
+        self,
+        spec: ModelSpec,
+        signature: Signature,
+        trust_remote_code: bool,
+        on_progress: Callable[["ModelThread", Progress], None],
+        on_failure: Callable[["ModelThread"], None],
+    ) -> None:
+        self.spec = spec
+        self.signature = signature  # of the model's local files when the thread started
+        self.files: Future[ModelFiles] = Future()
+        self.progress = Progress("load", spec.name)
+        self.stopping = False
+        self._trust_remote_code = trust_remote_code
+        self._on_progress, self._on_failure = on_progress, on_failure
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._run, name="mlx_notebook model", daemon=True)
+        self.thread.start()
 
-    def get(self, spec: ModelSpec, trust_remote_code: bool, emit: Emit) -> "Future[Source]":
-        """Files that have changed on disk make a new source, so that new weights never meet old KV."""
-        key, files = _identity(spec), signature(spec)
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is None or entry.files != files or (entry.source.done() and entry.source.exception()):
-                if entry and (old := _result(entry)):
-                    self._on_outdated(old)
-                entry = self._entries[key] = _Entry(spec, files, Progress("load", spec.name))
-                thread = threading.Thread(
-                    target=self._read, args=(entry, trust_remote_code), name="mlx_notebook fetch", daemon=True
-                )
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                thread.start()
-            if not entry.source.done():
-                entry.watchers.append(emit)
-                emit(entry.progress)
-            return entry.source
+    def post(self, task: Callable[[], None]) -> None:
+        """Run a task, which must not raise, once loading has succeeded or failed. Not after `stop`."""
+        self._tasks.put(task)
 
-    def remove(self, name: str | None) -> bool:
-        """Forget one model, or all. False if there is no such model."""
-        with self._lock:
-            keys = [key for key, entry in self._entries.items() if is_named(entry.spec, name)]
-            for key in keys:
-                del self._entries[key]
-        return bool(keys)
+    def stop(self) -> None:
+        """End the thread after the tasks that were posted so far, without waiting for it."""
+        self.stopping = True
+        self._tasks.put(None)
 
-    def close(self) -> None:
-        self._closed = True
-        for thread in self._threads:
-            thread.join(CLOSE_SECONDS)
-
-    def _read(self, entry: _Entry, trust_remote_code: bool) -> None:
-        def report(progress: Progress) -> None:
-            if self._closed:
-                raise ChatError("The engine was closed. Send the request again.")
-            with self._lock:
-                entry.progress = progress
-                for emit in entry.watchers:
-                    emit(progress)
-
-        name = entry.spec.name
+    def _run(self) -> None:
         try:
-            from mlx_notebook.engine.loading.download import fetch
-            from mlx_notebook.engine.loading.model_files import Source
-
-            # Their advice would land in some cell's output, where nbval compares it.
-            for library in ("transformers", "huggingface_hub"):
-                logging.getLogger(library).setLevel(logging.ERROR)
-            folder = fetch(entry.spec, trust_remote_code, lambda *sizes: report(Progress("download", name, *sizes)))
-            report(Progress("load", name))
-            entry.source.set_result(Source(entry.spec, folder, trust_remote_code))
+            self.files.set_result(self._load())
         except BaseException as error:
-            entry.source.set_exception(as_chat_error(error, f"Loading {name}", "Check its files."))
-        entry.watchers = []
+            self._on_failure(self)
+            self.files.set_exception(as_chat_error(error, f"Loading {self.spec.name}", "Check its files."))
+        while task := self._tasks.get():
+            task()
+            # An idle thread should not keep the last request, with its whole prompt, alive.
+            del task
 
+    def _load(self) -> "ModelFiles":
+        # These imports take seconds, which is why this thread makes them and not the caller's.
+        from mlx_notebook.engine.loading.download import fetch
+        from mlx_notebook.engine.loading.model_files import ModelFiles
 
-def _identity(spec: ModelSpec) -> Hashable:
-    return (
-        local_folder(spec.name) or spec.name,
-        spec.revision,
-        local_folder(spec.adapter_path) or spec.adapter_path,
-    )
+        # These libraries' warnings would land in some cell's output, where nbval would compare them.
+        for library in ("transformers", "huggingface_hub"):
+            logging.getLogger(library).setLevel(logging.ERROR)
+        name = self.spec.name
+        folder = fetch(
+            self.spec, self._trust_remote_code, lambda *sizes: self._report(Progress("download", name, *sizes))
+        )
+        self._report(Progress("load", name))
+        return ModelFiles(self.spec, folder, self._trust_remote_code)
 
-
-def _result(entry: _Entry) -> "Source | None":
-    return entry.source.result() if entry.source.done() and not entry.source.exception() else None
+    def _report(self, progress: Progress) -> None:
+        self.progress = progress
+        self._on_progress(self, progress)

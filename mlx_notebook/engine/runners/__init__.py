@@ -1,1 +1,1 @@
-"""Tokens in, logits out."""
+"""Running a model: spans of tokens in, logits out."""

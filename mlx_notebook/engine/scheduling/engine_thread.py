@@ -1,36 +1,39 @@
-"""The one thread that owns MLX. Everything else reaches the scheduler by posting to it."""
+"""The one thread that touches MLX arrays. Other threads reach the scheduler by posting commands to it."""
 
 import gc
+import logging
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 
 import mlx.core as mx
-from mlx_lm.utils import maybe_set_recommended_wired_limit
 
+from mlx_notebook.engine.loading.device import wired_memory
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.protocol.backend import EngineSettings
 from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Failed
 
+logger = logging.getLogger(__name__)
+
 Command = Callable[[Scheduler], object]
-STALL_POLL_SECONDS = 0.25
+STALL_POLL_SECONDS = 0.25  # how often to try again while every row is waiting for free memory
 
 
-class Worker:
+class EngineThread:
     def __init__(self, settings: EngineSettings) -> None:
         self._scheduler = Scheduler(settings)
-        self.status = self._scheduler.status()  # replaced whole, so any thread may read it
+        self.status = self._scheduler.status()  # It is immutable and replaced whole, so any thread may read it.
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="mlx_notebook engine", daemon=True)
         self._thread.start()
 
     def post(self, command: Command) -> None:
+        """Run a command between two steps."""
         self._inbox.put(command)
 
     def call(self, command: Command) -> None:
-        """Run a command between two steps, and wait for it."""
+        """Run a command between two steps, and wait until it has run or the thread has ended."""
         done = threading.Event()
         self.post(command)
         self.post(lambda _: done.set())
@@ -38,6 +41,7 @@ class Worker:
             pass
 
     def close(self) -> None:
+        """Free every model, and wait for the thread to end."""
         self._inbox.put(None)
         self._thread.join()
 
@@ -51,37 +55,51 @@ class Worker:
             gc.collect()
             mx.synchronize()
             mx.clear_cache()
-            mx.clear_streams()  # without this the interpreter can abort at exit
+            # The interpreter can abort at exit if a thread that has ended still has MLX streams.
+            mx.clear_streams()
 
     def _work(self, command: Command) -> bool:
-        """Run until there is nothing to do. False when told to close."""
-        # On Metal, wired weights are not paged out between steps. An idle kernel gives that up.
-        wired_before = maybe_set_recommended_wired_limit()
-        try:
+        """Run a command, then step until no row is left. Returns False if told to close meanwhile."""
+        # Memory stays wired only while there is work, so that an idle kernel does not hold on to it.
+        with wired_memory():
+            try:
+                self._guard(command)
+                busy = True
+                while self._scheduler.waiting or self._scheduler.running:
+                    if not self._run_posted(wait=not busy):
+                        return False
+                    busy = bool(self._guard(Scheduler.step))
+                return True
+            finally:
+                self._finish_passes()
+
+    def _run_posted(self, wait: bool) -> bool:
+        """Run every command in the inbox, waiting briefly for a first if asked. Returns False if told to close."""
+        while True:
+            try:
+                command = self._inbox.get(block=wait, timeout=STALL_POLL_SECONDS)
+            except queue.Empty:
+                return True
+            if command is None:
+                return False
             self._guard(command)
-            busy = True
-            while self._scheduler.waiting or self._scheduler.running:
-                with suppress(queue.Empty):
-                    message = self._inbox.get(block=not busy, timeout=STALL_POLL_SECONDS)
-                    while message:
-                        self._guard(message)
-                        message = self._inbox.get_nowait()
-                    return False
-                busy = bool(self._guard(Scheduler.step))
-            return True
-        finally:
-            with suppress(RuntimeError):  # the error of a pass that has already failed its rows
-                mx.synchronize()
-            if self._inbox.empty():
-                mx.clear_cache()
-            if wired_before is not None:
-                mx.set_wired_limit(wired_before)
+            wait = False
+
+    def _finish_passes(self) -> None:
+        try:
+            mx.synchronize()
+        except RuntimeError:
+            # No row is running, so there is no request left to report the error to.
+            logger.exception("A pass failed after its requests had ended")
+        if self._inbox.empty():
+            mx.clear_cache()
 
     def _guard(self, command: Command) -> object:
         try:
             return command(self._scheduler)
         except BaseException as error:
-            # The scheduler's own state is in doubt. Answer every caller, and start afresh.
+            # The scheduler's own state is now in doubt, so fail every request and start again with a new one.
+            logger.exception("The scheduler failed, and has been restarted with no model loaded and nothing cached")
             broken, self._scheduler = self._scheduler, Scheduler(self._scheduler.settings)
             for row in (*broken.waiting, *broken.running):
                 row.release()

@@ -6,10 +6,13 @@ from mlx_notebook.engine.text.reasoning import ReasoningFormat, ReasoningSplitte
 from mlx_notebook.engine.text.stops import StopFilter
 from mlx_notebook.engine.text.vocabulary import Vocabulary
 
-PROMPT_END_TOKENS = 48  # room for any reasoning marker, even spelt a byte a token
+# This much of a prompt's end holds any reasoning marker, even one that takes a token for each byte.
+PROMPT_END_TOKENS = 48
 
 
-class Transcript:
+class Detokenizer:
+    """Decodes one reply as it streams, splits its reasoning from its answer, and watches for stop strings."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -19,22 +22,23 @@ class Transcript:
     ) -> None:
         self._vocabulary = vocabulary
         self._markers = "".join(format.markers) if format else ""
-        # Holds back a character until its last byte comes. One that never ends is dropped.
+        # The decoder holds a character back until its last byte comes, so one that is cut off is never shown.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drop_space = vocabulary.adds_leading_space
         self.reasoning = ReasoningSplitter(format, vocabulary.text(template_ids[-PROMPT_END_TOKENS:]))
         self.stops = StopFilter(stops)
 
     def begin(self, prefill: str) -> tuple[str, str]:
-        """The reasoning and answer in text that the user wrote, which no stop string cuts."""
+        """Take the --prefill text, and return its reasoning and its answer. Stop strings do not apply to it."""
         self._drop_space = self._drop_space and not prefill
         return self.reasoning.feed(prefill)
 
     def keep_leading_space(self) -> None:
+        """Keep a space that starts the reply, as a constraint has counted it as part of the text."""
         self._drop_space = False
 
     def add(self, id: int) -> tuple[str, str, str]:
-        """The token's own text, then the reasoning and the answer that it releases."""
+        """Take a token. Returns its own text, and the reasoning and the answer that can now be shown."""
         piece = self._vocabulary.piece(id)
         if id in self._vocabulary.end_ids:
             piece = b""
@@ -48,5 +52,6 @@ class Transcript:
         return text, thinking, self.stops.feed(answer)
 
     def flush(self) -> tuple[str, str]:
+        """The reasoning and the answer that were still held back when the reply ended."""
         thinking, answer = self.reasoning.flush()
         return thinking, self.stops.feed(answer) + self.stops.flush()

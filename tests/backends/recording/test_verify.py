@@ -10,8 +10,8 @@ from support.tiny import FAMILIES, TEMPLATE, write_model, write_tokenizer
 
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
-from mlx_notebook.engine.loading.device import Device
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
+from mlx_notebook.engine.runners.cpu.tuning import Tuning
+from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
 pytestmark = pytest.mark.slow
 
@@ -69,8 +69,10 @@ def test_every_family_verifies_its_own_replies_exactly(path, family_model, famil
 def test_a_reply_is_checked_in_one_pass_and_nothing_is_written(path, model, monkeypatch):
     mn.record(path, "auto")
     text = mn.Session(model).send("Hi", regex="[a-z]{100}").text
-    before, sizes, forward = path.stat().st_mtime_ns, [], Model.forward
-    monkeypatch.setattr(Model, "forward", lambda self, x, cache: (sizes.append(x.size), forward(self, x, cache))[1])
+    before, sizes, forward = path.stat().st_mtime_ns, [], MlxLmRunner.run_network
+    monkeypatch.setattr(
+        MlxLmRunner, "run_network", lambda self, x, cache: (sizes.append(x.size), forward(self, x, cache))[1]
+    )
     mn.record(path, "verify")
     assert mn.Session(model).send("Hi", regex="[a-z]{100}").text == text
     assert sizes == [101] and path.stat().st_mtime_ns == before
@@ -79,7 +81,7 @@ def test_a_reply_is_checked_in_one_pass_and_nothing_is_written(path, model, monk
 def test_recorded_in_float32_it_verifies_in_bfloat16(path, model, monkeypatch):
     recorded = run(path, "auto", model)
     change_weights(model, lambda array: array.astype(mx.bfloat16))
-    monkeypatch.setattr(Device, "tuned", False)
+    monkeypatch.setattr(Tuning, "is_on", False)
     assert run(path, "verify", model) == recorded
     assert mn.status().models[0].precision == "bfloat16"
     assert run(path.with_name("again.jsonl"), "auto", model) != recorded

@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from support.by_hand import ByHand, ids, make_model_want, source_of, text
+from support.by_hand import ByHand, files_of, ids, make_model_want, text
 from support.tiny import TEMPLATE, write_model
 
 import mlx_notebook as mn
@@ -51,7 +51,7 @@ def test_a_schema_changed_between_turns_takes_effect_with_the_cache_kept(tiny):
 )
 def test_the_constraint_starts_after_the_reasoning(tmp_path, monkeypatch, prompt_end, tokens, wanted, thinking):
     folder = write_model(tmp_path, template=TEMPLATE + prompt_end, special=tokens)
-    make_model_want(monkeypatch, source_of(folder).template.encode_marker(wanted))
+    make_model_want(monkeypatch, files_of(folder).template.encode_marker(wanted))
     feed = ByHand().ask(folder, "Hi", choice=["yes", "no"], max_tokens=80)
     assert "".join(feed.thinking) == thinking
     assert text(feed) in ("yes", "no") and feed.ending.cause == "end"
@@ -85,7 +85,7 @@ def test_a_reply_that_is_cut_short_has_no_value(tiny):
 
 
 def test_a_grammar_is_compiled_once(tiny):
-    compile_grammar, engine = source_of(tiny).grammars.compile, ByHand()
+    compile_grammar, engine = files_of(tiny).grammars.compile, ByHand()
     before = compile_grammar.cache_info().misses
     assert [text(engine.ask(tiny, prompt, regex="once only")) for prompt in "ab"] == ["once only"] * 2
     assert compile_grammar.cache_info().misses == before + 1

@@ -1,8 +1,8 @@
 import pytest
-from support.by_hand import ByHand, ids, make_model_want, source_of, text
+from support.by_hand import ByHand, files_of, ids, make_model_want, text
 from support.tiny import SLIDING, assert_matches_cold, reference, write_model
 
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
+from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
 OPTIONS = {"max_tokens": 80, "temp": 1, "regex": "[a-z ]{90}"}
 
@@ -10,8 +10,10 @@ OPTIONS = {"max_tokens": 80, "temp": 1, "regex": "[a-z ]{90}"}
 @pytest.fixture
 def passes(monkeypatch):
     """The number of tokens in each forward pass."""
-    sizes, forward = [], Model.forward
-    monkeypatch.setattr(Model, "forward", lambda self, x, cache: (sizes.append(x.size), forward(self, x, cache))[1])
+    sizes, run = [], MlxLmRunner.run_network
+    monkeypatch.setattr(
+        MlxLmRunner, "run_network", lambda self, x, cache: (sizes.append(x.size), run(self, x, cache))[1]
+    )
     return sizes
 
 
@@ -31,7 +33,7 @@ def test_a_previous_reply_saves_passes_and_changes_nothing(tiny, passes, spoil):
 
 def test_text_copied_from_the_prompt_saves_passes_and_a_stop_still_cuts_it(tiny, monkeypatch, passes):
     passage = "Pack my box with five dozen liquor jugs, then quietly vex a grumpy wizard. END of story"
-    make_model_want(monkeypatch, source_of(tiny).template.encode_marker(passage))
+    make_model_want(monkeypatch, files_of(tiny).template.encode_marker(passage))
     feed = ByHand().ask(tiny, f"Copy: {passage}", stop="END")
     assert text(feed) == passage.partition("END")[0] and len(passes) < 25
 

@@ -1,7 +1,9 @@
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache
 
+from mlx_notebook.engine.kv.identity import WeightsId
 from mlx_notebook.engine.kv.store import KVStore
+from mlx_notebook.engine.runners.mlx_lm.row_cache import MlxLmCache
 
 TOKEN_BYTES = 2 * 2 * 4 * 4
 STATE_BYTES = 400
@@ -12,20 +14,24 @@ def cache_of(tokens, recurrent=False):
     layer = KVCache()
     keys = mx.broadcast_to(mx.array(tokens, mx.float32)[None, None, :, None], (1, 2, len(tokens), 4))
     layer.update_and_fetch(keys, -keys)
-    if not recurrent:
-        return [layer]
     state = ArraysCache(1)
     state[0] = mx.full((1, 100), float(len(tokens)))
-    return [layer, state]
+    cache = MlxLmCache([layer, state] if recurrent else [layer])
+    cache.length = len(tokens)
+    return cache
+
+
+def weights(content):
+    return WeightsId(content, "float32", "mlx-lm")
 
 
 def put(store, tokens, recurrent=False, model="m"):
-    store.insert(model, list(tokens), cache_of(list(tokens), recurrent))
+    store.insert(weights(model), list(tokens), cache_of(list(tokens), recurrent))
     store.check()
 
 
 def usable(store, tokens, model="m"):
-    return store.match(model, list(tokens)).usable
+    return store.match(weights(model), list(tokens)).usable
 
 
 def test_an_entry_that_exactly_fills_the_budget_is_kept_and_one_byte_less_is_not():
@@ -67,7 +73,7 @@ def test_the_least_recently_used_goes_first_across_models():
     store = KVStore(30 * TOKEN_BYTES)
     for model in "abc":
         put(store, range(10), model=model)
-    store.restore(store.match("a", list(range(10))), [KVCache()], room=0)
+    store.restore(store.match(weights("a"), list(range(10))), MlxLmCache([KVCache()]), upcoming=0)
     put(store, range(10), model="d")
     assert [usable(store, range(10), model) for model in "abcd"] == [10, 0, 10, 10]
 
@@ -92,7 +98,7 @@ def test_a_restored_cache_holds_the_right_keys_and_cannot_change_the_store():
     put(store, [1, 2, 7, 8, 9], recurrent=True)
     for _ in range(2):
         cache = [KVCache(), ArraysCache(1)]
-        store.restore(store.match("m", [1, 2, 7, 8, 9, 5]), cache, room=3)
+        store.restore(store.match(weights("m"), [1, 2, 7, 8, 9, 5]), MlxLmCache(cache), upcoming=3)
         assert cache[0].keys[0, 0, : cache[0].offset, 0].tolist() == [1, 2, 7, 8, 9]
         assert cache[1][0][0, 0].item() == 5
         cache[0].keys[:] = 0
@@ -103,6 +109,6 @@ def test_dropping_a_model_frees_only_its_entries():
     store = KVStore(10**6)
     put(store, range(10), recurrent=True, model="a")
     put(store, range(6), model="b")
-    store.drop("a")
+    store.drop(weights("a"))
     store.check()
     assert store.nbytes == 6 * TOKEN_BYTES

@@ -7,7 +7,7 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_adapters
-from support.by_hand import ByHand, ids, source_of, text
+from support.by_hand import ByHand, files_of, ids, text
 from support.tiny import FAMILIES, LLAMA, SLIDING, assert_matches_cold, reference, write_model
 
 import mlx_notebook as mn
@@ -147,20 +147,22 @@ def test_a_models_own_kind_of_cache_is_reused_and_its_growth_is_counted(tmp_path
     for feed in again:
         assert feed.cached_tokens == len(first.prompt_ids) - 1 and ids(feed) == ids(first)
     (model,) = engine.scheduler.models.values()
-    model.prefill([0] * 2000, cache := model.new_cache())
-    assert model.cache_bytes(10) < sum(layer.nbytes for layer in cache) <= model.cache_bytes(2000)
+    runner, layers = model.runner, model.runner.new_cache().layers
+    runner.run_network(mx.array([[0] * 2000]), layers)
+    assert runner.cache_bytes(10) < sum(layer.nbytes for layer in layers) <= runner.cache_bytes(2000)
 
 
 def test_a_checkpoint_keeps_only_the_window(tmp_path):
     folder, engine = write_model(tmp_path, SLIDING), ByHand()
     engine.ask(folder, "x" * 200, max_tokens=1)
     again = engine.ask(folder, "x" * 200, **WORDS)
-    checkpoint = engine.scheduler.store.match(source_of(folder), list(again.prompt_ids[:-1])).checkpoint
-    assert {state[0].shape[2] for state in checkpoint.states.values()} == {SLIDING["sliding_window"]}
+    (model,) = engine.scheduler.models.values()
+    checkpoint = engine.scheduler.store.match(model.weights, list(again.prompt_ids[:-1])).checkpoint
+    assert {state[0].shape[2] for state in checkpoint.state.by_layer.values()} == {SLIDING["sliding_window"]}
     assert_matches_cold(reference(folder), again.prompt_ids, again.tokens)
 
 
 def test_a_stretched_context_is_read_from_either_form_of_config(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     for key in ("rope_scaling", "rope_parameters"):
-        assert source_of(write_model(tmp_path / key, LLAMA | {key: yarn, "text_config": None})).context == 16384
+        assert files_of(write_model(tmp_path / key, LLAMA | {key: yarn, "text_config": None})).context == 16384

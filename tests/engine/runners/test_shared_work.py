@@ -6,14 +6,15 @@ from support.by_hand import ByHand
 from support.tiny import SLIDING, assert_matches_cold, reference, write_model
 
 from mlx_notebook.engine.kv import store as kv_store
-from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.runners.cpu.operations import Operations
+from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import SplitCache
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
+from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
+from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
 DOCUMENT = "A long shared document. " * 25
 LETTERS = {"regex": "[a-z]{200}"}
-tuned = pytest.mark.skipif(not device().tuned, reason="only the tuned CPU path reads a prefix apart")
+tuned = pytest.mark.skipif(not tuning().is_on, reason="only the tuned CPU path reads a prefix apart")
 
 
 def step_until_decoding(engine, feeds):
@@ -31,9 +32,9 @@ def assert_all_right(folder, feeds):
 
 @pytest.fixture
 def passes(monkeypatch):
-    shapes, forward = [], Model.forward
-    monkeypatch.setattr(Model, "chunk_size", lambda self, seconds: 512)
-    monkeypatch.setattr(Model, "forward", lambda *args: (shapes.append(args[1].shape), forward(*args))[1])
+    shapes, forward = [], MlxLmRunner.run_network
+    monkeypatch.setattr(LoadedModel, "chunk_size", lambda self, seconds: 512)
+    monkeypatch.setattr(MlxLmRunner, "run_network", lambda *args: (shapes.append(args[1].shape), forward(*args))[1])
     return shapes
 
 
@@ -65,7 +66,7 @@ def test_a_batch_holds_its_prefix_once_while_rows_come_and_go(tiny, monkeypatch,
     feeds = [engine.send(tiny, f"{DOCUMENT}{n}{'?' * n}", max_tokens=20 + 12 * n, **LETTERS) for n in range(6)]
     step_until_decoding(engine, feeds)
     (batch,) = engine.scheduler.batches
-    assert sum(layer.nbytes for layer in batch._cache) < 2 * batch.model.cache_bytes(len(DOCUMENT))
+    assert sum(layer.nbytes for layer in batch.rows[0].cache.layers) < 2 * batch.model.runner.cache_bytes(len(DOCUMENT))
     feeds += [
         engine.send(tiny, prompt, max_tokens=30, **LETTERS)
         for prompt in (f"{DOCUMENT}late", DOCUMENT[:300], "Another document. " * 30)
@@ -104,7 +105,7 @@ def test_a_chat_of_the_same_length_does_not_cost_a_sweep_its_prefix(tiny):
     step_until_decoding(engine, feeds)
     feeds += [engine.send(tiny, f"{DOCUMENT}{n}", background=True, max_tokens=9, **LETTERS) for n in range(5)]
     step_until_decoding(engine, feeds)
-    assert [(len(b.rows), b._shared > len(DOCUMENT)) for b in engine.scheduler.batches] == [(1, False), (5, True)]
+    assert [(len(b.rows), b.cache.shared > len(DOCUMENT)) for b in engine.scheduler.batches] == [(1, False), (5, True)]
 
 
 @pytest.mark.parametrize("sliding", [False, True])

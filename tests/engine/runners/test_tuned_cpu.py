@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support.kernels import run_python
 
 import mlx_notebook as mn
-from mlx_notebook.engine.loading.device import TUNING_SWITCH, Device, device
-from mlx_notebook.engine.runners.cpu import kernels as library
-from mlx_notebook.engine.runners.cpu import operations
-from mlx_notebook.engine.scheduling import scheduler
+from mlx_notebook.engine.loading.device import Device, device
+from mlx_notebook.engine.runners.cpu import kernels, operations
+from mlx_notebook.engine.runners.cpu.tuning import TUNING_SWITCH, Tuning, tuning
+from mlx_notebook.engine.runners.mlx_lm import runner
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or mx.default_device() != mx.cpu, reason="the tuned path is for Linux CPUs"
@@ -24,14 +24,14 @@ def normal(*shape):
 
 
 def test_it_is_on_even_though_mlx_was_imported_first():
-    assert (device().name, device().notice) == ("CPU (tuned)", "")
+    assert (tuning().device_name, tuning().notice) == ("CPU (tuned)", "")
 
 
 @given(
     SIZES, st.sampled_from([1, 2, 25, 301, 1000]), st.sampled_from([1, 7, 64, 256, 260]), st.booleans(), st.booleans()
 )
 def test_matrix_products_are_right(m, n, k, flip_a, flip_b):
-    assert device().tuned
+    assert tuning().is_on
     a, b, c = normal(m, k), normal(k, n), normal(m, n)
     left, right = mx.array(a.T.copy()).T if flip_a else mx.array(a), mx.array(b.T.copy()).T if flip_b else mx.array(b)
     np.testing.assert_allclose(left @ right, a @ b, atol=1e-3)
@@ -48,16 +48,16 @@ def test_attention_is_mlxs(batch, heads, length, past, width, data):
     visible = mx.array(normal(batch, 1, length, context) > 0) | (mx.arange(context) == 0)
     mask = data.draw(st.sampled_from([None, "causal", visible, visible[0, 0], visible[:, :, :1]]))
     expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask)
-    with pytest.MonkeyPatch.context() as patch, device().fast_operations():
+    with pytest.MonkeyPatch.context() as patch, tuning().fast_operations():
         patch.setattr(operations, "MIN_SCORES", 0)
-        patch.setattr(device().operations, "_mlx_attention", None)
+        patch.setattr(tuning().operations, "_mlx_attention", None)
         native = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2, mask=mask)
     np.testing.assert_allclose(native, expected, atol=2e-5)
 
 
 def test_sigmoid_is_right_over_its_whole_range():
     x = np.concatenate([np.linspace(-30, 30, 9001), [-np.inf, np.inf, -1e30, 1e30, np.nan]]).astype(np.float32)
-    with device().fast_operations():
+    with tuning().fast_operations():
         native = mx.sigmoid(mx.array(x))
     np.testing.assert_allclose(native, 0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2), rtol=1e-6, atol=1e-12)
 
@@ -75,9 +75,9 @@ def test_where_it_cannot_be_done_replies_still_come_and_the_user_is_told_once(ti
     def no_blas():
         raise OSError("OpenBLAS is missing. Run `pip install scipy-openblas32`")
 
-    monkeypatch.setattr(library, "_open_blas", no_blas)
-    untuned = Device()
-    monkeypatch.setattr(scheduler, "device", lambda: untuned)
+    monkeypatch.setattr(kernels, "_open_blas", no_blas)
+    untuned = Tuning()
+    monkeypatch.setattr(runner, "tuning", lambda: untuned)
     with pytest.warns(RuntimeWarning, match="slow.*pip install scipy-openblas32") as warned:
         assert [mn.Session(tiny).send("Hi", choice=["ok"]).text for _ in range(2)] == ["ok", "ok"]
     assert len(warned) == 1 and "slow" in mn.status().notice
@@ -90,9 +90,9 @@ def test_weights_that_do_not_fit_in_float32_are_left_as_they_are(tiny, monkeypat
 
 
 def test_a_gpu_is_left_alone(monkeypatch):
-    monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
-    monkeypatch.setattr(library, "load", lambda: pytest.fail("the CPU path was loaded"))
-    assert not Device().tuned and not Device().notice
+    monkeypatch.setattr(device(), "is_cpu", False)
+    monkeypatch.setattr(kernels, "load", lambda: pytest.fail("the CPU path was loaded"))
+    assert not Tuning().is_on and not Tuning().notice
 
 
 def test_replies_still_work_after_a_user_turns_compilation_on(tiny):

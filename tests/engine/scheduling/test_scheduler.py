@@ -1,10 +1,10 @@
 import pytest
-from support.by_hand import ByHand, ids, source_of
+from support.by_hand import ByHand, files_of, ids
 from support.tiny import assert_matches_cold, reference
 
 from mlx_notebook.engine.loading.device import Device
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
-from mlx_notebook.engine.scheduling import scheduler
+from mlx_notebook.engine.scheduling import admission
+from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.protocol.events import Cancelled
 
 ENDLESS = {"regex": "[a-z]{900}"}
@@ -12,11 +12,11 @@ ENDLESS = {"regex": "[a-z]{900}"}
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(Model, "chunk_size", lambda self, seconds: 64)
+    monkeypatch.setattr(LoadedModel, "chunk_size", lambda self, seconds: 64)
 
 
 def row_bytes(tiny, tokens):
-    return Model(source_of(tiny)).cache_bytes(tokens)
+    return LoadedModel(files_of(tiny)).runner.cache_bytes(tokens)
 
 
 def test_requests_join_and_leave_a_batch_with_their_own_options(tiny):
@@ -111,7 +111,7 @@ def test_when_nothing_can_progress_only_the_newest_waiter_fails(tiny, monkeypatc
         older, newer = (engine.send(tiny, prompt, max_tokens=2) for prompt in ("Older", "Newer"))
         engine.step(2)
         assert not newer.ending
-        now[0] += scheduler.STALL_SECONDS
+        now[0] += admission.STALL_SECONDS
         engine.step(3)
     assert "no free memory" in str(newer.error) and not older.ending
     engine.run()
@@ -167,7 +167,7 @@ def test_short_chats_overtake_a_request_that_waits_for_the_budget_but_not_for_ev
     large = engine.send(tiny, "x" * 1500, max_tokens=1)
     early = engine.send(tiny, "Early", max_tokens=2)
     engine.step(4)
-    now[0] += scheduler.OVERTAKING_SECONDS
+    now[0] += admission.OVERTAKING_SECONDS
     late = engine.send(tiny, "Late", max_tokens=2)
     engine.step(4)
     assert early.finished and not (large.tokens or late.tokens)
@@ -184,7 +184,7 @@ def test_idle_entries_make_way_when_the_machine_is_short_of_memory(tiny, monkeyp
 
 
 def test_the_default_budget_leaves_room_for_the_weights(tiny, monkeypatch):
-    weights = Model(source_of(tiny)).status.weight_bytes
+    weights = LoadedModel(files_of(tiny)).runner.status.weight_bytes
     monkeypatch.setattr(Device, "total_bytes", lambda self: weights + 100_000)
     monkeypatch.setattr(Device, "free_bytes", lambda self: 10**9)
     engine = ByHand()

@@ -3,18 +3,18 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.by_hand import ByHand, make_model_want, source_of, text
+from support.by_hand import ByHand, files_of, make_model_want, text
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mlx_notebook.engine.text.detokenizer import Transcript
+from mlx_notebook.engine.text.detokenizer import Detokenizer
 from mlx_notebook.engine.text.reasoning import FORMATS, ReasoningSplitter
 from mlx_notebook.engine.text.stops import StopFilter
 from mlx_notebook.engine.text.vocabulary import Vocabulary
 
 
 def say(tiny, monkeypatch, reply, **options):
-    make_model_want(monkeypatch, source_of(tiny).template.encode_marker(reply + "<|done|>"))
+    make_model_want(monkeypatch, files_of(tiny).template.encode_marker(reply + "<|done|>"))
     return ByHand().ask(tiny, "Hi", **options)
 
 
@@ -40,7 +40,7 @@ def test_text_held_for_a_stop_string_is_released_at_the_end(tiny, monkeypatch):
 def test_prefill_starts_the_reply_and_no_stop_string_cuts_it(tiny, monkeypatch):
     feed = say(tiny, monkeypatch, " b, c", prefill="a, <|done|>", stop=",")
     assert text(feed) == "a, <|done|> b"
-    assert list(feed.prompt_ids).count(min(source_of(tiny).vocabulary.end_ids)) == 1
+    assert list(feed.prompt_ids).count(min(files_of(tiny).vocabulary.end_ids)) == 1
 
 
 def test_control_tokens_are_not_printed(tiny, monkeypatch):
@@ -77,6 +77,6 @@ def test_sentencepiece_spaces_and_bytes():
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), [0])
     for prefill, expected in (("", "a bé"), ("x", " a bé")):
-        transcript = Transcript(vocabulary, None, [], ())
-        transcript.begin(prefill)
-        assert "".join(transcript.add(id)[2] for id in (4, 5, 6, 7, 0)) == expected
+        detokenizer = Detokenizer(vocabulary, None, [], ())
+        detokenizer.begin(prefill)
+        assert "".join(detokenizer.add(id)[2] for id in (4, 5, 6, 7, 0)) == expected

@@ -14,7 +14,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_notebook.engine.runners.cpu import attention
-from mlx_notebook.engine.runners.mlx_lm.layer_caches import KeysAndValues
+
+KeysAndValues = tuple[mx.array, mx.array]
 
 # A stand-in must wait for its inputs, which for less work than this costs more than it saves.
 MIN_SCORES = 2048
@@ -33,12 +34,13 @@ class _ThreadState(threading.local):
 
 
 def _evaluated(*arrays: Any) -> bool:
+    """Evaluate the arrays if MLX allows it, which it does not while it traces a function for mx.compile."""
     try:
         mx.eval(*arrays)
-    except ValueError as error:
-        if "function transformations" in str(error):  # a user has turned mx.compile on again
-            return False
-        raise
+    except ValueError:
+        # MLX has refused the graph without computing it. The caller falls back on MLX's own operation, so a graph
+        # that is really invalid is refused again when the pass is evaluated.
+        return False
     return True
 
 

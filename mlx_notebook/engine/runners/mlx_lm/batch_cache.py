@@ -1,81 +1,80 @@
-"""Several rows' caches as one batch, which holds a prefix that they share only once."""
-
-from collections.abc import Sequence
-from typing import Any
-
-import mlx.core as mx
-from mlx_lm.models.cache import BatchKVCache, KVCache
+"""The `BatchCache` of the mlx-lm runner: rows of similar length in one padded cache."""
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv.prefixes import common_prefix
-from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.runners.cpu.operations import Operations
-from mlx_notebook.engine.runners.mlx_lm.layer_caches import (
-    GROWTH,
-    PLAIN,
-    Cache,
-    KeysAndValues,
-    SplitCache,
-    copied,
-    span,
-)
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
+from mlx_notebook.engine.runners.mlx_lm import merging
+from mlx_notebook.engine.runners.mlx_lm.cache_traits import CacheTraits
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import LayerCaches, evaluate
+from mlx_notebook.engine.runners.mlx_lm.row_cache import cache_of
 
-# Reading a prefix apart needs the tuned CPU path's attention, and below this length it gains nothing.
-MIN_SHARED_PREFIX = 128
+# Every row is padded to the longest, so the longest may have at most twice the shortest's tokens, and this many more.
+FREE_PADDING = 512
 
 
-class SharedPrefixCache(BatchKVCache):
-    """One layer of a batch. What it inherits holds only the tokens after the prefix."""
+class PaddedBatch:
+    """A row that is alone keeps its own cache, which is faster than a merged one and can be trimmed."""
 
-    def __init__(self, left_padding: list[int], prefix: KeysAndValues, operations: Operations) -> None:
-        super().__init__(left_padding)
-        self.prefix = prefix
-        self._operations = operations
+    def __init__(self, traits: CacheTraits) -> None:
+        self.rows: list[Row] = []
+        self.shared = 0  # the leading tokens that the merged cache holds once for all rows
+        self._traits = traits
 
-    def keys_and_values(self) -> KeysAndValues:
-        return self._operations.after_prefix(self.prefix, super().keys_and_values())
+    def suits(self, members: list[Row], row: Row) -> bool:
+        if not self._traits.batches:
+            return False
+        lengths = [len(member.tokens) for member in (*members, row)]
+        return max(lengths) <= 2 * min(lengths) + FREE_PADDING and self._keeps_its_prefix(members, row)
 
-    def make_mask(self, *args: Any, **kwargs: Any) -> mx.array:
-        own = super().make_mask(*args, **kwargs)
-        return mx.concatenate([mx.ones((*own.shape[:-1], self.prefix[0].shape[2]), mx.bool_), own], axis=-1)
+    def reserved_bytes(self, members: list[Row]) -> int:
+        longest, row_bytes = max((len(row.tokens) for row in members), default=0), self._traits.row_bytes
+        return len(members) * row_bytes(longest) - (len(members) - 1) * (row_bytes(self.shared) - row_bytes(0))
 
-    def extract(self, index: int) -> KVCache:
-        return SplitCache(self.prefix, super().extract(index).keys_and_values())
+    def add(self, joining: list[Row]) -> None:
+        rows = self.rows + joining
+        if len(self.rows) > 1:
+            merged = cache_of(self.rows[0]).layers
+            for layer, more in zip(merged, merging.merge(joining, self.shared), strict=True):
+                layer.extend(more)
+            _give(joining, merged)
+        elif len(rows) > 1:
+            self.shared = self._shared_length(rows)
+            _give(rows, merging.merge(rows, self.shared))
+        self.rows = rows
 
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + sum(side.nbytes for side in self.prefix)
+    def remove(self, leaving: list[Row]) -> None:
+        staying = [row for row in self.rows if row not in leaving]
+        if len(self.rows) > 1:
+            merged = cache_of(self.rows[0]).layers
+            for row in leaving if len(staying) > 1 else self.rows:
+                _give([row], merging.extract(merged, self.rows.index(row)))
+            if len(staying) > 1:
+                kept = [self.rows.index(row) for row in staying]
+                for layer in merged:
+                    layer.filter(kept)
+            else:
+                self.shared = 0
+        if staying:
+            # Until it is evaluated, the narrower cache keeps the wider one alive.
+            evaluate(cache_of(staying[0]).layers)
+        # This comes last so that, after a failure above, the scheduler still finds every row that it must end.
+        self.rows = staying
+
+    def _keeps_its_prefix(self, members: list[Row], row: Row) -> bool:
+        """Whether a shared prefix, on either side, would still be held once if `row` joined.
+
+        A separate pass for a row that lacks the prefix costs less than a copy of the prefix for every other row.
+        """
+        first, last = members[0], members[-1]
+        if (shared := self._shared_length([first, row])) or self.shared:
+            return shared >= self.shared
+        if row.background and not first.background:
+            # The rest of its sweep will follow, so it starts a new batch if it is long enough to share a prefix.
+            return not self._shared_length([row, row])
+        return first is last or not self._shared_length([first, last])
+
+    def _shared_length(self, rows: list[Row]) -> int:
+        return merging.shared_length(rows) if self._traits.is_plain else 0
 
 
-def shared_length(model: Model, rows: list[Row]) -> int:
-    """How many first tokens a batch of these rows would hold once."""
-    if not (model.is_plain and device().tuned and len(rows) > 1):
-        return 0
-    length = min(min(common_prefix(rows[0].tokens, row.tokens), row.fed) for row in rows)
-    return length if length >= MIN_SHARED_PREFIX else 0
-
-
-def merge(caches: list[Cache], shared: int) -> Cache:
-    return [_merge_layer(same_layer, shared) for same_layer in zip(*caches, strict=True)]
-
-
-def _merge_layer(rows: Sequence[Any], shared: int) -> Any:
-    first = rows[0]
-    if type(first) not in PLAIN or any(row.empty() for row in rows):
-        return first.merge(list(rows))
-    # mlx-lm's own merge leaves no room, so that the first step would copy the whole batch again.
-    longest = max(row.offset for row in rows)
-    padding, width = [longest - row.offset for row in rows], longest - shared
-    merged = BatchKVCache(padding)
-    if shared and (operations := device().operations):
-        merged = SharedPrefixCache(padding, copied(span(first, 0, shared)), operations)
-    ends = {at: span(row, shared, row.offset) for at, row in enumerate(rows) if row.offset > shared}
-    for index, side in enumerate(("keys", "values")):
-        _, heads, _, features = (sample := getattr(first, side)).shape
-        whole = mx.zeros((len(rows), heads, width + GROWTH // 4, features), sample.dtype)
-        for at, end in ends.items():
-            whole[at : at + 1, :, padding[at] : width] = end[index]
-        setattr(merged, side, whole)
-    merged.offset, merged._idx = merged.offset + longest, width
-    return merged
+def _give(rows: list[Row], layers: LayerCaches) -> None:
+    for row in rows:
+        cache_of(row).layers = layers

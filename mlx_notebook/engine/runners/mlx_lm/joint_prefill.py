@@ -1,59 +1,57 @@
-"""The short ends of several prompts in one pass, which reads the weights once for them all.
+"""Finishing several prompts in one pass, which reads the weights once for them all.
 
-Only for plain attention. Each end is padded on its right, where no real token can see it.
+Each prompt's remaining tokens are padded on the right, where causal attention hides the padding from them. The padding
+is then trimmed away, so this works only with plain attention.
 """
+
+from collections.abc import Callable
 
 import mlx.core as mx
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.runners.mlx_lm import batch_cache as merging
-from mlx_notebook.engine.runners.mlx_lm import layer_caches as layers
-from mlx_notebook.engine.runners.mlx_lm.runner import Model
+from mlx_notebook.engine.runners.mlx_lm import merging
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import LayerCaches, evaluate
+from mlx_notebook.engine.runners.mlx_lm.row_cache import cache_of
+from mlx_notebook.engine.runners.protocol import Span
 
-# A longer end makes good use of a pass of its own.
-MAX_END = 64
-# Each row's unshared cache is copied into the pass, and out again.
+# A prompt with more tokens left than this makes good use of a pass of its own.
+MAX_REMAINING = 64
+# The tokens that a row does not share are copied into the pass and out again, so they must be few.
 MAX_COPIED = 256
 MAX_PADDING = 8
 
 
-def _end(row: Row) -> list[int]:
-    """Without the last token, which the row's first decode step runs."""
-    return row.tokens[row.fed : -1]
-
-
-def group(first: Row, rows: list[Row], model: Model, room: int) -> list[Row]:
-    """The rows that can finish their prompts with `first`, in `room` tokens. Empty if none can."""
-    if not (model.is_plain and _is_nearly_read(first)):
+def choose_group(first: Row, others: list[Row], room: int) -> list[Row]:
+    """`first` and the rows that have about as many tokens left, or nothing if there are none."""
+    if not _is_nearly_read(first):
         return []
-    shortest = len(_end(first))
-    alike = [row for row in rows if row is not first and row.job.source is model.source and _is_nearly_read(row)]
-    chosen = [first]
-    for row in sorted(alike, key=lambda row: len(_end(row))):
-        width = len(_end(row))
+    shortest, chosen = _width(first), [first]
+    for row in sorted(filter(_is_nearly_read, others), key=_width):
+        width = _width(row)
         if shortest <= width <= shortest + MAX_PADDING and width * (len(chosen) + 1) <= room:
-            shared = merging.shared_length(model, [first, row])
+            shared = merging.shared_length([first, row])
             if max(other.fed for other in (*chosen, row)) - shared <= MAX_COPIED:
                 chosen.append(row)
     return chosen if len(chosen) > 1 else []
 
 
+def run_group(spans: list[Span], run_network: Callable[[mx.array, LayerCaches], mx.array]) -> None:
+    """Add each span's tokens to its row's cache, in one pass."""
+    rows, width = [span.row for span in spans], max(span.length for span in spans)
+    merged = merging.merge(rows, merging.shared_length(rows))
+    run_network(mx.array([span.tokens + [0] * (width - span.length) for span in spans]), merged)
+    evaluate(merged)
+    for index, span in enumerate(spans):
+        cache = cache_of(span.row)
+        cache.layers = merging.extract(merged, index)
+        cache.length += width
+        cache.trim(width - span.length)
+
+
 def _is_nearly_read(row: Row) -> bool:
-    is_awaited = any(mark > row.fed for mark in row.marks)
-    return len(row.tokens) - row.fed <= MAX_END and not is_awaited and not row.job.request.expected
+    return len(row.tokens) - row.fed <= MAX_REMAINING
 
 
-def advance(rows: list[Row], model: Model) -> int:
-    """Run the pass, and return its size."""
-    ends = [_end(row) for row in rows]
-    if not (width := max(map(len, ends))):
-        return 0
-    cache = merging.merge([row.cache or [] for row in rows], merging.shared_length(model, rows))
-    model.forward(mx.array([end + [0] * (width - len(end)) for end in ends]), cache)
-    layers.evaluate(cache)
-    for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
-        row.cache = [layer.extract(index) for layer in cache]
-        for layer in row.cache:
-            layer.trim(width - len(end))
-        row.fed += len(end)
-    return width * len(rows)
+def _width(row: Row) -> int:
+    """The length of the row's span, which leaves the prompt's last token to the first decode pass."""
+    return len(row.tokens) - row.fed - 1

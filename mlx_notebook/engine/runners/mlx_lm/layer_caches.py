@@ -1,8 +1,6 @@
 """Taking mlx-lm's per-layer caches apart, and putting them back together.
 
-A layer is *sliceable* while it holds one key and value for each token so far: always for plain
-attention, and below the window for sliding attention. Any other layer has only a state, valid at
-exactly the position where it was copied.
+Keys and values are shaped (row, head, position, feature). `kv/row_cache.py` says what "sliceable" and "state" mean.
 """
 
 import copy
@@ -13,16 +11,18 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
-Cache = list[Any]
+LayerCaches = list[Any]  # what mlx-lm's networks take as `cache`
 KeysAndValues = tuple[mx.array, mx.array]
-Slices = dict[int, KeysAndValues]  # by layer
-States = dict[int, Any]
 
-GROWTH = KVCache.step  # tokens of room that a cache adds when it is full
+GROWTH = KVCache.step  # the tokens of room that a cache adds when it is full
+SPARE = GROWTH // 4  # the tokens of room that we leave in a cache that we build, so that decoding need not copy it
 
 
 class SplitCache(KVCache):
-    """A row that has left a batch with a shared prefix. Its parts are joined, lazily, only if it runs alone."""
+    """One layer of a row that has left a batch with a shared prefix.
+
+    Joining the prefix to the row's own tokens is lazy, and is computed only if the row goes on to run alone.
+    """
 
     def __init__(self, prefix: KeysAndValues, own: KeysAndValues) -> None:
         self.keys, self.values = (mx.concatenate(side, axis=2) for side in zip(prefix, own, strict=True))
@@ -37,8 +37,8 @@ class SplitCache(KVCache):
 PLAIN = (KVCache, SplitCache)
 
 
-def span(layer: Any, start: int, end: int) -> KeysAndValues:
-    """A view of a sliceable layer, which joins no parts unless it crosses them."""
+def view(layer: Any, start: int, end: int) -> KeysAndValues:
+    """Some tokens of a sliceable layer. A split cache's parts are joined only if the range crosses them."""
     parts = layer.parts if isinstance(layer, SplitCache) else {}
     for first, (keys, values) in parts.items():
         if first <= start and end <= first + keys.shape[2]:
@@ -46,10 +46,16 @@ def span(layer: Any, start: int, end: int) -> KeysAndValues:
     return layer.keys[:, :, start:end], layer.values[:, :, start:end]
 
 
-def layers(cache: Cache) -> Iterator[Any]:
-    for layer in cache:
+def copied(pair: KeysAndValues) -> KeysAndValues:
+    """A copy of a view, since the view would keep the whole array that it was cut from alive."""
+    return mx.contiguous(pair[0]), mx.contiguous(pair[1])
+
+
+def flatten(layers: LayerCaches) -> Iterator[Any]:
+    """Every cache in turn, including those that a hybrid layer keeps in a list of its own."""
+    for layer in layers:
         if isinstance(layer, CacheList):
-            yield from layers(list(layer.caches))
+            yield from flatten(list(layer.caches))
         else:
             yield layer
 
@@ -58,41 +64,20 @@ def is_sliceable(layer: Any, length: int) -> bool:
     return type(layer) in (*PLAIN, RotatingKVCache) and layer.offset == length and layer.is_trimmable()
 
 
-def all_sliceable(cache: Cache, length: int) -> bool:
-    return all(is_sliceable(layer, length) for layer in layers(cache))
-
-
-def copied(view: KeysAndValues) -> KeysAndValues:
-    """A view would keep its whole source alive."""
-    return mx.contiguous(view[0]), mx.contiguous(view[1])
-
-
-def copy_slices(cache: Cache, length: int, start: int, end: int) -> Slices:
-    return {i: copied(span(layer, start, end)) for i, layer in enumerate(layers(cache)) if is_sliceable(layer, length)}
-
-
-def cut(slices: Slices, start: int, end: int) -> Slices:
-    return {i: copied((keys[:, :, start:end], values[:, :, start:end])) for i, (keys, values) in slices.items()}
-
-
-def copy_states(cache: Cache, length: int) -> States:
-    def own(value: Any) -> Any:
-        return mx.contiguous(value) if isinstance(value, mx.array) else value
-
-    return {i: tree_map(own, _state(layer)) for i, layer in enumerate(layers(cache)) if not is_sliceable(layer, length)}
-
-
-def _state(layer: Any) -> Any:
+def copy_state(layer: Any) -> Any:
+    """A copy of everything that a layer holds, for `set_state`."""
     if type(layer) is RotatingKVCache and (excess := layer.keys.shape[2] - layer.max_size) > 0:
-        # After a prompt's chunk it holds that whole chunk, of which only the window matters.
+        # After a prefill pass a sliding layer holds the whole chunk, but only the window will be read again.
         layer = copy.copy(layer)
         layer.keys, layer.values = (layer._trim(excess, side) for side in (layer.keys, layer.values))
         layer._idx = layer.max_size
-    return layer.state if _state_can_be_set(layer) else copy.deepcopy(vars(layer))
+    state = layer.state if _state_can_be_set(layer) else copy.deepcopy(vars(layer))
+    return tree_map(lambda value: mx.contiguous(value) if isinstance(value, mx.array) else value, state)
 
 
-def _set_state(layer: Any, state: Any) -> None:
-    state = copy.deepcopy(state)  # MLX assigns in place to the Python object. No data is copied.
+def set_state(layer: Any, state: Any) -> None:
+    # Assigning into an MLX array changes its Python object, so the layer needs objects of its own. No data is copied.
+    state = copy.deepcopy(state)
     if _state_can_be_set(layer):
         layer.state = state
     else:
@@ -103,33 +88,23 @@ def _state_can_be_set(layer: Any) -> bool:
     return type(layer).state.fset is not None
 
 
-def fill(cache: Cache, pieces: list[tuple[Slices, int]], states: States, room: int) -> None:
-    """Set an empty cache from stored pieces, each with the number of its tokens to use.
-
-    Plain layers get `room` spare tokens, so that what is computed next needs no second copy.
-    """
-    length = sum(count for _, count in pieces)
-    for i, layer in enumerate(layers(cache)):
-        if i in states:
-            _set_state(layer, states[i])
-            continue
-        spare = room if type(layer) is KVCache else 0
-        layer.keys, layer.values = (
-            _join([slices[i][side][:, :, :count] for slices, count in pieces], spare) for side in (0, 1)
-        )
-        layer.offset = length
-        if type(layer) is RotatingKVCache:
-            layer._idx = length
+def set_tokens(layer: Any, parts: list[KeysAndValues], room: int) -> None:
+    """Fill an empty sliceable layer from consecutive parts. A plain layer also gets `room` spare positions."""
+    spare = room if type(layer) is KVCache else 0
+    layer.keys, layer.values = (_join(list(side), spare) for side in zip(*parts, strict=True))
+    layer.offset = layer.keys.shape[2] - spare
+    if type(layer) is RotatingKVCache:
+        layer._idx = layer.offset
 
 
 def _join(parts: list[mx.array], spare: int) -> mx.array:
-    batch, heads, _, width = parts[0].shape
-    return mx.concatenate([*parts, mx.zeros((batch, heads, spare, width), parts[0].dtype)], axis=2)
+    rows, heads, _, features = parts[0].shape
+    return mx.concatenate([*parts, mx.zeros((rows, heads, spare, features), parts[0].dtype)], axis=2)
 
 
 def byte_count(tree: Any) -> int:
     return sum(value.nbytes for _, value in tree_flatten(tree) if isinstance(value, mx.array))
 
 
-def evaluate(cache: Cache) -> None:
-    mx.eval([layer.state for layer in layers(cache)])
+def evaluate(layers: LayerCaches) -> None:
+    mx.eval([layer.state for layer in flatten(layers)])

@@ -8,32 +8,35 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters, load_model
 
 from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.loading.model_files import Source
+from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.formatting import size
 
 # Weights may take this share of free memory in float32. The rest is for caches and conversion.
 FLOAT32_SHARE = 0.6
 
 
-def load_weights(source: Source) -> tuple[Any, str]:
-    """The network, and a notice when it will be slower than it could be."""
-    network, _ = load_model(source.folder, lazy=True, trust_remote_code=source.trust_remote_code)
+def load_weights(files: ModelFiles) -> tuple[Any, str]:
+    """The network, and a notice for the user, which is empty unless it will be slower than it could be."""
+    wants_float32 = tuning().is_on  # Only float32 products reach the tuned kernels.
+    network, _ = load_model(files.folder, lazy=True, trust_remote_code=files.trust_remote_code)
     notice = ""
-    if device().tuned:
-        # Only float32 products reach BLAS.
+    if wants_float32:
         needed = 4 * get_total_parameters(network)
         if needed <= device().free_bytes() * FLOAT32_SHARE:
             network.set_dtype(mx.float32)
-            dequantize_model(network).set_dtype(mx.float32)  # again, as mxfp4 unpacks to bfloat16
+            # The type is set a second time because mxfp4 weights always unpack to bfloat16.
+            dequantize_model(network).set_dtype(mx.float32)
         else:
             notice = (
-                f"Replies will be slow: {source.spec.name} needs {size(needed)} in float32, the only precision "
+                f"Replies will be slow: {files.spec.name} needs {size(needed)} in float32, the only precision "
                 "that is fast on a CPU, and there is too little free memory. Use a smaller model."
             )
-    if source.adapter:
-        network = load_adapters(network, str(source.adapter))
+    if files.adapter:
+        network = load_adapters(network, str(files.adapter))
     network.eval()
-    mx.eval(network.state)  # parameters() alone would leave the rope tables lazy
+    # Evaluating only parameters() would leave the rope tables lazy.
+    mx.eval(network.state)
     return network, notice
 
 

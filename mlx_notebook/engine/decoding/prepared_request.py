@@ -1,0 +1,65 @@
+"""Turning a request into tokens and into what decoding will need, or refusing it."""
+
+from dataclasses import dataclass, field
+
+from mlx_notebook.engine.decoding.constraints import Constraint
+from mlx_notebook.engine.decoding.verification import check_prompt
+from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.text.detokenizer import Detokenizer
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.request import Cause, Request
+
+
+@dataclass
+class PreparedRequest:
+    """A request that needs no more calls to the tokenizer, so that the engine's thread can run it."""
+
+    request: Request
+    prompt: list[int]
+    limit: int  # the most tokens that it may generate
+    limit_cause: Cause
+    detokenizer: Detokenizer
+    lead: tuple[str, str]  # the reasoning and the answer that --prefill supplies
+    constraint: Constraint | None = None
+    branch_points: set[int] = field(default_factory=set)  # where later prompts are likely to leave this one
+    # Decoding runs one pass ahead, so a reply's end token enters the cache. The next turn's prompt may have another
+    # token there, and a cache that cannot be trimmed would then be useless, so it is fed the template's token instead.
+    end_stand_ins: dict[int, int] = field(default_factory=dict)
+
+
+def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
+    """Call it on the model's thread. Raises ChatError if the template, the context or a constraint refuses."""
+    options, template = request.options, files.template
+    templated = template.prompt(request)
+    prompt = templated + template.encode_prefill(options.prefill)
+    room = _room_for_reply(files, len(prompt), options.max_tokens)
+    detokenizer = Detokenizer(files.vocabulary, template.reasoning, templated, options.stop)
+    cause: Cause = "context" if options.max_tokens is None else "max_tokens"
+    lead = detokenizer.begin(options.prefill)
+    prepared = PreparedRequest(request, prompt, options.max_tokens or room, cause, detokenizer, lead)
+    if options.constrained:
+        detokenizer.keep_leading_space()
+        prepared.constraint = Constraint(files.grammars.matcher(options), template, sorted(files.vocabulary.end_ids))
+        prepared.constraint.begin(detokenizer.reasoning, template.encode_prefill(lead[1]))
+    if files.needs_checkpoints:
+        prepared.branch_points = template.branch_points(request, prompt)
+        if (turn_end := template.turn_end) is not None:
+            prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {turn_end}, turn_end)
+    if request.expected:
+        check_prompt(files.vocabulary, request.expected.prompt_ids, prompt)
+    return prepared
+
+
+def _room_for_reply(files: ModelFiles, prompt_tokens: int, max_tokens: int | None) -> int:
+    room = files.context - prompt_tokens
+    context = f"the context of {files.spec.name} is {files.context}"
+    if room < 1:
+        raise ChatError(
+            f"The prompt is {prompt_tokens} tokens and {context}. Shorten it, or undo or reset the session."
+        )
+    if max_tokens is not None and max_tokens > room:
+        raise ChatError(
+            f"The prompt is {prompt_tokens} tokens and --max-tokens is {max_tokens}, but {context}. "
+            f"Shorten the prompt, or ask for at most {room}."
+        )
+    return room

@@ -1,0 +1,75 @@
+"""What the scheduler needs of a runner. Every method is called on the engine's thread."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import mlx.core as mx
+
+from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.row_cache import RowCache
+from mlx_notebook.protocol.backend import ModelStatus
+
+MAX_SPAN = 2048  # the most tokens that the scheduler puts in one span
+
+
+@dataclass(slots=True)
+class Span:
+    """The tokens that one pass adds to one row's cache."""
+
+    row: Row
+    # A scalar array is one token that the device may still be choosing. It lets a pass be queued without a wait.
+    tokens: list[int] | mx.array
+    logit_count: int = 0  # how many of its last tokens need logits
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) if isinstance(self.tokens, list) else 1
+
+
+class BatchCache(Protocol):
+    """The KV of rows that decode in the same passes. After any error, none of their caches can be trusted."""
+
+    @property
+    def rows(self) -> list[Row]:
+        """Its rows, in the order in which they joined."""
+
+    def suits(self, members: list[Row], row: Row) -> bool:
+        """Whether `row` should decode with `members`, who are its rows and those about to join."""
+
+    def reserved_bytes(self, members: list[Row]) -> int:
+        """The most that it would hold with these rows, at their present lengths."""
+
+    def add(self, joining: list[Row]) -> None: ...
+
+    def remove(self, leaving: list[Row]) -> None:
+        """Take rows out, after which each one's cache can be stored."""
+
+
+class Runner(Protocol):
+    """One loaded model. It changes rows' caches, and nothing else about a row."""
+
+    name: str  # part of the store's key, since one runner cannot read another's KV
+    status: ModelStatus
+    notices: list[str]  # why replies will be slower than they could be, for the user
+    vocabulary_size: int
+    trims: bool  # whether a cache can go back to any earlier token; if not, the scheduler stores checkpoints
+
+    def new_cache(self) -> RowCache: ...
+
+    def cache_bytes(self, tokens: int) -> int:
+        """The most that one row's cache holds at this length."""
+
+    def new_batch(self) -> BatchCache: ...
+
+    def prefill_group(self, first: Row, others: list[Row], room: int) -> list[Row]:
+        """Rows, `first` among them, whose prompts are best finished in one pass of at most `room` tokens.
+
+        The result is empty if `first` should have a pass of its own.
+        """
+
+    def forward(self, spans: list[Span]) -> list[list[mx.array]]:
+        """Run one pass, and return for each span one vector of logits for each token that needs them.
+
+        The spans are one row's, or a prefill group's, or one token for each row of a batch in the batch's order.
+        A pass that needs logits may still be running on return. One that needs none has finished.
+        """

@@ -1,0 +1,115 @@
+"""Deciding which waiting rows start, and telling the others what they wait for."""
+
+from collections.abc import Callable
+
+from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.scheduling import reuse
+from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
+from mlx_notebook.engine.scheduling.state import SchedulerState
+from mlx_notebook.formatting import plural, size
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Failed, Notice, Progress
+
+STALL_SECONDS = 30.0
+# For this long, chats that fit the budget may start ahead of a request that does not.
+OVERTAKING_SECONDS = 30.0
+MEMORY_REMEDY = "If memory ran out, lower cache_bytes or max_batch, or use a smaller model."
+
+
+class Admission:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.prompt_tokens = self.cached_tokens = 0  # totals over the rows that have started
+        self.notices_given: set[str] = set()
+        self._clock = clock
+        self._stalled_since: float | None = None
+
+    def admit(self, state: SchedulerState) -> None:
+        """Move the rows that can start from `waiting` to `prefilling`, chats before sweeps' rows."""
+        if not state.waiting:
+            return
+        limit, running = state.settings.max_batch, len(state.running)
+        # Sweeps leave one place free for a chat. Their rows enter in waves, since changing a batch may be costly.
+        decoding = sum(row.background for batch in state.batches for row in batch.rows)
+        background_limit = max(limit - 1, 1) if decoding <= limit // 4 else 0
+        held_since = None  # when the first row that does not fit the budget began to wait for it
+        for row in sorted(state.waiting, key=lambda row: row.background):
+            if row.leader and row.leader[0] in state.prefilling and row.leader[0].fed < row.leader[1]:
+                row.report(Progress("queue", "another request that is reading the same prompt"))
+            elif running >= (background_limit if row.background else limit):
+                row.report(Progress("queue", f"a place in the batch (max_batch is {limit})"))
+            elif held_since is not None and (row.background or self._clock() - held_since >= OVERTAKING_SECONDS):
+                row.report(Progress("queue", "room in the cache"))
+            elif not row.ending:
+                try:
+                    if not self._try_start(state, row, alone=running == 0):
+                        row.held_since = self._clock() if row.held_since is None else row.held_since
+                        held_since = row.held_since if held_since is None else held_since
+                except Exception as error:
+                    row.fail(error, "Starting the request", MEMORY_REMEDY)
+                running += row in state.prefilling
+
+    def fail_if_stalled(self, waiting: list[Row], busy: bool) -> bool:
+        """Fail the newest waiting row if nothing has been able to run for too long. Returns whether it did."""
+        if busy or not waiting:
+            self._stalled_since = None
+        elif self._stalled_since is None:
+            self._stalled_since = self._clock()
+        elif self._clock() - self._stalled_since >= STALL_SECONDS:
+            self._stalled_since = self._clock()
+            newest = waiting[-1]
+            newest.ending = Failed(
+                ChatError(
+                    f"For {STALL_SECONDS:.0f} s there was no free memory for this prompt's "
+                    f"{plural(len(newest.tokens), 'token')}. Close other programs, unload a model, or shorten it."
+                )
+            )
+            return True
+        return False
+
+    def _try_start(self, state: SchedulerState, row: Row, alone: bool) -> bool:
+        """Start a row unless it must wait. Returns False only if what it waits for is room in the budget."""
+        model, store = self._model_for(state, row), state.store
+        if model is None:
+            return True
+        row.leader = None
+        if reuse.follow_leader(row, model, store, state.prefilling):
+            return True
+        match, needed = reuse.look_up(row, model, store), state.row_bytes(row)
+        # The stored prefix must fit too, or this row would evict what the rows behind it are about to share.
+        if not alone and state.reserved_bytes() + needed + match.nbytes > state.budget:
+            row.report(Progress("queue", "room in the cache"))
+            return False
+        if (shortfall := needed - device().free_bytes()) > store.nbytes:
+            row.report(Progress("queue", f"{size(needed)} of free memory"))
+            return True
+        if shortfall > 0:
+            store.resize(store.nbytes - shortfall)
+            match = reuse.look_up(row, model, store)
+        if not row.started:
+            self.prompt_tokens += len(row.tokens)
+            self.cached_tokens += match.usable
+        reuse.begin(row, model, store, match)
+        state.waiting.remove(row)
+        state.prefilling.append(row)
+        state.fit_store()
+        return True
+
+    def _model_for(self, state: SchedulerState, row: Row) -> LoadedModel | None:
+        """The row's model, loaded if need be. If loading fails, every row that waits for that model fails."""
+        if model := state.models.get(row.files):
+            return model
+        name, wanting = row.files.spec.name, [other for other in state.waiting if other.files is row.files]
+        for other in wanting:
+            other.report(Progress("load", name))
+        try:
+            model = state.load(row.files)
+        except Exception as error:
+            for other in wanting:
+                other.fail(error, f"Loading {name}", "Check that mlx-lm supports it.")
+            return None
+        for notice in model.runner.notices:
+            if notice not in self.notices_given:
+                self.notices_given.add(notice)
+                row.emit(Notice(notice))
+        return model

@@ -1,0 +1,59 @@
+"""What the scheduler holds: the loaded models, the rows at each stage, and the byte budget that they share."""
+
+from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.store import KVStore
+from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.scheduling.batch import Batch
+from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
+from mlx_notebook.protocol.backend import EngineSettings
+
+
+class SchedulerState:
+    """A row goes from `waiting` to `prefilling`, `ready` and a batch, and can end anywhere on the way."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.models: dict[ModelFiles, LoadedModel] = {}
+        self.waiting: list[Row] = []
+        self.prefilling: list[Row] = []
+        self.ready: list[Row] = []
+        self.batches: list[Batch] = []
+        self.store = KVStore(0)
+        self.configure(settings)
+
+    @property
+    def running(self) -> list[Row]:
+        """The rows that have a cache."""
+        return [*self.prefilling, *self.ready, *(row for batch in self.batches for row in batch.members)]
+
+    def configure(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        weights = sum(model.runner.status.weight_bytes for model in self.models.values())
+        self.budget = device().default_cache_bytes(weights) if settings.cache_bytes is None else settings.cache_bytes
+        self.fit_store()
+
+    def load(self, files: ModelFiles) -> LoadedModel:
+        """Load a model's weights, which shrinks the default budget."""
+        self.models[files] = LoadedModel(files)
+        self.configure(self.settings)
+        return self.models[files]
+
+    def free(self, files: ModelFiles) -> None:
+        """Free a model that has no rows, and its stored KV unless the same weights are loaded under another name."""
+        model = self.models.pop(files, None)
+        if model and all(other.weights != model.weights for other in self.models.values()):
+            self.store.drop(model.weights)
+        self.configure(self.settings)
+
+    def reserved_bytes(self) -> int:
+        """The part of the budget that running rows need."""
+        alone = (self.row_bytes(row) for row in (*self.prefilling, *self.ready))
+        return sum(alone) + sum(batch.reserved_bytes() for batch in self.batches)
+
+    def row_bytes(self, row: Row) -> int:
+        """What a row needs while it is in no batch."""
+        return self.models[row.files].runner.cache_bytes(len(row.tokens))
+
+    def fit_store(self) -> None:
+        """Give the store whatever part of the budget the running rows leave."""
+        self.store.resize(self.budget - self.reserved_bytes())

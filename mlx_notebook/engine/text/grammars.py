@@ -1,0 +1,50 @@
+"""Compiling a JSON Schema, a regular expression or a list of choices against a tokenizer, with llguidance."""
+
+import functools
+import json
+from typing import Any
+
+import llguidance
+import llguidance.hf
+
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.request import Options
+
+# The white space is fixed because a small model that may add any amount of it can go on adding it for ever.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammars:
+    """One model's compiled grammars."""
+
+    def __init__(self, tokenizer: Any, end_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._end_ids = sorted(end_ids)
+        self.compile = functools.lru_cache(maxsize=64)(self._compile)
+
+    def matcher(self, options: Options) -> llguidance.LLMatcher:
+        """A new matcher at the start of the options' grammar. Raises ChatError if that cannot be enforced."""
+        return self.compile(options.schema, options.regex, options.choice).deep_copy()
+
+    @functools.cached_property
+    def _token_index(self) -> llguidance.LLTokenizer:
+        """Built at the first constraint, since it is slow to build and most requests have none."""
+        return llguidance.hf.from_tokenizer(self._tokenizer, eos_token=self._end_ids)
+
+    def _compile(self, schema: str | None, regex: str | None, choice: tuple[str, ...]) -> llguidance.LLMatcher:
+        flag = "--schema" if schema is not None else "--regex" if regex is not None else "--choice"
+        tokens = self._token_index
+        try:
+            if schema is not None:
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
+            elif regex is not None:
+                grammar = llguidance.LLMatcher.grammar_from_regex(regex)
+            else:
+                literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in choice)
+                grammar = llguidance.LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
+            matcher = llguidance.LLMatcher(tokens, grammar, log_level=0)
+            if matcher.is_error():
+                raise ValueError(matcher.get_error())
+        except ValueError as error:
+            raise ChatError(f"{flag} cannot be enforced: {one_line(error)}. Correct or simplify it.") from None
+        return matcher
