@@ -15,7 +15,16 @@ settings.register_profile("long", max_examples=1500, **QUICK)
 settings.load_profile("quick")
 
 SLOW_FIXTURES = {"smol", "running_lab", "kernel", "spawn"}
-SLOW_HELPERS = {"Kernel", "start_lab", "nbval", "refresh", "run_module", "run_python", "child_environment", "start_writer"}
+SLOW_HELPERS = {
+    "Kernel",
+    "start_lab",
+    "nbval",
+    "refresh",
+    "run_module",
+    "run_python",
+    "child_environment",
+    "start_writer",
+}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -29,7 +29,8 @@ def test_chat_through_a_terminal(spawn, tmp_path):
     chat = spawn("-c", SCRIPTED + "raise SystemExit(main(['chat', '--system', 'S']))")
 
     def type_(keys, expected):
-        chat.expect_exact("\x1b[?2004h")  # the prompt is reading keys
+        # The prompt turns bracketed paste on while it reads keys, and off when it has a line.
+        chat.expect_exact("\x1b[?2004h")
         chat.send(keys + "\r")
         chat.expect_exact("\x1b[?2004l")
         chat.expect_exact(expected)
@@ -70,6 +71,24 @@ def test_piped_input_gives_only_replies_on_standard_output(tiny):
     )
     assert result.returncode == 0 and result.stdout.count("A\\x1b[2J") == 2 and "\x1b" not in result.stdout
     assert result.stderr == "Cut short by --max-tokens.\n" * 2
+
+
+def pipe(flags, lines, cwd=None):
+    return run_python(SCRIPTED + f"raise SystemExit(main({['chat', *flags]!r}))", cwd=cwd, stdin=lines)
+
+
+@pytest.mark.slow
+def test_piped_lines_arrive_without_their_byte_order_mark_and_line_ends(tmp_path):
+    assert pipe([], "\ufeffone\r\n\ntwo\n/save s.json\n", tmp_path).returncode == 0
+    assert pipe(["--load", "s.json"], "three\n/save s.json\n", tmp_path).returncode == 0
+    turns = json.loads((tmp_path / "s.json").read_text())["turns"]
+    assert [turn["messages"][0]["content"] for turn in turns] == ["one", "two", "three"]
+
+
+@pytest.mark.slow
+def test_a_failed_reply_ends_a_piped_chat():
+    result = pipe([], "one\nFAIL\nnever\n")
+    assert (result.returncode, result.stdout.split()) == (1, ["one"]) and "It broke" in result.stderr
 
 
 def test_a_bad_option_is_one_line_and_a_failing_status():

@@ -5,7 +5,16 @@ import shutil
 import nbformat
 import papermill
 import pytest
-from support.kernels import IMPORT_PATH, edit_cell, nbval, run_module, run_python, scripted_setup, write_notebook
+from support.kernels import (
+    child_environment,
+    edit_cell,
+    failed_cells,
+    nbval,
+    run_module,
+    run_python,
+    scripted_setup,
+    write_notebook,
+)
 
 SETUP = scripted_setup() + '\n%config ChatMagics.model = "m"'
 
@@ -31,13 +40,14 @@ def recorded(original, tmp_path):
     return shutil.copytree(original.parent, tmp_path / "copy") / original.name
 
 
-def test_nbval_fails_when_a_reply_changes_and_the_plugin_keeps_out_of_it(tmp_path):
+def test_nbval_fails_when_a_reply_changes_and_counts_nothing_without_a_recording(tmp_path):
     path = write_notebook(tmp_path / "n.ipynb", f"{SETUP}\nword = 'one'", "%%chat\n{{ word }}")
     assert "no recording" in refresh(path).stdout
     passed = nbval(path)
     assert passed.returncode == 0 and "mlx_notebook:" not in passed.stdout
     set_source(path, 0, f"{SETUP}\nword = 'two'")
-    assert "1 failed, 1 passed" in nbval(path).stdout
+    failed = nbval(path)
+    assert failed_cells(failed) == {1} and "Cell outputs differ" in failed.stdout
 
 
 def test_replay_is_the_default_and_a_miss_or_a_bad_flag_fails_even_lax(recorded):
@@ -67,6 +77,7 @@ def test_refresh_rewrites_outputs_and_drops_unused_entries_only_if_it_succeeds(r
     set_source(recorded, 2, "%%chat\nEdited")
     assert "1 generated, 1 reused" in refresh(recorded).stdout
     assert "The second" not in recording.read_text() + recorded.read_text()
+    assert nbformat.read(recorded, 4).cells[2].outputs[0].data["text/plain"].endswith("\nEdited")
     good = recording.read_text()
     recording.write_text(good[:-9])
     assert "2 generated, 0 reused" in refresh(recorded, "--regenerate").stdout
@@ -86,7 +97,7 @@ def test_the_plugin_is_light_to_import():
 
 
 def test_papermill_with_a_parameter_then_nbconvert(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
+    monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
     path = write_notebook(
         tmp_path / "n.ipynb", "city = 'Oslo'", SETUP, "%%chat\n**{{ city }}** <script>x</script> $x^2$"
     )

@@ -40,9 +40,9 @@ def run_module(module, *arguments, cwd=None, stdin=None, **environment):
     return subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, timeout=500)
 
 
-def run_python(code, cwd=None, **environment):
+def run_python(code, cwd=None, stdin=None, **environment):
     command, env = [sys.executable, "-c", code], child_environment(**environment)
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, timeout=300)
 
 
 def nbval(path, *flags, **environment):
