@@ -11,7 +11,7 @@ from support.tiny import write_model
 
 import mlx_notebook as mn
 from benchmarks import ours
-from benchmarks.common import ask, finish, forget_caches, medians, mlx_lm_model, report, seconds
+from benchmarks.common import ask, finish, forget_caches, medians, mlx_lm_model, report, require, seconds
 from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
@@ -29,6 +29,7 @@ def against_batch_generate() -> None:
     prefix = len(os.path.commonprefix(prompts))
     rest = sum(reply.usage.prompt_tokens - prefix + reply.usage.completion_tokens for reply in sweep)
     detail = f"{sum(fed):,} tokens went through the model; the prefix has {prefix}, the rows at most {rest}"
+    require(sum(fed) >= prefix, f"The count of tokens is too low to be right: {detail}")
     report("Times that the shared prefix is computed", -((rest - sum(fed)) // prefix), detail, at_most=1)
     model = mlx_lm_model()
     with tuning().fast_operations():

@@ -6,8 +6,8 @@ can say more in its metadata, under "mlx_notebook":
 - `"compared": false` leaves the output out, whether or not the other side has one like it.
 - `"aside": TEXT` says that text/plain ends with TEXT, which is not compared.
 - `"format": N` numbers the layout of text/plain, and is 1 if absent. Under nbval a running output
-  also has `"text_in_format": {"1": TEXT}`, its content in each earlier layout. A saved output is
-  compared with the text in its own format.
+  also has `"text_in_format": {"1": TEXT}`, its content in each earlier layout, with no aside.
+  A saved output is compared with the text in its own format.
 """
 
 import copy

@@ -14,6 +14,7 @@ settings.register_profile("quick", max_examples=100, **QUICK)
 settings.register_profile("long", max_examples=1500, **QUICK)
 settings.load_profile("quick")
 
+# A test is slow if it takes one of these fixtures, or its own body names one of these helpers.
 SLOW_FIXTURES = {"smol", "running_lab", "kernel", "spawn"}
 SLOW_HELPERS = {
     "Kernel",
