@@ -1,6 +1,8 @@
-"""What streaming costs on the wire, in the kernel and in Chromium. The engine is scripted."""
+"""What rendering costs, and what streaming costs on the wire, in the kernel and in Chromium. The engine is scripted."""
 
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from support.kernels import Kernel, scripted_setup
 from support.lab import Lab, start_lab
 
 from benchmarks.common import report, require
+from mlx_notebook.notebook.views.html_stream import HtmlStream
+from mlx_notebook.notebook.views.markdown import render_markdown
 
 MODELS: list[str] = []
 TOKENS_A_SECOND = 400
@@ -17,6 +21,36 @@ SHAPES = {
     "paragraphs": "' '.join('word' if n % 60 else 'end.\\n\\n**Next**' for n in range(1, {count} + 1))",
     "one code block": "'```python\\n' + 'total = add(total, 1)\\n' * ({count} // 4)",
 }
+# What a looping model might write: how the text starts, and the piece that it then repeats.
+LOOPS = [
+    ("", piece) for piece in ("$", "$a ", "$$\n", "\\(", "\\[\n", "[", "[a](", "*", "*a ", "_a ", "|", "`", "`a``")
+]
+LOOPS += [("|a|b|\n|-|-|\n", "|"), ("|a|b|\n|-|-|\n|", "$a|"), ("", "> "), ("", "- "), ("", "\\boxed{")]
+LOOPS += [("```js\n", '"\\'), ("```csharp\n", "a\n"), ("```java\n", "a "), ("```yaml\n", "*"), ("```python\n", "a.")]
+
+
+def render_streamed(text: str) -> None:
+    html = HtmlStream(render_markdown)
+    for at in range(0, len(text), 64):
+        html.append(text[at : at + 64], last=at + 64 >= len(text))
+
+
+def looping_text() -> None:
+    """Four times the text should take four times as long. Quadratic work would take sixteen."""
+
+    def seconds(render: Callable[[str], object], start: str, piece: str, length: int) -> float:
+        text, runs, began = start + piece * (length // len(piece)), 0, time.process_time()
+        while (spent := time.process_time() - began) < 0.2:
+            render(text)
+            runs += 1
+        return spent / runs
+
+    for how, render in (("finished", render_markdown), ("streamed", render_streamed)):
+        times = {loop: [seconds(render, *loop, length) for length in (16_000, 64_000)] for loop in LOOPS}
+        ratio, worst = max((long / short, loop) for loop, (short, long) in times.items())
+        slowest = max(short for short, _ in times.values())
+        detail = f"worst of {len(LOOPS)}: {''.join(worst)!r}; the slowest 16,000 took {slowest:.2f} s"
+        report(f"Looping text, {how}: 64,000 characters / 16,000", ratio, detail, at_most=6)
 
 
 def stream(lab: Lab, shape: str, count: int, frames: list[int], metrics: Any) -> tuple[int, float, float]:
@@ -84,6 +118,7 @@ def reruns() -> None:
 
 
 def main() -> None:
+    looping_text()
     with tempfile.TemporaryDirectory() as folder, start_lab(Path(folder), needs.chromium()) as lab:
         long_replies(lab)
         many_streams(lab)

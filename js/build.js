@@ -12,8 +12,8 @@ const { resolve } = createRequire(import.meta.url);
 /** @param {string} outdir */
 async function buildViews(outdir) {
   const shared = { bundle: true, minify: true, target: "es2022", outdir };
-  await build({ ...shared, entryPoints: ["src/widget.js", "src/widget.css", "src/inspector.css"], format: "esm" });
-  await build({ ...shared, entryPoints: ["src/inspector.js"], format: "iife" });
+  await build({ ...shared, entryPoints: ["src/widget.js", "src/*.css"], format: "esm" });
+  await build({ ...shared, entryPoints: ["src/inspector.js", "src/copy-handler.js"], format: "iife" });
 }
 
 /** Runs JupyterLab's builder, which writes to the `outputDir` that extension/package.json names. */

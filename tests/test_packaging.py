@@ -45,7 +45,7 @@ def test_a_wheel_built_from_the_source_archive_works_outside_the_checkout(tiny, 
 
 def test_the_bundles_load_nothing_from_elsewhere():
     bundles = [path.read_text() for path in (REPOSITORY / "mlx_notebook/static").iterdir()]
-    assert len(bundles) == 4
+    assert len(bundles) == 6
     assert not [word for text in bundles for word in ("://", "import(", "@import", "url(") if word in text]
 
 

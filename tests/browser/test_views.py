@@ -47,7 +47,7 @@ def test_markdown_is_rich_inert_and_the_same_streaming_and_final(lab):
     assert final.locator(".mlxn-answer").inner_html().strip() == streamed.strip()
     assert final.locator(".mlxn-answer").bounding_box()["height"] == pytest.approx(size["height"], abs=2)
     expect(final.get_by_text("Hmm.")).to_be_visible()
-    expect(final).to_contain_text('Costs $5 or $10, and x2. <div>raw</div> <img src=x onerror="window.ran = 1">')
+    expect(final).to_contain_text('Costs $5 or $10, and x2x^2. <div>raw</div> <img src=x onerror="window.ran = 1">')
     assert [final.locator(tag).count() for tag in ("img", "mjx-container", "a", "math", "table")] == [0, 0, 1, 1, 1]
     assert lab.page.evaluate("window.ran") is None
     final.get_by_role("button", name="Copy code").click()

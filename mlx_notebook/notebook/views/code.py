@@ -6,13 +6,10 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
-from pygments.util import ClassNotFound
 
-from mlx_notebook.notebook.views.html import BORDER
-
-Lexeme = tuple[Any, str]
+from mlx_notebook.notebook.views.html import static
+from mlx_notebook.notebook.views.lexing import Lexeme, lex
 
 # A long block is cut into boxes, which a browser need not lay out or paint again as the block grows.
 BOX_LINES = 50
@@ -27,25 +24,29 @@ COLOURS = (
     (Token.Name.Builtin, "builtin", "#008000"),
     (Token.Name.Tag, "property", "#05a"),
 )
-# Inline, as a saved output has no script of its own.
-COPY = (
-    "navigator.clipboard.writeText(this.nextElementSibling.textContent)"
-    ".then(()=>{this.textContent='Copied';setTimeout(()=>this.textContent='Copy',1500)})"
+# An untrusted notebook loses any style that names a theme variable, so these colours suit both themes as they are.
+BUTTON = (
+    "margin-left:4px;font-size:11px;cursor:pointer;color:inherit;background:transparent;"
+    "border:1px solid rgba(128,128,128,0.5);border-radius:3px"
 )
 
 
 def render_code(code: str, language: str) -> str:
-    lexer = _lexer(language.lower())
-    *full, last = map(_highlight, _boxes(lexer.get_tokens(code) if lexer else [(Token.Text, code)]))
+    """Both buttons start hidden, and whatever can make one work shows it.
+
+    For Copy that is output.css, if the inline handler survived. For both it is js/extension/code-buttons.js.
+    """
+    *full, last = map(_highlight, _boxes(lex(code, language)))
     inside = "".join(f'<span class="mlxn-code-box">{box}</span>' for box in full) + last
     return (
-        '<div class="mlxn-code" style="position:relative;margin-bottom:1em">'
-        f'<button type="button" aria-label="Copy code" onclick="{escape(COPY, quote=False)}" '
-        f'style="position:absolute;top:4px;right:4px;font-size:11px;cursor:pointer;color:inherit;'
-        f'background:var(--jp-layout-color1,#fff);border:1px solid {BORDER};border-radius:3px">Copy</button>'
-        '<pre style="margin:0;padding:8px 52px 8px 10px;border-radius:4px;'
-        f'background:var(--jp-cell-editor-background,#f5f5f5)"><code style="background:none;padding:0">{inside}'
-        "</code></pre></div>\n"
+        '<div class="mlxn-code" dir="ltr" style="margin-bottom:1em;padding:4px;border-radius:4px;text-align:left;'
+        'background:rgba(128,128,128,0.1)"><div style="float:right;line-height:1">'
+        f'<button type="button" class="mlxn-insert" aria-label="Insert code as a cell below" style="{BUTTON}" '
+        'hidden="hidden">Insert below</button>'
+        f'<button type="button" class="mlxn-copy" aria-label="Copy code" style="{BUTTON}" hidden="hidden" '
+        f'onclick="{escape(static("copy-handler.js"))}">Copy</button></div>'
+        '<pre style="margin:0;padding:4px 6px;word-break:normal;background:transparent">'
+        f'<code style="background:transparent;padding:0">{inside}</code></pre></div>\n'
     )
 
 
@@ -77,11 +78,3 @@ def _style(kind: Any) -> str:
         f"color:var(--jp-mirror-editor-{name}-color,{plain})" for parent, name, plain in COLOURS if kind in parent
     )
     return next(styles, "")
-
-
-@functools.lru_cache(maxsize=64)
-def _lexer(language: str) -> Any:
-    try:
-        return get_lexer_by_name(language, stripnl=False, ensurenl=False) if language else None
-    except ClassNotFound:
-        return None

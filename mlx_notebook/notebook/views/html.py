@@ -1,17 +1,22 @@
 """The pieces that every output is made of.
 
-Styles are inline because untrusted notebooks lose <style>. Their colours are JupyterLab's theme
+Most styles are inline, because an untrusted notebook loses <style>. Their colours are JupyterLab's theme
 variables, each with a fallback for other viewers.
 """
 
+import functools
+import itertools
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
+from importlib.resources import files
 from typing import Any
 
 from mlx_notebook.backends.recording import environment
 from mlx_notebook.console.terminal import inert
+from mlx_notebook.notebook.views.direction import lean
 
 MUTED = "color:var(--jp-ui-font-color2,#616161);font-size:12px"
 BORDER = "var(--jp-border-color2,#e0e0e0)"
@@ -23,6 +28,7 @@ TONES = {
     "failed": "var(--jp-error-color1,#d32f2f)",
     "stale": "var(--jp-warn-color1,#f57c00)",
 }
+RIGHT_TO_LEFT = ' dir="rtl" style="text-align:right"'
 ICONS = {"cut": "✂", "stopped": "■", "failed": "✖", "stale": "↻"}
 
 
@@ -47,12 +53,20 @@ def bundle(text: str, html: str, *, earlier_texts: Sequence[str] = (), **metadat
     return Bundle({"text/plain": inert(text), "text/html": html}, {"mlx_notebook": metadata})
 
 
+@functools.cache
+def static(name: str) -> str:
+    """A script or a style sheet that was built from js/src."""
+    return (files("mlx_notebook") / "static" / name).read_text(encoding="utf-8").strip()
+
+
 def frame(heading: str, body: str, tone: str = "plain") -> str:
     # The two ignore classes keep MathJax 3 and 2 from reading prices as maths.
     line = "dashed" if tone in ("stale", "stopped") else "solid"
     return (
         f'<div class="mlxn mlxn-{tone} mathjax_ignore tex2jax_ignore" '
-        f'style="border-left:3px {line} {TONES[tone]};padding:2px 0 2px 12px;overflow-wrap:anywhere">\n'
+        f'style="border-left:3px {line} gray;border-left-color:{TONES[tone]};padding:2px 0 2px 12px;'
+        'overflow-wrap:anywhere">\n'
+        f"<style>{static('output.css')}</style>"
         f'<div class="mlxn-heading" style="{MUTED};margin-bottom:4px">{escape(heading)}</div>\n{body}</div>'
     )
 
@@ -65,7 +79,10 @@ def note(text: str, tone: str) -> str:
 
 
 def plain(text: str) -> str:
-    return f'<div style="white-space:pre-wrap;margin-bottom:.5em">{escape(text, quote=False)}</div>\n'
+    """Text as it is, with each line running in its own direction."""
+    runs = itertools.groupby(re.findall(r".*\n|.+", text), key=lambda line: lean(line) > 0)
+    blocks = (f"<div{RIGHT_TO_LEFT if rtl else ''}>{escape(''.join(lines), quote=False)}</div>" for rtl, lines in runs)
+    return f'<div style="white-space:pre-wrap;margin-bottom:.5em">{"".join(blocks)}</div>\n'
 
 
 def panel(summary: str, body: str, name: str) -> str:

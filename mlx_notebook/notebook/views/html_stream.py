@@ -6,14 +6,16 @@ from typing import Any
 
 from mlx_notebook.notebook.views.markdown import render_markdown, settled_length
 
-# A long unfinished block is rendered again only when it has grown by this share, which keeps the
-# total linear. Between renders its new text is appended plain.
+# An unfinished block of up to this many characters is rendered again for every delta.
 SHORT_BLOCK = 1000
-REGROWTH = 1 / 8
+# A longer one waits until its deltas have paid for as many characters as it has, which keeps the total linear.
+# Until then its new text is appended plain.
+CREDIT_PER_DELTA = 200
+CREDIT_PER_CHARACTER = 6
 
 
 class HtmlStream:
-    """js/src/streamed-html.js applies what this makes."""
+    """Renders text as it arrives. js/src/streamed-html.js applies the deltas to the page."""
 
     def __init__(self, render: Callable[[str], str]) -> None:
         self._render = render
@@ -21,11 +23,14 @@ class HtmlStream:
         self._tail = ""  # the source of the unfinished block
         self._tail_html = ""
         self._rendered = 0  # how much of the tail is in its HTML
+        self._credit = 0
 
     def append(self, text: str, last: bool = False) -> dict[str, Any]:
         self._tail += text
-        if not last and self._rendered > SHORT_BLOCK and len(self._tail) < self._rendered * (1 + REGROWTH):
+        self._credit += CREDIT_PER_DELTA + CREDIT_PER_CHARACTER * len(text)
+        if not last and self._rendered > SHORT_BLOCK and self._credit < len(self._tail):
             return {"plain": text}
+        self._credit = 0
         delta: dict[str, Any] = {}
         if self._render is render_markdown and (cut := settled_length(self._tail)):
             delta["settled"] = self._render(self._tail[:cut])

@@ -5,26 +5,34 @@ from html import escape
 from typing import Any
 
 from markdown_it import MarkdownIt
-from mdit_py_plugins.dollarmath import dollarmath_plugin
+from markdown_it.rules_core import StateCore
+from markdown_it.token import Token
 
 from mlx_notebook.notebook.views.code import render_code
-from mlx_notebook.notebook.views.maths import render_maths
-
-_BRACKETED_MATHS = re.compile(r"\\\((.{1,2000}?)\\\)|\\\[(.{1,2000}?)\\\]", re.DOTALL)
-
-
-def _bracketed_maths(state: Any, silent: bool) -> bool:
-    if not (found := _BRACKETED_MATHS.match(state.src, state.pos, state.posMax)):
-        return False
-    if not silent:
-        state.push("math_inline" if found[1] else "math_inline_double", "math", 0).content = found[1] or found[2]
-    state.pos = found.end()
-    return True
+from mlx_notebook.notebook.views.direction import set_directions
+from mlx_notebook.notebook.views.maths import render_maths, render_source
+from mlx_notebook.notebook.views.syntax import formulas, literals, tables
 
 
-def _image_as_link(token: Any) -> str:
-    address = escape(token.attrGet("src"))
+def _image_as_link(token: Token) -> str:
+    address = escape(str(token.attrGet("src")))
     return f'<a href="{address}" target="_blank" rel="noopener">{escape(token.content) or address}</a>'
+
+
+def _formula(token: Token) -> str:
+    span = token.meta["span"]
+    return (render_maths if span.closed else render_source)(span.latex, span.display)
+
+
+def _drop_breaks_beside_formulas(state: StateCore) -> None:
+    """A display formula has a line to itself already, so a break beside it would leave an empty one."""
+    for children in filter(None, (token.children for token in state.tokens)):
+        displays = {at for at, child in enumerate(children) if child.type == "formula" and child.meta["span"].display}
+        children[:] = [
+            child
+            for at, child in enumerate(children)
+            if not (child.type in ("softbreak", "hardbreak") and displays & {at - 1, at + 1})
+        ]
 
 
 def _build() -> MarkdownIt:
@@ -32,25 +40,23 @@ def _build() -> MarkdownIt:
     # A reference would let a late block change an early one, which is already on screen.
     parser.disable("reference")
     parser.validateLink = lambda address: bool(re.match(r"(https?|mailto):", address, re.IGNORECASE))
-    # As in Pandoc, a dollar next to a space or a digit is a price.
-    parser.use(
-        dollarmath_plugin,
-        allow_labels=False,
-        allow_space=False,
-        allow_digits=False,
-        allow_blank_lines=False,
-        double_inline=True,
-    )
-    parser.inline.ruler.before("escape", "bracketed_maths", _bracketed_maths)
+    parser.block.ruler.at("table", tables.table, {"alt": ["paragraph"]})
+    parser.block.ruler.before("blockquote", "too_deep", literals.too_deep)
+    parser.block.ruler.before("lheading", "paragraph_with_formula", formulas.paragraph_with_formula)
+    parser.inline.ruler.before("escape", "formula", formulas.formula)
+    parser.inline.ruler.before("escape", "literal", literals.literal)
+    parser.inline.ruler.at("emphasis", literals.emphasis)
+    parser.inline.ruler.at("link", literals.link)
+    parser.disable("image")  # The rule for links reads images too.
+    parser.core.ruler.push("breaks_beside_formulas", _drop_breaks_beside_formulas)
+    parser.core.ruler.push("directions", lambda state: set_directions(state.tokens))
     rules = {
         "fence": lambda token: render_code(token.content.removesuffix("\n"), "".join(token.info.split()[:1])),
         "code_block": lambda token: render_code(token.content.removesuffix("\n"), ""),
-        "math_inline": lambda token: render_maths(token.content, block=False),
-        "math_inline_double": lambda token: render_maths(token.content, block=True),
-        "math_block": lambda token: f"<p>{render_maths(token.content, block=True)}</p>\n",
+        "code_inline": lambda token: f'<code dir="ltr">{escape(token.content, quote=False)}</code>',
+        "formula": _formula,
         "image": _image_as_link,
         "link_open": lambda token: f'<a href="{escape(token.attrGet("href"))}" target="_blank" rel="noopener">',
-        "table_open": lambda token: '<table style="margin-left:0">\n',
     }
     for name, rule in rules.items():
         parser.add_render_rule(name, lambda _, tokens, index, *__, rule=rule: rule(tokens[index]))
@@ -68,9 +74,11 @@ def settled_length(text: str) -> int:
     """How much of a growing text is whole blocks, which nothing that follows can change."""
     if "\n\n" not in text:
         return 0
-    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)", text)
-    tokens: list[Any] = []
-    _parser.block.parse(re.sub(r"\r\n?", "\n", "".join(lines)), _parser, {}, tokens)
+    lines = [line for line in re.split(r"(?<=\n)|(?<=\r)(?!\n)", text) if line.endswith(("\n", "\r"))]
+    tokens: list[Token] = []
+    notes: dict[str, int] = {}
+    _parser.block.parse(re.sub(r"\r\n?", "\n", "".join(lines)), _parser, notes, tokens)
+    limit = notes.get("open_formula", len(lines))
     starts = (token.map[0] for token in reversed(tokens) if token.level == 0 and token.map)
-    start = next((line for line in starts if line and not lines[line - 1].strip()), 0)
+    start = next((line for line in starts if 0 < line <= limit and not lines[line - 1].strip(" \t\r\n")), 0)
     return sum(map(len, lines[:start]))

@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.markup import streamed
 
 from mlx_notebook.notebook.views.html_stream import HtmlStream
 from mlx_notebook.notebook.views.markdown import render_markdown
@@ -28,6 +29,7 @@ PIECES = [
     "$$",
 ]
 PIECES += ["|a|b|\n", "|-|-|\n", "---", "===", "[x]", "[x]: http://a.example", "\\[", "\\]", "<div>", "`", "\u00a0"]
+PIECES += ["$$\n", "\\[\n", "\n\\]", "x = 1", "+ ", "\\begin{align}", "\\end{align}", "مرحبا "]
 
 
 class Tags(HTMLParser):
@@ -38,7 +40,7 @@ class Tags(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.names.add(tag)
-        self.attributes += attributes
+        self.attributes += [(name, value or "") for name, value in attributes]
 
     def handle_data(self, data):
         self.text += data
@@ -85,12 +87,7 @@ def test_tables_code_and_maths():
 @settings(max_examples=500)
 @given(st.lists(st.sampled_from(PIECES), max_size=30))
 def test_streamed_html_is_the_final_html(pieces):
-    stream, settled, tail = HtmlStream(render_markdown), "", ""
-    for piece in pieces:
-        delta = stream.append(piece)
-        settled += delta.get("settled", "")
-        tail = tail.encode("utf-16-le")[: 2 * delta["keep"]].decode("utf-16-le") + delta["tail"]
-    assert settled + tail == render_markdown("".join(pieces))
+    assert streamed(pieces) == render_markdown("".join(pieces))
 
 
 @pytest.mark.parametrize(

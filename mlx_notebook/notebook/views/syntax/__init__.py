@@ -1,0 +1,1 @@
+"""Rules for markdown-it, where what models write differs from CommonMark."""
