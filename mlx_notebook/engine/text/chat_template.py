@@ -16,7 +16,8 @@ from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.messages import Message, Reasoning
 from mlx_notebook.protocol.request import Request
 
-# transformers passes templates only plain data, so the pinned date has to arrive as a macro.
+# Templates get the date from strftime_now(). transformers passes them only plain data and no functions, so this macro
+# replaces that function with one that prints the request's date.
 PINNED_DATE = (
     "{% macro strftime_now(format) %}{% set pinned = namespace(text=format) %}"
     "{% for code, value in pinned_date %}{% set pinned.text = pinned.text.replace(code, value) %}{% endfor %}"
@@ -24,7 +25,8 @@ PINNED_DATE = (
 )
 DATE_CODES = [f"%{code}" for code in [*"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m"]]
 
-# For templates with no field for reasoning. Written by the template, the markers stay control tokens.
+# This puts past reasoning into a message's content, for templates that have no field for it. The template must write
+# the markers itself, because markers that arrive inside a message are encoded as ordinary text.
 INLINE_REASONING = (
     "{% set inlined = namespace(all=[]) %}{% for m in messages %}{% set inlined.all = inlined.all + ["
     "dict(role=m.role, content=OPEN ~ m.spacing[0] ~ m.thinking ~ m.spacing[1] ~ CLOSE ~ m.spacing[2]"
@@ -55,7 +57,7 @@ RESERVED_ARGUMENTS = frozenset(
 
 
 class ChatTemplate:
-    """Not thread-safe, as the tokenizer is not."""
+    """Wraps mlx-lm's tokenizer. Only one thread may call it, since a tokenizer is not thread-safe."""
 
     def __init__(self, wrapper: Any, model_name: str) -> None:
         if not wrapper.has_chat_template:
@@ -65,10 +67,10 @@ class ChatTemplate:
         self._name = model_name
         self._wrapper = wrapper
         self._tokenizer = wrapper._tokenizer
-        # A few families have Python in place of Jinja, which only mlx-lm's wrapper can call.
+        # A few families have a template written in Python and not Jinja, and only mlx-lm's wrapper can call those.
         is_jinja = wrapper._chat_template is None and self._tokenizer.chat_template is not None
         source = self._tokenizer.get_chat_template() if is_jinja else ""
-        self.reasoning: ReasoningFormat | None = detect_format(source, self._tokenizer.get_added_vocab())
+        self.reasoning: ReasoningFormat | None = detect_format(source, wrapper)
         self.inlines_reasoning = bool(source and self.reasoning and not REASONING_FIELD.search(source))
         preamble = PINNED_DATE
         if self.reasoning and self.inlines_reasoning:
@@ -76,11 +78,13 @@ class ChatTemplate:
             preamble += INLINE_REASONING.replace("OPEN", opening).replace("CLOSE", closing)
         self._source = source and f"{preamble}\n{source}"
         self._empty_answer = ""
-        if self._render_answer("") is None:  # a reply cut before its first word must still fit the history
+        # Some templates refuse an empty answer, yet a reply that was cut before its first word must fit the history.
+        if self._render_answer("") is None:
             self._empty_answer = " "
         self.turn_end = self._token_after_an_answer()
 
     def prompt(self, request: Request) -> list[int]:
+        """The conversation's tokens, ready for a reply. Raises ChatError if any message is refused or dropped."""
         arguments = self._arguments(request)
         try:
             ids = self._render(request.messages, arguments, tokenize=True)
@@ -97,7 +101,7 @@ class ChatTemplate:
         return list(ids)
 
     def branch_points(self, request: Request, prompt: list[int]) -> set[int]:
-        """Where later prompts will leave this one: the next turn's, and an edited last message's."""
+        """The positions at which two likely prompts leave this one: the next turn, and an edit of the last message."""
         *earlier, last = request.messages
         futures: list[list[Message]] = [
             [*request.messages, Message.of("assistant", "A"), Message.of("user", "B")],
@@ -108,22 +112,24 @@ class ChatTemplate:
             try:
                 other = self._render(messages, self._arguments(request), tokenize=True)
             except Exception:
-                continue  # a conversation that the template refuses will not come
+                # A template can refuse with any error. A prompt that it refuses will never need a checkpoint.
+                continue
             points.add(common_prefix(prompt, other))
         return points
 
     def encode_marker(self, marker: str) -> list[int]:
+        """Encode text in which control tokens count as control tokens."""
         return self._encode_within(marker, split_special_tokens=False)
 
     def encode_prefill(self, text: str) -> list[int]:
-        """Text that starts a reply. Of all control tokens, it can spell only reasoning markers."""
+        """Encode the start of a reply. Reasoning markers become control tokens, and all other text stays text."""
         markers = self.reasoning.markers if self.reasoning else ()
         parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         encoded = (self._encode_within(part, part not in markers) for part in parts if part)
         return [id for ids in encoded for id in ids]
 
     def _encode_within(self, text: str, split_special_tokens: bool) -> list[int]:
-        """Encode text that continues other text, so with no space added before it."""
+        """Encode text that continues other text, without the space that some tokenizers add at a text's start."""
         options = {"add_special_tokens": False, "split_special_tokens": split_special_tokens}
         anchor = self._tokenizer.encode("\n", **options)
         ids = self._tokenizer.encode("\n" + text, **options)
@@ -156,7 +162,11 @@ class ChatTemplate:
             ) from None
 
     def _render_in_python(self, messages: list[dict[str, Any]], arguments: dict[str, Any], tokenize: bool) -> Any:
-        """transformers cannot keep control-token text as text here, so each one is encoded in two parts."""
+        """Render with a template written in Python.
+
+        transformers cannot then stop a message from spelling a control token, so we cut each such spelling after
+        its first character, and encode the two sides apart.
+        """
         seam = uuid.uuid4().hex
         for message in messages:
             for key in message.keys() - {"role"}:
@@ -171,12 +181,13 @@ class ChatTemplate:
 
     @functools.cached_property
     def _control_text(self) -> re.Pattern[str]:
-        """Matches the first character of any control token."""
+        """Matches the first character wherever a text spells a control token."""
         added = self._tokenizer.added_tokens_decoder.values()
         texts = [token.content for token in added if token.special or token.content[0] in "<["]
         return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).")
 
     def _shape(self, message: Message) -> dict[str, Any]:
+        """A message as this template expects it."""
         shaped: dict[str, Any] = {"role": message.role, "content": message.text}
         reasoning = message.reasoning or Reasoning("")
         if self.inlines_reasoning and (reasoning.text or reasoning.spacing):
@@ -196,15 +207,17 @@ class ChatTemplate:
         except ChatError:
             raise
         except Exception:
+            # A template can refuse with any error. If it refuses a real request too, `prompt` reports that.
             return None
 
     def _token_after_an_answer(self) -> int | None:
+        """The token that the template puts after an answer in the history, found by comparing two answers."""
         one, other = self._render_answer("A"), self._render_answer("B")
         after = common_prefix(one[::-1], other[::-1]) if one and other else 0
         return one[-after] if one and after else None
 
     def _check_nothing_dropped(self, messages: Sequence[Message], arguments: dict[str, Any]) -> None:
-        # Templates trim and rewrite contents, so look for stand-ins that nothing would touch.
+        # Templates trim and rewrite contents, so we render plain stand-ins and look for those.
         probes = [Message.of(m.role, f"probe{i}q") for i, m in enumerate(messages)]
         shown = set(re.findall(r"probe\d+q", self._render(probes, arguments, tokenize=False)))
         for number, probe in enumerate(probes, 1):

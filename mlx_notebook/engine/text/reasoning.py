@@ -1,54 +1,58 @@
 """Splitting a model's reasoning from its answer while it streams."""
 
-from collections.abc import Container
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mlx_notebook.engine.text.stops import unfinished_marker
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The markers around a model's reasoning."""
+
     open: str
     close: str
-    # For formats that also announce the answer: its header with no reasoning before it, and with.
-    direct_header: str = ""
-    header: str = ""
+    direct_header: str = ""  # what announces an answer that has no reasoning before it, if anything does
+    header: str = ""  # what announces an answer that follows reasoning, if anything does
 
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.open, self.close, self.header, self.direct_header)))
 
 
-FORMATS = (
-    ReasoningFormat(
-        "<|channel|>analysis<|message|>",
-        "<|end|>",
-        direct_header="<|channel|>final<|message|>",
-        header="<|start|>assistant<|channel|>final<|message|>",
-    ),
-    ReasoningFormat("<|channel>thought", "<channel|>"),
-    ReasoningFormat("[THINK]", "[/THINK]"),
-    ReasoningFormat("<think>", "</think>"),
-    ReasoningFormat("<longcat_think>", "</longcat_think>"),
-    ReasoningFormat("<|think:start|>", "<|think:end|>"),
+GPT_OSS = ReasoningFormat(
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    direct_header="<|channel|>final<|message|>",
+    header="<|start|>assistant<|channel|>final<|message|>",
 )
+# mlx-lm's tokenizer knows neither gpt-oss's markers nor Mistral's. It knows <think> only where that is one token,
+# and some models, such as Granite 3.3, write it as ordinary text.
+UNKNOWN_TO_MLX_LM = (GPT_OSS, ReasoningFormat("[THINK]", "[/THINK]"), ReasoningFormat("<think>", "</think>"))
 
 
-def detect_format(template: str, vocabulary: Container[str]) -> ReasoningFormat | None:
-    in_template = (format for format in FORMATS if format.open in template)
-    in_vocabulary = (format for format in FORMATS if format.open in vocabulary)
-    return next(in_template, None) or next(in_vocabulary, None)
+def detect_format(template: str, tokenizer: Any) -> ReasoningFormat | None:
+    """How a model marks its reasoning, given its template's text and mlx-lm's wrapper of its tokenizer.
+
+    A format that the template mentions wins over one that is only in the vocabulary.
+    """
+    # Structural markers wrap the answer as well. The splitter cannot remove those, so it leaves such replies whole.
+    is_known = tokenizer.has_thinking and not tokenizer.structural_markers
+    known = [ReasoningFormat(tokenizer.think_start, tokenizer.think_end)] if is_known else []
+    in_template = [format for format in (*UNKNOWN_TO_MLX_LM, *known) if format.open in template]
+    in_vocabulary = [format for format in UNKNOWN_TO_MLX_LM if format.open in tokenizer.get_added_vocab()]
+    return next(iter(in_template or in_vocabulary or known), None)
 
 
 class ReasoningSplitter:
     """Reasoning counts only at the start of a reply: a later marker is part of the answer."""
 
     def __init__(self, format: ReasoningFormat | None, prompt_end: str) -> None:
-        self._format = format or FORMATS[0]
+        self._format = format or ReasoningFormat("", "")
         self._held = ""
         self._has_thought = False
-        self.spacing = ["", "", ""]
+        self.spacing = ["", "", ""]  # the white space before the reasoning, after it, and before the answer
+        # "closed" means that the reasoning has ended and the answer has yet to begin.
         self.state: Literal["undecided", "thinking", "closed", "answer"] = "undecided"
         end = prompt_end.rstrip()
         if format is None or end.endswith(format.close):
@@ -58,7 +62,7 @@ class ReasoningSplitter:
             self.spacing[0] = prompt_end[len(end) :]
 
     def feed(self, text: str) -> tuple[str, str]:
-        """The new reasoning and the new answer."""
+        """Take more text, and return the new reasoning and the new answer. Part of a marker is held back."""
         self._held += text
         if self.state == "undecided":
             self._decide()
@@ -71,6 +75,7 @@ class ReasoningSplitter:
         return thinking, answer
 
     def flush(self) -> tuple[str, str]:
+        """The reasoning and the answer that were still held back when the reply ended."""
         held, self._held = self._held, ""
         if self.state == "thinking":
             return held.rstrip(), ""

@@ -13,32 +13,35 @@ import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.kv.prefixes import common_prefix
 
-NAMES = [
-    "command-r",
-    "deepseek-r1-distill",
-    "gemma-2",
-    "gemma-3",
-    "gemma-4",
-    "glm-4-moe",
-    "gpt-oss",
-    "granite-3.3",
-    "granite-4.0",
-    "lfm2",
-    "lfm2.5",
-    "llama-3.1",
-    "llama-3.2",
-    "ministral-3-reasoning",
-    "mistral-nemo",
-    "nemotron-3-nano",
-    "phi-3.5",
-    "qwen2.5",
-    "qwen3",
-    "qwen3-instruct-2507",
-    "qwen3.5-nothink",
-    "qwen3.5-think",
-    "qwen3.6",
-    "smollm3-unsloth",
-]
+THINK = "<think>", "</think>"
+# Each template, with the markers that open and close its reasoning.
+REASONING = {
+    "command-r": None,
+    "deepseek-r1-distill": THINK,
+    "gemma-2": None,
+    "gemma-3": None,
+    "gemma-4": ("<|channel>thought", "<channel|>"),
+    "glm-4-moe": THINK,
+    "gpt-oss": ("<|channel|>analysis<|message|>", "<|end|>"),
+    "granite-3.3": THINK,
+    "granite-4.0": None,
+    "lfm2": None,
+    "lfm2.5": THINK,
+    "llama-3.1": None,
+    "llama-3.2": None,
+    "ministral-3-reasoning": ("[THINK]", "[/THINK]"),
+    "mistral-nemo": None,
+    "nemotron-3-nano": THINK,
+    "phi-3.5": None,
+    "qwen2.5": None,
+    "qwen3": THINK,
+    "qwen3-instruct-2507": None,
+    "qwen3.5-nothink": THINK,
+    "qwen3.5-think": THINK,
+    "qwen3.6": THINK,
+    "smollm3-unsloth": THINK,
+}
+NAMES = list(REASONING)
 KEEP_REASONING = {"granite-3.3", "ministral-3-reasoning", "smollm3-unsloth"}
 MARKERS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"]
 HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
@@ -86,12 +89,19 @@ def converse(folder, monkeypatch, raw, system=None, **options):
     return session, replies
 
 
-def test_all_the_templates_are_covered():
-    assert sorted(path.stem for path in needs.shared("chat-templates").glob("*.jinja")) == sorted(NAMES)
+def test_all_the_templates_are_covered(model_with):
+    """The other tests take a model's markers from the code under test, so they would pass if it found none."""
+    found = {}
+    for path in needs.shared("chat-templates").glob("*.jinja"):
+        files = files_of(model_with(path.stem))
+        assert files.tokenizer.chat_template == path.read_text()
+        found[path.stem] = files.template.reasoning and files.template.reasoning.markers[:2]
+    assert found == REASONING
 
 
 @pytest.mark.parametrize("think", [True, False])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_follow_up_recomputes_only_what_the_template_rewrites(model_with, monkeypatch, name, think):
     folder = model_with(name)
     thinking, raw = raw_reply(folder, "Pondering.", "An answer.", think=think)
@@ -117,6 +127,7 @@ def test_a_follow_up_recomputes_only_what_the_template_rewrites(model_with, monk
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_turn_that_ends_in_its_reasoning_or_before_any_text_can_be_followed(model_with, monkeypatch, name):
     folder = model_with(name)
     thinking, raw = raw_reply(folder, "Pondering.", "", think=True)

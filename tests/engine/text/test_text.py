@@ -3,14 +3,20 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from support.by_hand import ByHand, files_of, make_model_want, text
+from support.tiny import write_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mlx_notebook.engine.text.detokenizer import Detokenizer
-from mlx_notebook.engine.text.reasoning import FORMATS, ReasoningSplitter
+from mlx_notebook.engine.text.reasoning import UNKNOWN_TO_MLX_LM, ReasoningFormat, ReasoningSplitter, detect_format
 from mlx_notebook.engine.text.stops import StopFilter
 from mlx_notebook.engine.text.vocabulary import Vocabulary
+
+THINK = ReasoningFormat("<think>", "</think>")
+GEMMA = ReasoningFormat("<|channel>thought", "<channel|>")
+FORMATS = [*UNKNOWN_TO_MLX_LM, GEMMA]
 
 
 def say(tiny, monkeypatch, reply, **options):
@@ -66,9 +72,25 @@ def test_reasoning_is_split_from_the_answer_however_it_is_chunked(format, opened
 
 @pytest.mark.parametrize("reply", ["<thin", " <b>bold</b>", "plain"])
 def test_a_reply_with_no_reasoning_is_all_answer(reply):
-    splitter = ReasoningSplitter(FORMATS[3], "")
+    splitter = ReasoningSplitter(THINK, "")
     parts = [*map(splitter.feed, reply), splitter.flush()]
     assert ["".join(side) for side in zip(*parts, strict=True)] == ["", reply]
+
+
+@pytest.mark.parametrize(
+    ("template", "tokens", "expected"),
+    [
+        ("", ["<longcat_think>", "</longcat_think>"], ReasoningFormat("<longcat_think>", "</longcat_think>")),
+        ("", ["<|think:start|>", "<|think:end|>"], ReasoningFormat("<|think:start|>", "<|think:end|>")),
+        ("", ["<|channel>", "<channel|>"], GEMMA),
+        ("", ["[THINK]", "[/THINK]"], ReasoningFormat("[THINK]", "[/THINK]")),
+        ("<think>", ["[THINK]", "[/THINK]"], THINK),
+        ("", ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"], None),
+        ("", [], None),
+    ],
+)
+def test_reasoning_markers_are_found_in_the_template_or_else_the_vocabulary(tmp_path, template, tokens, expected):
+    assert detect_format(template, TokenizerWrapper(write_tokenizer(tmp_path, added=tokens))) == expected
 
 
 def test_sentencepiece_spaces_and_bytes():
