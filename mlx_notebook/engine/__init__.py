@@ -1,1 +1,1 @@
-"""Messages and options in, plain events out. The only package that imports mlx or mlx_lm."""
+"""The local back end, which turns requests into events. The only package that imports mlx or mlx_lm."""

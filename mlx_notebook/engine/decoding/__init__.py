@@ -1,1 +1,1 @@
-"""Choosing a reply's tokens: sampling, constraints, drafts and verification."""
+"""A request's row, and how its tokens are chosen: sampling, constraints, drafts and verification."""

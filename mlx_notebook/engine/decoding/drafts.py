@@ -1,25 +1,25 @@
-"""Guessing a reply's next tokens from text at hand: its previous version, its prompt, itself.
+"""Guessing a reply's next tokens from text at hand: the cell's previous reply, the prompt, and the reply so far.
 
-One pass checks a whole guess. Guesses are first followed in silence, and offered only after a run of
-right ones, so text that repeats nothing pays for no wasted pass.
+One pass checks a whole guess, which is called a draft. The drafter first only compares its guesses with the tokens
+that are drawn, and offers a draft after a run of right ones, so a reply that repeats nothing wastes no pass.
 """
 
-KEY_TOKENS = 2
-MIN_RUN, MAX_RUN = 3, 32
+KEY_TOKENS = 2  # the number of last tokens that are looked up to find a place to copy from
+MIN_RUN, MAX_RUN = 3, 32  # the usual and the greatest number of right guesses that must come before a draft
 MIN_DRAFT, MAX_DRAFT = 3, 15
 
 
 class Drafter:
     def __init__(self, prompt: list[int], previous: tuple[int, ...]) -> None:
-        # The previous reply comes last, so that its n-grams win.
+        # The previous reply comes last, so that it wins where the prompt has the same run of tokens.
         self._sources = [*prompt, *previous]
         self._reply: list[int] = []
         self._places: dict[tuple[int, ...], tuple[list[int], int]] = {
             tuple(self._sources[end - KEY_TOKENS : end]): (self._sources, end)
             for end in range(KEY_TOKENS, len(self._sources))
         }
-        self._text, self._at = self._sources, len(prompt)
-        self._run = 0
+        self._text, self._at = self._sources, len(prompt)  # where the next guess is copied from
+        self._run = 0  # right guesses in a row
         self._needed = 1 if previous else MIN_RUN
 
     @property
@@ -39,12 +39,15 @@ class Drafter:
 
     @property
     def followed(self) -> int:
+        """How many of the reply's tokens it has been given."""
         return len(self._reply)
 
     def propose(self, limit: int) -> list[int]:
+        """A draft of at most `limit` tokens, which is empty unless the drafter is confident."""
         size = min(max(self._run, MIN_DRAFT), MAX_DRAFT, limit) if self.confident else 0
         return self._text[self._at : self._at + size]
 
     def learn(self, proposed: int, accepted: int) -> None:
+        """Offer drafts sooner after one that paid for its pass, and later after one that did not."""
         paid = accepted * 4 >= proposed
         self._needed = max(self._needed // 2, 2) if paid else min(max(self._needed * 2, MIN_RUN), MAX_RUN)

@@ -33,7 +33,7 @@ def fails_alone(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class Row:
-    """After `prepare` has made its parts, only the engine's thread may use it."""
+    """Once it has been added to the scheduler, only the engine's thread may use it."""
 
     def __init__(self, files: ModelFiles, prepared: PreparedRequest, emit: Emit) -> None:
         self.files = files

@@ -14,13 +14,14 @@ from mlx_notebook.engine.loading.device import device
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.request import Options
 
-PENALTY_WINDOW = 20  # tokens, as in mlx-lm
+PENALTY_WINDOW = 20  # the number of last tokens that the repetition penalty covers, as in mlx-lm
 ALTERNATIVES = 5
-DECIMALS = 5  # finer than float32 logits are repeatable; keeps recordings short
+# Further decimals of a log probability would differ from run to run, and would only lengthen recordings.
+DECIMALS = 5
 
 
 def gumbel_noise(seed: int, turn: int, position: int, size: int) -> np.ndarray:
-    """From Philox's raw bits, which are the same on every machine and NumPy release."""
+    """Gumbel noise made from Philox's raw bits, which are the same on every machine and in every NumPy release."""
     generator = np.random.Philox(key=seed, counter=np.array([0, 0, position, turn], np.uint64))
     bits = generator.random_raw((size + 1) // 2).view(np.uint32)[:size]
     uniform = ((bits >> 9).astype(np.float32) + 0.5) * np.float32(2.0**-23)
@@ -59,12 +60,12 @@ class Sampler:
         return self.options.temp * gumbel_noise(self.options.seed, self._turn, position, size)
 
     def choose(self, logits: mx.array, position: int) -> mx.array:
-        """The token, still lazy, so that the next pass can be queued before this one ends."""
+        """Choose a token. The result is lazy, so that the next pass can be queued before this one ends."""
         if self.options.temp == 0:
             return mx.argmax(logits)
         noise = mx.array(self.noise(position, logits.size))
         if self.filters:
-            # A GPU sorts fast, and must not be waited for. On a CPU, NumPy sorts far faster than MLX.
+            # On a CPU, NumPy sorts far faster than MLX. A GPU sorts fast itself, and copying would mean waiting for it.
             on_host = device().is_cpu
             lowest = float(cutoff(np, to_numpy(logits), self.options)) if on_host else cutoff(mx, logits, self.options)
             logits = mx.where(logits >= lowest, logits, -mx.inf)
@@ -72,17 +73,19 @@ class Sampler:
 
 
 def to_numpy(array: mx.array) -> np.ndarray:
-    mx.eval(array)  # unlike the conversion, this lets other threads run while it waits
+    # The conversion would evaluate the array too, but would hold the GIL while it waited.
+    mx.eval(array)
     return np.asarray(array)
 
 
 def log_probabilities(logits: np.ndarray, id: int) -> tuple[float, list[tuple[int, float]]]:
-    """Of one token, and of the likeliest few."""
+    """The log probability of the token `id`, and the likeliest few tokens with theirs, likeliest first."""
     top = float(logits.max())
     if not math.isfinite(top):
         raise ChatError("The model produced invalid numbers (NaN or infinity). Check its weights.")
     total = top + math.log(np.exp(logits - top).sum())
-    # The best few are at least as likely as the best of as many disjoint parts: a cheap, exact floor.
+    # Cut the logits into as many parts as there are alternatives. Every part has a logit at or above the lowest of
+    # the parts' maxima, so the likeliest tokens are all at or above it too, and only those few need ranking.
     floor = logits[: logits.size // ALTERNATIVES * ALTERNATIVES].reshape(ALTERNATIVES, -1).max(axis=1).min()
     near = np.flatnonzero(logits >= floor)
     if near.size > ALTERNATIVES:

@@ -16,7 +16,7 @@ CONTEXT_TOKENS = 12
 def margin(sampler: Sampler, logits: np.ndarray, position: int, id: int) -> float:
     """About how far the logits must move for `id` to be drawn.
 
-    The token must get inside the filters, and each rival must either fall behind it or drop out of them.
+    The token must pass the filters (top-k, top-p and min-p), and each rival must either fall behind it or fail them.
     """
     if not 0 <= id < logits.size or not math.isfinite(logits[id]):
         return math.inf
@@ -29,7 +29,7 @@ def margin(sampler: Sampler, logits: np.ndarray, position: int, id: int) -> floa
 
 
 def _depth_in_filters(logits: np.ndarray, options: Options) -> np.ndarray:
-    """For each token, the least move that takes it across a filter's edge. Negative outside."""
+    """For each token, the least change of its logit that takes it across a filter's edge. It is negative outside."""
     depth = np.full(logits.size, np.inf)
     with np.errstate(all="ignore"):
         if options.min_p:
@@ -37,7 +37,8 @@ def _depth_in_filters(logits: np.ndarray, options: Options) -> np.ndarray:
         if options.top_k:
             depth = np.minimum(depth, _gap_to_edge(logits, Options(top_k=options.top_k)))
         if options.top_p < 1:
-            # This edge also jumps, however wide the gap, when the mass above a token crosses top_p.
+            # A token also crosses this edge when the probability of the tokens above it passes top_p, however far
+            # its logit is from its neighbour's. `odds` is the change that does that.
             order = np.argsort(-logits)
             weights = np.exp(logits[order] - logits.max())
             below = np.cumsum(weights[::-1])[::-1]
@@ -55,6 +56,7 @@ def _gap_to_edge(logits: np.ndarray, options: Options) -> np.ndarray:
 
 
 def check_prompt(vocabulary: Vocabulary, recorded: tuple[int, ...], prompt: list[int]) -> None:
+    """Raise RecordingError, quoting where they part, unless the prompt is the recorded one."""
     if list(recorded) != prompt:
         at = common_prefix(list(recorded), prompt)
         around = slice(max(at - CONTEXT_TOKENS, 0), at + CONTEXT_TOKENS)

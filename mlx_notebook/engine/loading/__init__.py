@@ -1,1 +1,1 @@
-"""Finding, downloading and loading a model."""
+"""Finding a model's files and reading all but its weights, and the device that will hold those."""

@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, the vocabulary, reasoning and stop strings."""
+"""Between text and tokens: chat templates, the vocabulary, grammars, reasoning and stop strings."""

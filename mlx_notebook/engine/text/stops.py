@@ -15,7 +15,7 @@ def unfinished_marker(text: str, markers: Iterable[str]) -> int:
 
 
 class StopFilter:
-    """Passes text on, less anything that is, or may still become, a stop string."""
+    """Passes text on up to the first stop string, and holds back any end that could still become one."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
@@ -34,5 +34,6 @@ class StopFilter:
         return text[:safe]
 
     def flush(self) -> str:
+        """The text that was still held back when the reply ended."""
         held, self._held = self._held, ""
         return held

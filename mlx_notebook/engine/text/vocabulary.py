@@ -24,7 +24,8 @@ class Vocabulary:
         self.adds_leading_space = self.text(sample).startswith(" ")
 
     def piece(self, id: int) -> bytes:
-        return self._pieces.get(id, b"")  # models pad their output layer past the tokenizer
+        """A token's bytes. An id that the tokenizer lacks has none: models pad their output layer with such ids."""
+        return self._pieces.get(id, b"")
 
     def label(self, id: int) -> str:
         """One token for people to read. Part of a character shows as its bytes."""

@@ -1,1 +1,1 @@
-"""The tuned path for MLX on Linux CPUs. Metal and CUDA never use it."""
+"""Native kernels that speed up MLX's operations on Linux CPUs. Metal and CUDA never use them."""

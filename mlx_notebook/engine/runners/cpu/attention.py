@@ -8,10 +8,14 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 class _View(ctypes.Structure):
+    """It must match `View` in attention.c."""
+
     _fields_ = [("data", ctypes.c_void_p), *((n, ctypes.c_ssize_t) for n in ("batch", "head", "position"))]
 
 
 class _Attention(ctypes.Structure):
+    """It must match `Attention` in attention.c."""
+
     _fields_ = [
         *((name, _View) for name in ("queries", "keys", "values", "mask", "out", "totals")),
         *((name, ctypes.c_int) for name in ("batch", "heads", "kv_heads", "length", "context")),
@@ -26,15 +30,15 @@ def _view(array: np.ndarray) -> _View:
 
 
 def _in_rows(array: np.ndarray) -> np.ndarray:
-    """The array's own memory, if each position's features form a row that BLAS can read."""
+    """The array itself if each position's features form a row that BLAS can read, and otherwise a copy."""
     readable = array.strides[3] == array.itemsize and array.strides[2] >= array.shape[3] * array.itemsize
     return array if readable else array.copy()
 
 
 def attend(kernels: ctypes.CDLL, queries: np.ndarray, past: Pair, scale: float, mask: np.ndarray | str | None) -> Pair:
-    """The result, and each softmax's highest score and reciprocal sum.
+    """The attention's output, and for each query its softmax's highest score and the reciprocal of its sum.
 
-    Both are (batch, position, head, ...), as models want it next, which makes their transpose and reshape free.
+    Both are shaped (batch, position, head, ...). Models transpose the output to that order next, which is then free.
     """
     queries, keys, values = map(_in_rows, (queries, *past))
     batch, heads, length, key_size = queries.shape
@@ -57,7 +61,11 @@ def attend(kernels: ctypes.CDLL, queries: np.ndarray, past: Pair, scale: float, 
 def attend_after_prefix(
     kernels: ctypes.CDLL, queries: np.ndarray, prefix: Pair, own: Pair, scale: float, mask: np.ndarray
 ) -> np.ndarray:
-    """All rows read their one prefix in a single product (after Juravsky et al., "Hydragen", arXiv:2402.05099)."""
+    """Attention over a prefix that all rows share, followed by each row's own tokens.
+
+    All the queries read the prefix in one product, and the two results are mixed by their shares of the softmax.
+    The method is from Juravsky et al., "Hydragen", arXiv:2402.05099.
+    """
     _, heads, _, size = queries.shape
     as_one_row = queries.swapaxes(1, 2).reshape(1, -1, heads, size).swapaxes(1, 2)
     near, near_totals = attend(kernels, queries, own, scale, mask)

@@ -14,7 +14,7 @@ compiler = runpy.run_path(str(HERE / "compiler.py"))
 
 class KernelsHook(BuildHookInterface):
     def dependencies(self) -> list[str]:
-        # A C compiler that pip can install, for a machine with only Python.
+        # ziglang is a C compiler that pip can install, so a machine needs nothing but Python.
         return ["ziglang"] if sys.platform == "linux" and not compiler["find_compiler"]() else []
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ SOURCES = Path(__file__).with_name("native")
 
 
 def library_name() -> str:
-    """Named after its sources, so that a library built from older ones is never loaded."""
+    """The name holds a hash of the sources, so that a library built from older ones is never loaded."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))))
     return f"kernels-{platform.machine()}-{digest.hexdigest()[:12]}.so"
 

@@ -30,7 +30,8 @@ def _find_kernels() -> Path:
         if (path := folder / compiler.library_name()).exists():
             return path
     try:
-        return compiler.build(cache)  # a wheel built on macOS has none
+        # A wheel that was built on macOS has no kernels, and an edit to the C sources outdates them.
+        return compiler.build(cache)
     except OSError as error:
         raise OSError(f"its kernels are not built and {error}. Run `pip install ziglang`") from None
 
@@ -41,7 +42,8 @@ def _open_blas() -> ctypes.CDLL:
     if package is None or package.origin is None:
         raise OSError("OpenBLAS is missing. Run `pip install scipy-openblas32`")
     blas = ctypes.CDLL(str(Path(package.origin).parent / "lib" / "libscipy_openblas.so"))
-    blas.scipy_openblas_set_num_threads(1)  # our own pool divides the work
+    # Our own pool divides the work between the cores, so OpenBLAS's threads would only compete with it.
+    blas.scipy_openblas_set_num_threads(1)
     return blas
 
 

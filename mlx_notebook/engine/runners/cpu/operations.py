@@ -1,7 +1,7 @@
-"""Native stand-ins for the two MLX operations that dominate a CPU pass, after matrix products.
+"""Native stand-ins for attention and the sigmoid, which after matrix products take most of a CPU pass.
 
-Models look both up on the mlx module at each call. The stand-ins act only inside `active()`, on the
-thread that entered it, and pass everything else to MLX.
+Models look both up on the mlx module at each call, so we replace them there. The stand-ins act only inside
+`active()`, on the thread that entered it, and pass everything else to MLX.
 """
 
 import ctypes
@@ -17,12 +17,14 @@ from mlx_notebook.engine.runners.cpu import attention
 
 KeysAndValues = tuple[mx.array, mx.array]
 
-# A stand-in must wait for its inputs, which for less work than this costs more than it saves.
+# A stand-in has to wait for its inputs to be evaluated. For less work than this, that costs more than it saves.
 MIN_SCORES = 2048
 MIN_SIGMOIDS = 4096
 
 
 class _Joined(NamedTuple):
+    """The lazy keys and values that a model was last given, and the two parts that they would be joined from."""
+
     whole: KeysAndValues
     prefix: KeysAndValues
     own: KeysAndValues
@@ -66,7 +68,10 @@ class Operations:
             self._local.active, self._local.joined = False, None
 
     def after_prefix(self, prefix: KeysAndValues, own: KeysAndValues) -> KeysAndValues:
-        """Each row's keys and values, after the one prefix. Attention reads the parts, so these stay lazy."""
+        """The shared prefix followed by each row's own keys and values.
+
+        The result is lazy. If the model passes it straight to attention, that reads the parts, and nothing is copied.
+        """
         keys, values = (
             mx.concatenate([mx.broadcast_to(first, (len(rest), *first.shape[1:])), rest], axis=2)
             for first, rest in zip(prefix, own, strict=True)
@@ -94,6 +99,7 @@ class Operations:
         return self._mlx_attention(q, k, v, scale=scale, mask=mask, **more)
 
     def _attend_in_parts(self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array) -> Any:
+        """The attention's output if `k` and `v` came unchanged from `after_prefix`, and otherwise None."""
         joined = self._local.joined
         if not (joined and joined.whole[0] is k and joined.whole[1] is v and _evaluated(q, joined[1:], mask)):
             return None

@@ -15,8 +15,9 @@ typedef struct {
 } View;
 
 typedef struct {
-  View queries, keys, values, mask, out; /* mask holds bytes; its data may be NULL */
-  View totals;                           /* what soften found for each query */
+  View queries, keys, values, mask, out; /* The mask holds bytes, and its data may be NULL. */
+  View totals; /* For each query, the highest score and the reciprocal of the softmax's sum. */
+  /* length counts the queries' positions, and context the keys'. The queries are the last ones. */
   int batch, heads, kv_heads, length, context, key_size, value_size, causal;
   float scale;
   atomic_int out_of_memory;
@@ -25,8 +26,9 @@ typedef struct {
 #define AT(type, view, b, h, p) \
   ((type *)(view).data + (b) * (view).batch + (h) * (view).head + (p) * (view).position)
 
-/* Exponentiate a row padded to whole vectors, and note its highest score and what normalises it. */
-static void soften(float *row, int width, float *totals) {
+/* A softmax without its division, in place. The row is padded to whole vectors with -INFINITY.
+ * totals gets the highest score, and the factor that would make the row sum to 1. */
+static void unscaled_softmax(float *row, int width, float *totals) {
   floats *lanes = (floats *)row, highs = lanes[0], sums = {0};
   for (int i = 1; i < width / LANES; i++) highs = choose(lanes[i] > highs, lanes[i], highs);
   float high = -3e38f;
@@ -37,7 +39,7 @@ static void soften(float *row, int width, float *totals) {
   totals[1] = sum == 0 ? 0 : 1 / sum;
 }
 
-/* One block of positions, for all the query heads that share one key head. */
+/* Attend for one block of positions, in all the query heads that share one key head. */
 static void attend_block(const void *job, int index) {
   Attention *a = (Attention *)job;
   int group = a->heads / a->kv_heads, kv_head = index % a->kv_heads;
@@ -46,6 +48,7 @@ static void attend_block(const void *job, int index) {
   int past = a->context - a->length, seen = a->causal ? past + first + count : a->context;
   int width = CEIL_DIV(seen, LANES) * LANES, dk = a->key_size, dv = a->value_size;
 
+  /* One allocation holds scores (rows, width), queries (rows, dk) and mixed values (rows, dv). */
   float *scores = malloc(sizeof(float) * rows * ((size_t)width + dk + dv));
   if (!scores) {
     a->out_of_memory = 1;
@@ -66,7 +69,7 @@ static void attend_block(const void *job, int index) {
       for (int i = 0; i < seen; i++) row[i] = visible[i] ? row[i] : -INFINITY;
     }
     for (int i = a->causal ? past + position + 1 : seen; i < width; i++) row[i] = -INFINITY;
-    soften(row, width, AT(float, a->totals, b, kv_head * group + r / count, position));
+    unscaled_softmax(row, width, AT(float, a->totals, b, kv_head * group + r / count, position));
   }
   multiply((Product){NO_TRANS, NO_TRANS, rows, dv, seen, 1, scores,
                      AT(float, a->values, b, kv_head, 0), mixed, width, a->values.position, dv});

@@ -16,19 +16,21 @@ EXPORT void use_blas(void *sgemm, void *sgemv) {
   blas_sgemv = sgemv;
 }
 
-/* Inlined with constant sizes, so that the sums stay in registers. */
+/* Compute the rows x columns tile of c at (i, j).
+ * It is inlined with constant sizes, so that the sums stay in registers. */
 static inline __attribute__((always_inline)) void tile(const Product *p, int i, int j,
                                                        const int rows, const int columns) {
   const ptrdiff_t lda = p->lda, ldb = p->ldb;
   const float *a = p->a + i * lda, *b = p->b + j * ldb;
   floats sums[TILE_ROWS][TILE_COLUMNS] = {0};
-  /* Each tile of a column group fetches its share of the next group's weights. */
+  /* Each tile in a group of columns prefetches one column of the next group's weights.
+   * With too few tiles to cover all its columns, they prefetch the last one as well. */
   const float *ahead = b + (TILE_COLUMNS + i / TILE_ROWS % TILE_COLUMNS) * ldb;
-  const int alone = p->m <= 2 * TILE_ROWS;
+  const int few_tiles = p->m <= 2 * TILE_ROWS;
   for (int at = 0; at < p->k; at += LANES) {
     floats weights[TILE_COLUMNS];
     __builtin_prefetch(ahead + at);
-    if (alone) __builtin_prefetch(b + (2 * TILE_COLUMNS - 1) * ldb + at);
+    if (few_tiles) __builtin_prefetch(b + (2 * TILE_COLUMNS - 1) * ldb + at);
     _Pragma("GCC unroll 4") for (int y = 0; y < columns; y++) {
       weights[y] = *(const floats *)(b + y * ldb + at);
     }
@@ -54,7 +56,7 @@ static inline __attribute__((always_inline)) void column_group(const Product *p,
 }
 
 static int is_direct(const Product *p) {
-  /* Over a short k, adding up the lanes outweighs what not packing saves. */
+  /* When k is short, summing each vector's lanes costs more than OpenBLAS's repacking does. */
   int limit = p->k >= 256 ? FEW_ROWS : TILE_ROWS;
   return p->trans_a == NO_TRANS && p->trans_b == TRANS && p->m <= limit && p->k % LANES == 0;
 }
@@ -101,7 +103,8 @@ EXPORT void tuned_sgemm(int order, int trans_a, int trans_b, int m, int n, int k
     multiply(p);
     return;
   }
-  /* Small parts even out a worker that wakes late, but OpenBLAS repacks a for each part. */
+  /* Many small parts keep the load even when a worker wakes late. OpenBLAS gets only one part
+   * for each thread, because it repacks the matrix a for every part. */
   int parts = pool_size() * (is_direct(&p) ? 4 : 1);
   Split split = {p, CEIL_DIV(n, parts * 24) * 24};
   parallel_for(CEIL_DIV(n, split.width), multiply_columns, &split);

@@ -6,9 +6,10 @@
 
 #include "kernels.h"
 
-/* Long enough to span the gap between two products of one layer. */
+/* Workers spin for long enough to stay awake between two products of one layer. */
 static const int64_t SPIN_NANOSECONDS = 300000;
 
+/* The thread whose job the pool is running holds this. Any other caller works alone. */
 static pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;

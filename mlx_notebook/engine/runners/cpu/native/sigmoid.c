@@ -1,8 +1,9 @@
-/* The logistic function, eight values at a time. MLX's takes one, with six library calls for each. */
+/* The sigmoid, eight values at a time. MLX's own makes several library calls for each value. */
 #include <string.h>
 
 #include "kernels.h"
 
+/* It uses e^-|x|, which cannot overflow. */
 static inline floats sigmoid_lanes(floats x) {
   floats small = exp_lanes(choose(x < 0.f, x, -x));
   return choose(x < 0.f, small, (floats){0} + 1) / (small + 1);
