@@ -1,5 +1,6 @@
 import gc
 import json
+import sys
 import threading
 from pathlib import Path
 
@@ -163,14 +164,42 @@ def test_a_repositorys_code_runs_only_after_opting_in(tmp_path):
     assert proof.exists()
 
 
-def test_a_tokenizers_code_is_not_run(tmp_path):
+@pytest.mark.parametrize("is_needed", [True, False])
+def test_a_tokenizers_code_is_not_run_until_the_user_opts_in(tmp_path, monkeypatch, is_needed):
+    # transformers copies a repository's code to this folder, and puts it on the path.
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
     folder, proof = Path(write_model(tmp_path / "model")), tmp_path / "ran"
-    (folder / "custom.py").write_text(f"open({str(proof)!r}, 'w')")
+    (folder / "custom.py").write_text(
+        f"open({str(proof)!r}, 'w').close()\nfrom transformers import PreTrainedTokenizerFast\n"
+        "class Custom(PreTrainedTokenizerFast): pass"
+    )
+    # If the config also names a class that transformers has, it uses that class and refuses nothing.
+    custom = {"auto_map": {"AutoTokenizer": [None, "custom.Custom"]}} | (
+        {"tokenizer_class": "Custom"} if is_needed else {}
+    )
     config = json.loads((folder / "tokenizer_config.json").read_text())
-    custom = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | custom))
-    mn.Session(folder).send("Hi", max_tokens=1)._feed.wait()
+    error = mn.Session(folder).send("Hi", max_tokens=1).error
     assert not proof.exists()
+    assert "runs code from its repository" in str(error) if is_needed else error is None
+    mn.unload()
+    mn.configure(trust_remote_code=True)
+    try:
+        assert mn.Session(folder).send("Hi", max_tokens=1).error is None
+    finally:
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+    assert proof.exists()
+
+
+def test_a_damaged_tokenizer_is_not_blamed_on_its_code(tmp_path):
+    write_model(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"auto_map": {"AutoTokenizer": [None, "custom.Custom"]}})
+    )
+    (tmp_path / "tokenizer.json").write_text("{")
+    assert "cannot be read" in str(mn.Session(tmp_path).send("Hi").error)
 
 
 def damage(folder, how):

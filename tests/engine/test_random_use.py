@@ -1,9 +1,13 @@
-"""Whatever users do, in whatever order, each reply is what a cold forward pass gives."""
+"""Whatever users do, in whatever order, each reply is what a cold forward pass gives.
+
+The actions come from a seeded generator, and every run takes each kind of action. Hypothesis is not used to draw them,
+because its examples change with the source text and, when they are few, may leave most kinds out.
+"""
+
+import random
 
 import pytest
 from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 from support.by_hand import ByHand
 from support.tiny import FAMILIES, assert_matches_cold, reference
 
@@ -13,95 +17,97 @@ from mlx_notebook.chat.session import history_of
 from mlx_notebook.engine.kv import store as kv_store
 from mlx_notebook.engine.runners.cpu import operations
 from mlx_notebook.engine.runners.mlx_lm import layer_caches, merging
+from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
-# Few and alike, so that prompts share prefixes. Their lengths straddle the window and the chunk.
-TEXTS = st.sampled_from(["a", "b", "ab ab ab ab ab", "ab ab ab ab cd", "the same start " * 3, "long " * 16 + "x"])
-PICK = st.integers(0, 7)
+# The texts are few and alike, so that prompts share prefixes. Their lengths lie on both sides of a window and a chunk.
+TEXTS = ["a", "b", "ab ab ab ab ab", "ab ab ab ab cd", "the same start " * 3, "long " * 16 + "x"]
+LIMITS = [(None, 8), (700_000, 4), (None, 2), (300_000, 8), (0, 4)]  # cache_bytes and max_batch
+ACTIONS = ["send"] * 4 + ["step"] * 5 + ["sweep"] * 2 + ["cancel", "undo", "fork", "evict"]
 
 
-def machine_for(folder, checked):
-    network = reference(folder)
+class Notebook:
+    def __init__(self, folder, seed):
+        budget, max_batch = LIMITS[seed % len(LIMITS)]
+        self.folder, self.random = folder, random.Random(seed)
+        self.engine = runtime.router.started_engine = ByHand(cache_bytes=budget, max_batch=max_batch)
+        self.sessions = [mn.Session(folder), mn.Session(folder), mn.Session(folder, system="Be brief. " * 2)]
+        self.replies, self.rows, self.widest_batch = [], [], 0
 
-    class Notebook(RuleBasedStateMachine):
-        @initialize(budget=st.sampled_from([None, None, 0, 300_000, 700_000]), batch=st.sampled_from([4, 8, 2]))
-        def start(self, budget, batch):
-            self.engine = runtime.router.started_engine = ByHand(cache_bytes=budget, max_batch=batch)
-            self.sessions = [mn.Session(folder), mn.Session(folder), mn.Session(folder, system="Be brief. " * 2)]
-            self.replies, self.rows = [], []
-            # Every example opens with a follow-up, so that some reuse is checked whichever rules are drawn.
-            self.send([(0, "a b c", 5, False), (0, "c b a", 6, False)])
+    def play(self):
+        for action in ["send", *self.random.sample(ACTIONS, len(ACTIONS))]:
+            print(action)  # pytest shows these if the test fails
+            getattr(self, action)()
+            self.check_bytes()
+        self.engine.run()
 
-        def session(self, pick):
-            return self.sessions[pick % len(self.sessions)]
+    def send(self):
+        for _ in range(self.random.randint(1, 2)):
+            session, limit = self.random.choice(self.sessions), self.random.randint(1, 14)
+            # A printable reply encodes to the same tokens in the next prompt, so that its KV is reused.
+            options = {"temp": limit % 2, "seed": limit, "regex": "[a-c ]{30}", "once": self.random.random() < 0.3}
+            self.replies.append(session.send(self.random.choice(TEXTS), max_tokens=limit, **options))
+        self.engine.step()
 
-        @rule(asks=st.lists(st.tuples(PICK, TEXTS, st.integers(1, 20), st.booleans()), min_size=1, max_size=3))
-        def send(self, asks):
-            for pick, text, limit, once in asks:
-                # Printable, so that replies survive being encoded again and their KV gets reused.
-                options = {"temp": limit % 2, "seed": limit, "regex": "[a-c ]{30}"}
-                self.replies.append(self.session(pick).send(text, max_tokens=limit, once=once, **options))
+    def sweep(self):
+        start, limit = "the same start " * self.random.randint(0, 3), self.random.randint(1, 6)
+        for index, text in enumerate(self.random.choices(TEXTS, k=self.random.randint(2, 4))):
+            self.rows.append(self.engine.send(self.folder, start + text, max_tokens=limit + index, background=True))
+
+    def step(self):
+        for _ in range(self.random.randint(1, 12)):
             self.engine.step()
+            self.check_bytes()
+            self.widest_batch = max([self.widest_batch, *(len(batch.rows) for batch in self.engine.scheduler.batches)])
 
-        @rule(pick=PICK, texts=st.lists(TEXTS, min_size=2, max_size=5), limit=st.integers(1, 8))
-        def sweep(self, pick, texts, limit):
-            for index, text in enumerate(texts):
-                options = {"max_tokens": limit + index, "background": True}
-                self.rows.append(self.engine.send(folder, "the same start " * (pick % 4) + text, **options))
+    def cancel(self):
+        if running := [reply for reply in self.replies if not reply.done]:
+            self.random.choice(running).cancel()
 
-        @rule(count=st.integers(1, 24))
-        def step(self, count):
-            self.engine.step(count)
+    def undo(self):
+        # `Session.messages` would wait for replies that only this test can step.
+        if begun := [session for session in self.sessions if history_of(session).context().entries]:
+            self.random.choice(begun).undo()
 
-        @rule(pick=PICK)
-        def cancel(self, pick):
-            if running := [reply for reply in self.replies if not reply.done]:
-                running[pick % len(running)].cancel()
+    def fork(self):
+        self.sessions.append(self.random.choice(self.sessions).fork())
 
-        @rule(pick=PICK)
-        def undo(self, pick):
-            session = self.session(pick)
-            session.undo(min(1, len(history_of(session).context().entries)))
+    def evict(self):
+        store = self.engine.scheduler.store
+        store.resize(int(store.nbytes * self.random.choice([0.8, 0.5, 0])))
 
-        @rule(pick=PICK)
-        def fork(self, pick):
-            self.sessions.append(self.session(pick).fork())
-
-        @rule(share=st.sampled_from([0.8, 0.5, 0]))
-        def evict(self, share):
-            store = self.engine.scheduler.store
-            store.resize(int(store.nbytes * share))
-
-        @invariant()
-        def bytes_add_up(self):
-            scheduler = self.engine.scheduler
-            scheduler.store.check()
-            # The rows of a batch hold the same merged layers, which must be counted once.
-            layers = {id(layer): layer for row in scheduler.running for layer in layer_caches.flatten(row.cache.layers)}
-            held = sum(layer.nbytes for layer in layers.values())
-            assert held <= scheduler.reserved_bytes()
-            if len(scheduler.running) > 1 and scheduler.batches:
-                assert held + scheduler.store.nbytes <= scheduler.budget
-
-        def teardown(self):
-            self.engine.run()
-            for row in self.rows:
-                assert_matches_cold(network, row.prompt_ids, row.tokens)
-            for reply in self.replies:
-                assert reply.done and reply.error is None
-                if reply.tokens:
-                    assert_matches_cold(network, reply.prompt_ids, reply.tokens)
-                    checked.append(reply.usage)
-
-    return Notebook
+    def check_bytes(self):
+        scheduler = self.engine.scheduler
+        scheduler.store.check()
+        # The rows of a batch hold the same merged layers, which must be counted once.
+        layers = {id(layer): layer for row in scheduler.running for layer in layer_caches.flatten(row.cache.layers)}
+        held = sum(layer.nbytes for layer in layers.values())
+        assert held <= scheduler.reserved_bytes()
+        if len(scheduler.running) > 1 and scheduler.batches:
+            assert held + scheduler.store.nbytes <= scheduler.budget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replies_match_a_cold_pass(family, family_model, monkeypatch):
-    # Scaled down, so that these short prompts reach the paths that long ones take.
+    # These limits are scaled down, so that short prompts take the paths that long ones usually do.
     monkeypatch.setattr(merging, "MIN_SHARED_PREFIX", 12)
     monkeypatch.setattr(operations, "MIN_SCORES", 256)
     monkeypatch.setattr(kv_store, "DISPOSABLE_KEPT", 2)
-    checked = []
-    examples = settings(max_examples=settings().max_examples // 12, stateful_step_count=18)
-    run_state_machine_as_test(machine_for(family_model(family), checked), settings=examples)
-    assert sum(usage.cached_tokens > 0 for usage in checked) >= 5
+    # The real chunk size follows the clock, which would make each run different.
+    monkeypatch.setattr(LoadedModel, "chunk_size", lambda self, seconds: 64)
+    folder = family_model(family)
+    network, cached, widest_batch = reference(folder), [], 0
+    # `--hypothesis-profile long` lengthens this test as it does the other property tests.
+    for seed in range(max(settings().max_examples // 20, len(LIMITS))):
+        print("seed", seed)
+        notebook = Notebook(folder, seed)
+        notebook.play()
+        assert all(row.finished for row in notebook.rows)
+        assert all(reply.done and reply.error is None for reply in notebook.replies)
+        answered = [reply for reply in notebook.replies if reply.tokens]
+        for each in (*notebook.rows, *answered):
+            assert_matches_cold(network, each.prompt_ids, each.tokens)
+        cached += [row.cached_tokens for row in notebook.rows] + [reply.usage.cached_tokens for reply in answered]
+        widest_batch = max(widest_batch, notebook.widest_batch)
+    # These show that the runs compared many replies, reused prefixes and decoded in batches.
+    assert len(cached) >= 40 and sum(count >= 10 for count in cached) >= 12 and widest_batch >= 3

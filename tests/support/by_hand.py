@@ -16,6 +16,7 @@ from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.protocol.backend import Capabilities, EngineSettings, Feature
 from mlx_notebook.protocol.messages import from_json
 from mlx_notebook.protocol.request import ModelSpec, Request
+from support.tiny import write_model
 
 TODAY = date(2031, 3, 4)
 
@@ -39,7 +40,7 @@ def prepared(folder, messages, **options):
 
 
 class ByHand:
-    """Also a Backend, so that sessions can run on it."""
+    """It is also a Backend, so that sessions can run on it."""
 
     capabilities = Capabilities(frozenset(Feature))
 
@@ -75,6 +76,15 @@ class ByHand:
 
     def close(self):
         pass
+
+
+def write_bfloat16_model(folder):
+    path = f"{write_model(folder)}/model.safetensors"
+    narrow = {name: array.astype(mx.bfloat16) for name, array in mx.load(path).items()}
+    # Loading is lazy, so the weights must be read before their file is overwritten.
+    mx.eval(narrow)
+    mx.save_safetensors(path, narrow)
+    return str(folder)
 
 
 def ids(feed):

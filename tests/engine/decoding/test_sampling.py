@@ -60,6 +60,7 @@ def test_a_seed_repeats_and_differs_between_seeds_and_turns(tiny):
 
 
 @pytest.mark.parametrize("filters", [{}, *FILTERS])
+@pytest.mark.slow
 def test_a_margin_is_small_after_rounding_and_large_for_another_token(filters):
     sampler, generator = Sampler(Options(temp=1.0, **filters), 1), np.random.default_rng(1)
     margins = []

@@ -17,6 +17,7 @@ WORDS = {"regex": "[a-z]{40}", "max_tokens": 12}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_reuse_on_a_follow_up_after_undo_and_in_a_fork(family, family_model):
     folder = family_model(family)
     session = mn.Session(folder, system="A system prompt that is longer than the window.")
@@ -36,6 +37,7 @@ def test_reuse_on_a_follow_up_after_undo_and_in_a_fork(family, family_model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_requests_that_arrive_together_prefill_their_prefix_once(family, family_model):
     engine, shared = ByHand(), "A long shared document. " * 8
     feeds = [engine.send(family_model(family), f"{shared}{index}?", max_tokens=6) for index in range(5)]
@@ -141,6 +143,7 @@ def test_a_mask_that_only_happens_to_fit_two_rows_does_not_count_as_batching(tmp
         assert_matches_cold(reference(folder), feed.prompt_ids, feed.tokens)
 
 
+@pytest.mark.slow
 def test_a_models_own_kind_of_cache_is_reused_and_its_growth_is_counted(tmp_path):
     folder, engine = write_model(tmp_path, DEEPSEEK_V41), ByHand()
     first, *again = (engine.ask(folder, "A prompt that is longer than the window", **WORDS) for _ in range(3))

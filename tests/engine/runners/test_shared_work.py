@@ -53,12 +53,13 @@ def test_a_sliding_window_is_never_padded(tmp_path, passes):
     folder, engine = write_model(tmp_path, SLIDING), ByHand()
     feeds = [engine.send(folder, prompt, max_tokens=5) for prompt in ("a", "bbb", "cc")]
     engine.run()
-    assert all(rows == 1 or length == 1 for rows, length in passes)
+    assert (3, 1) in passes and all(rows == 1 or length == 1 for rows, length in passes)
     assert_all_right(folder, feeds)
 
 
 @tuned
 @pytest.mark.parametrize("reads_the_parts", [True, False])
+@pytest.mark.slow
 def test_a_batch_holds_its_prefix_once_while_rows_come_and_go(tiny, monkeypatch, reads_the_parts):
     if not reads_the_parts:  # as with a model that changes its keys between the cache and attention
         monkeypatch.setattr(Operations, "_attend_in_parts", lambda *_: None)
@@ -109,6 +110,7 @@ def test_a_chat_of_the_same_length_does_not_cost_a_sweep_its_prefix(tiny):
 
 
 @pytest.mark.parametrize("sliding", [False, True])
+@pytest.mark.slow
 def test_a_long_sweep_keeps_its_prefix_and_only_its_latest_rows(tiny, tmp_path, monkeypatch, sliding):
     monkeypatch.setattr(kv_store, "DISPOSABLE_KEPT", 12)
     folder, engine, held = write_model(tmp_path, SLIDING) if sliding else tiny, ByHand(max_batch=4), []

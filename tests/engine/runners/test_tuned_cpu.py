@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.by_hand import write_bfloat16_model
 from support.kernels import run_python
 
 import mlx_notebook as mn
@@ -55,11 +56,18 @@ def test_attention_is_mlxs(batch, heads, length, past, width, data):
     np.testing.assert_allclose(native, expected, atol=2e-5)
 
 
-def test_sigmoid_is_right_over_its_whole_range():
-    x = np.concatenate([np.linspace(-30, 30, 9001), [-np.inf, np.inf, -1e30, 1e30, np.nan]]).astype(np.float32)
+@pytest.mark.parametrize("extra", range(8))
+def test_sigmoid_is_right_over_its_whole_range(monkeypatch, extra):
+    # The kernel takes eight values at a time, so each number of values that can be left over is tried.
+    extremes = [-np.inf, np.inf, -1e30, 1e30, np.nan, 0, -0.0, 1e-30]
+    x = np.concatenate([extremes, np.linspace(-110, 110, 16000), np.linspace(-3, 2, extra)]).astype(np.float32)
+    monkeypatch.setattr(tuning().operations, "_mlx_sigmoid", lambda *_: pytest.fail("the kernel was not used"))
     with tuning().fast_operations():
         native = mx.sigmoid(mx.array(x))
-    np.testing.assert_allclose(native, 0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2), rtol=1e-6, atol=1e-12)
+    with np.errstate(over="ignore"):
+        exact = 1 / (1 + np.exp(-x.astype(np.float64)))
+    # The kernel gives 0 below -80, where the exact value is under 2e-35.
+    np.testing.assert_allclose(native, exact, rtol=1e-6, atol=2e-35)
 
 
 def test_the_switch_turns_it_off_in_silence(tiny):
@@ -83,10 +91,15 @@ def test_where_it_cannot_be_done_replies_still_come_and_the_user_is_told_once(ti
     assert len(warned) == 1 and "slow" in mn.status().notice
 
 
-def test_weights_that_do_not_fit_in_float32_are_left_as_they_are(tiny, monkeypatch):
-    monkeypatch.setattr(Device, "free_bytes", lambda self: 500_000)
-    with pytest.warns(RuntimeWarning, match="in float32.*smaller model"):
-        assert mn.Session(tiny).send("Hi", choice=["ok"]).text == "ok"
+def test_weights_that_do_not_fit_in_float32_are_left_as_they_are(tmp_path, monkeypatch):
+    folder = write_bfloat16_model(tmp_path)
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="in float32.*smaller model"):
+        patch.setattr(Device, "free_bytes", lambda self: 500_000)
+        assert mn.Session(folder).send("Hi", choice=["ok"]).text == "ok"
+    assert mn.status().models[0].precision == "bfloat16"
+    mn.unload()
+    assert mn.Session(folder).send("Hi", choice=["ok"]).text == "ok"
+    assert mn.status().models[0].precision == "float32"
 
 
 def test_a_gpu_is_left_alone(monkeypatch):

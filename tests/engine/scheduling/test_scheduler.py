@@ -81,6 +81,7 @@ def test_requests_past_a_limit_wait_their_turn_and_can_be_cancelled(tiny, limit)
     assert [len(feed.tokens) for feed in feeds] == [10, 10, 10, 0, 10]
 
 
+@pytest.mark.slow
 def test_replies_that_outgrow_the_budget_take_turns_and_are_unchanged(tiny):
     engine = ByHand(cache_bytes=row_bytes(tiny, 20) * 3)
     feeds = [engine.send(tiny, f"{index}", max_tokens=60, temp=1, **ENDLESS) for index in range(3)]
