@@ -8,7 +8,11 @@ from typing import Any
 
 
 class SerialExecutor:
-    """ThreadPoolExecutor does not fit here: it refuses work once the interpreter starts to exit, before `atexit`."""
+    """Runs calls one at a time, and logs any that raises.
+
+    ThreadPoolExecutor cannot serve, because it refuses work as soon as the interpreter starts to exit, and replies
+    must still be cancelled and delivered from `atexit`.
+    """
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = queue.SimpleQueue()
@@ -35,4 +39,4 @@ class SerialExecutor:
                 call[0](*call[1])
             except Exception:
                 logging.getLogger("mlx_notebook").exception("A background call failed")
-            del call
+            del call  # Otherwise its arguments, which may hold a model, would live until the next call.

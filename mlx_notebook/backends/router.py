@@ -27,7 +27,7 @@ class Router:
         self.recorder: Recorder | None = None
         # Chat templates can print the date. If it moved at midnight, no cached prefix would match any more.
         self.first_day = date.today()
-        self._starting = threading.Lock()
+        self._starting = threading.Lock()  # It keeps two threads from each starting an engine.
 
     @property
     def today(self) -> date:
@@ -48,6 +48,7 @@ class Router:
             return self.started_engine
 
     def default_model(self) -> str:
+        """The model for a request that names none. Raises ChatError where one must be named."""
         self.route([Feature.DEFAULT_MODEL])
         return self.engine().default_model
 

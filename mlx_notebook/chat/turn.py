@@ -75,8 +75,10 @@ class Turn:
         return self.feed.ending is not None
 
     def repeats(self, other: "Turn") -> bool:
-        """Whether `other` finished on the request that this turn makes, with the same back end and model files."""
-        return other.feed.finished and bool(self.steps) and self._identity() == other._identity()
+        """Whether `other` finished on the request that this turn makes, and the back end still stands by its reply."""
+        feed = other.feed
+        is_same = feed.finished and bool(self.steps) and self._identity() == other._identity()
+        return is_same and self._backend.would_repeat(self.steps[0].request, "".join(feed.text), feed.tokens)
 
     def succeed(self, previous: "Turn", last_finished: "Turn | None") -> None:
         """Take over from the last run of the same cell, whose reply is reused or serves as a draft."""

@@ -4,7 +4,6 @@ import json
 import os
 import tempfile
 from collections import Counter
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -13,14 +12,18 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from mlx_notebook.backends.recording import entry, environment, file
+from mlx_notebook.backends.recording import environment
+from mlx_notebook.backends.recording.file import RecordingFile
 from mlx_notebook.formatting import plural
-from mlx_notebook.protocol.errors import ChatError, RecordingError, one_line
+from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.storage.files import read_text, write_atomically
+
+# An open notebook and its kernel both hold the old replies. Reloading the file would bring only the first up to date.
+IF_OPEN = "If it is open in JupyterLab, Run All there and then save, choosing Overwrite."
 
 
 def refresh(name: str, regenerate: bool) -> str:
-    """Nothing is written unless every cell succeeds. Returns a summary."""
+    """Refresh the notebook and return a summary. Nothing is written unless every cell succeeds."""
     path = Path(name)
     try:
         before = read_text(path)
@@ -39,10 +42,12 @@ def refresh(name: str, regenerate: bool) -> str:
         raise ChatError(f"Cannot write {error.filename}: {error.strerror}. Check its permissions.") from None
     events = Counter(record["event"] for record in records)
     counts = f"{events['generated']} generated, {events['replayed']} reused"
-    return f"Refreshed {name}: {counts}.{recordings}" if recordings else f"Refreshed {name}. It has no recording."
+    summary = f"Refreshed {name}: {counts}.{recordings}" if recordings else f"Refreshed {name}. It has no recording."
+    return f"{summary}\n{IF_OPEN}"
 
 
 def _run(notebook: Any, path: Path, regenerate: bool) -> list[dict[str, Any]]:
+    """Execute the notebook in place, and return the journal that its kernel's recorders wrote."""
     with tempfile.TemporaryDirectory() as folder:
         journal = Path(folder, "journal.jsonl")
         journal.touch()
@@ -60,7 +65,7 @@ def _run(notebook: Any, path: Path, regenerate: bool) -> list[dict[str, Any]]:
             resources={"metadata": {"path": str(path.resolve().parent)}},
         )
         manager = client.create_kernel_manager()
-        manager.transport, manager.ip = "ipc", str(Path(folder, "kernel"))  # opens no port
+        manager.transport, manager.ip = "ipc", str(Path(folder, "kernel"))  # Unlike TCP, this opens no port.
         try:
             client.execute(env={**os.environ, **steering})
         except CellExecutionError as error:
@@ -77,11 +82,7 @@ def _rewrite_recordings(records: list[dict[str, Any]]) -> str:
     summary = ""
     for name, day in {record["file"]: record["date"] for record in records}.items():
         used = [record["entry"] for record in records if record["file"] == name and record["entry"]]
-        lines = {entry.key_of(each["request"]): entry.to_line(each) for each in used}
-        dropped = 0
-        with file.locked(Path(name)):
-            with suppress(FileNotFoundError, RecordingError):
-                dropped = len(file.parse(Path(name))[1].keys() - lines.keys())
-            file.write(Path(name), date.fromisoformat(day), lines)
-        summary += f" {Path(name).name} now holds {plural(len(lines), 'request')} ({dropped} dropped as unused)."
+        first_day = date.fromisoformat(day)
+        kept, dropped = RecordingFile(Path(name), first_day).keep_only(used, first_day)
+        summary += f" {Path(name).name} now holds {plural(kept, 'request')} ({dropped} dropped as unused)."
     return summary

@@ -4,7 +4,7 @@ Callers' threads import this module, so it must not import mlx_lm or transformer
 """
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_thread import ModelThread
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress
+from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress, Token
 from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
 from mlx_notebook.serial_executor import SerialExecutor
 from mlx_notebook.storage.model_folders import is_named, local_folder, signature
@@ -67,6 +67,9 @@ class Engine:
                 self._emit(opened, model.progress)
             model.post(lambda: self._prepare(opened))
         return lambda: self._cancel(opened, "")
+
+    def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
+        return True
 
     def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str]:
         with self._lock:

@@ -10,8 +10,12 @@ from mlx_notebook.protocol.errors import ChatError
 
 
 def read_text(path: Path, error_type: type[ChatError] = ChatError) -> str:
-    """UTF-8, or UTF-16 with a mark, with any line ends."""
-    data = path.read_bytes()
+    """A file's text, as `decode_text` gives it."""
+    return decode_text(path.read_bytes(), path, error_type)
+
+
+def decode_text(data: bytes, path: Path, error_type: type[ChatError]) -> str:
+    """Decode UTF-8, or UTF-16 that has a byte order mark, and make every line end a newline."""
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
@@ -21,7 +25,8 @@ def read_text(path: Path, error_type: type[ChatError] = ChatError) -> str:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    path = path.resolve()  # so that a link stays a link
+    """Replace a file, keeping its permissions. It waits for the disk, so keep it off threads that must not stall."""
+    path = path.resolve()  # Writing to a link's target keeps the link.
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:

@@ -20,6 +20,7 @@ def local_folder(name: str | None) -> Path | None:
 
 
 def local_files(model: ModelSpec) -> list[Path]:
+    """The files on this machine that decide the model's replies, with the model's own before its adapter's."""
     folders = filter(None, map(local_folder, (model.name, model.adapter_path)))
     return [
         path
@@ -30,11 +31,11 @@ def local_files(model: ModelSpec) -> list[Path]:
 
 
 def signature(model: ModelSpec) -> Signature:
-    """Cheap, and valid on this machine only. Empty for a Hub model with no adapter."""
+    """The path, size and time of each local file: a cheap way to notice a change, on this machine only."""
     stats = ((path, path.stat()) for path in local_files(model))
     return tuple((str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats)
 
 
 def is_named(spec: ModelSpec, name: str | None) -> bool:
-    """None names every model."""
+    """Whether `name` means this model, at any revision and however its folder is spelled. None means every model."""
     return name is None or (local_folder(spec.name) or spec.name) == (local_folder(name) or name)

@@ -3,23 +3,46 @@
 import re
 import threading
 import time
+import weakref
 
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.protocol.backend import Capabilities, Feature, Status
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Alternative, Cancelled, Delta, Failed, Finished, Progress, Started, Token
+from mlx_notebook.protocol.events import (
+    Alternative,
+    Cancelled,
+    Delta,
+    Ending,
+    Failed,
+    Finished,
+    Progress,
+    Started,
+    Token,
+)
+from mlx_notebook.storage.model_folders import is_named
 
 
 class Call:
     def __init__(self, request, emit):
-        self.request, self.emit = request, emit
-        self.cancelled = False
+        self.request, self._listener = request, emit
+        self.cancelled = self.ended = False
+        self._lock = threading.RLock()
         self.contents = [message.text for message in request.messages]
-        emit(Started(tuple(" ".join(self.contents).encode()), 0, "Scripted."))
+        emit(Started(tuple(" ".join(self.contents).encode()), 0, "Scripted.", request.options.prefill))
 
-    def cancel(self):
-        self.cancelled = True
-        self.emit(Cancelled(""))
+    def emit(self, event):
+        """Pass the event on, unless the request has ended."""
+        with self._lock:
+            if self.ended:
+                return
+            if not isinstance(event, Ending):
+                self._listener(event)
+                return
+            self.ended, self.cancelled = True, isinstance(event, Cancelled)
+        self._listener(event)
+
+    def cancel(self, note=""):
+        self.emit(Cancelled(note))
 
     def say(self, text, thinking=False):
         token = Token(len(text), text, -0.5, (Alternative(len(text), text, -0.5), Alternative(0, "other", -2.0)))
@@ -34,12 +57,14 @@ class Call:
         self.emit(Failed(ChatError(message)))
 
     def echo(self, pause):
-        """A word a token. Text before `|||` is reasoning, and the word FAIL fails the reply."""
+        """A word a token. Text before `|||` is reasoning, the word FAIL fails the reply, and a stop ends it."""
         self.emit(Progress("prefill", done=1, total=2))
         thinking, _, answer = self.contents[-1].rpartition("|||")
         limit = self.request.options.max_tokens
         words = [(word, part is thinking) for part in (thinking, answer) for word in re.findall(r"\s*\S+", part)]
-        began = time.perf_counter()
+        if prefill := self.request.options.prefill:
+            self.emit(Delta(prefill))
+        began, said = time.perf_counter(), ""
         for count, (word, is_thinking) in enumerate(words[:limit], 1):
             time.sleep(max(began + count * pause - time.perf_counter(), 0))
             if self.cancelled:
@@ -47,6 +72,11 @@ class Call:
             if word.strip() == "FAIL":
                 self.fail()
                 return
+            if not is_thinking:
+                said += word
+                if stops := [said.index(stop) for stop in self.request.options.stop if stop in said]:
+                    self.finish(said[len(said) - len(word) : min(stops)], "stop")
+                    return
             self.say(word, is_thinking)
         self.finish(cause="max_tokens" if limit and len(words) > limit else "end")
 
@@ -60,9 +90,13 @@ class ScriptedEngine:
         self.manual = False
         self.pause = pause
         self._keep_calls = keep_calls
+        self._open = weakref.WeakSet()  # An open call is kept alive by `calls`, its thread or whoever may cancel it.
+        self._loaded = set()
 
     def submit(self, request, emit):
         call = Call(request, emit)
+        self._open.add(call)
+        self._loaded.add(request.model)
         if self._keep_calls:
             self.calls.append(call)
         if self.pause:
@@ -70,6 +104,9 @@ class ScriptedEngine:
         elif not self.manual:
             call.echo(0)
         return call.cancel
+
+    def would_repeat(self, request, text, tokens):
+        return True
 
     def token_labels(self, model, ids):
         return [chr(id) for id in ids]
@@ -81,10 +118,18 @@ class ScriptedEngine:
         pass
 
     def unload(self, name):
-        return True
+        named = {model for model in self._loaded if is_named(model, name)}
+        self._loaded -= named
+        self._cancel(name, "its model was unloaded")
+        return bool(named)
 
     def close(self):
-        pass
+        self._cancel(None, "the engine was closed")
+
+    def _cancel(self, name, note):
+        for call in list(self._open):
+            if is_named(call.request.model, name):
+                call.cancel(note)
 
 
 def install(**options):

@@ -1,4 +1,8 @@
-"""One line of a recording: a request and its finished reply."""
+"""An entry of a recording: a request and its finished reply, as JSON values.
+
+To record something new, give it a key in `from_events`, leave that out when it is empty, and read it with a default
+in `to_events`. The file keeps any further key of an entry, and any further item of an alternative, as it is.
+"""
 
 import hashlib
 import json
@@ -23,6 +27,7 @@ def describe(request: Request, model: str, adapter: str | None) -> Json:
 
 
 def key_of(described: Json) -> str:
+    """What a request is looked up by. Committed files depend on it, so it must never change."""
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
@@ -32,6 +37,7 @@ def weights(revision: str | None, fingerprint: str | None) -> Json:
 
 
 def from_events(described: Json, fingerprint: str | None, events: list[Event]) -> Json:
+    """The entry for a request whose events ran to Finished."""
     started = next(event for event in events if isinstance(event, Started))
     finished = next(event for event in events if isinstance(event, Finished))
     deltas = [event for event in events if isinstance(event, Delta)]
@@ -57,18 +63,27 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
 
 
 def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
-    """`finished` says how the reply was obtained. The rest of it comes from the entry."""
+    """The entry as a back end's events. The last one takes its source and margin from `finished`."""
     prompt = tuple(entry["prompt_ids"])
     lead = entry["request"]["options"].get("prefill", "")
     yield Started(prompt, len(prompt), f"The reply was {finished.source} from a recording.", lead)
-    for id, text, logprob, top in entry["tokens"]:
-        yield Delta(token=Token(id, text, logprob, tuple(Alternative(*other) for other in top)))
+    for token in tokens_of(entry):
+        yield Delta(token=token)
     yield Delta(entry["text"], entry["thinking"])
     revision = entry["weights"].get("revision")
     yield Finished(entry["finish"], revision, tuple(entry["spacing"]), finished.margin, finished.source)
 
 
+def tokens_of(entry: Json) -> list[Token]:
+    return [
+        Token(id, text, logprob, tuple(Alternative(*other) for other in top))
+        for id, text, logprob, top in entry["tokens"]
+    ]
+
+
 def is_whole(entry: Any) -> bool:
+    """Whether a value read from a file has all that the other functions here rely on."""
+
     def is_token(token: Any) -> bool:
         return _is_id(token[0]) and isinstance(token[1], str) and isinstance(token[2], int | float)
 
@@ -77,11 +92,13 @@ def is_whole(entry: Any) -> bool:
         return (
             all(isinstance(entry[key], kind) for key, kind in shapes.items())
             and isinstance(entry["request"]["options"], dict)
-            and all(isinstance(m["role"] + m["content"], str) for m in entry["request"]["messages"])
+            and len(entry["request"]["messages"]) > 0
+            and all(isinstance(each["role"] + each["content"], str) for each in entry["request"]["messages"])
             and entry["finish"] in get_args(Cause)
             and all(map(_is_id, entry["prompt_ids"]))
             and len(entry["tokens"]) > 0
-            and all(len(t) == 4 and is_token(t) and all(len(o) == 3 for o in t[3]) for t in entry["tokens"])
+            and all(len(token) == 4 and is_token(token) for token in entry["tokens"])
+            and all(len(other) == 3 and is_token(other) for token in entry["tokens"] for other in token[3])
         )
     except (KeyError, TypeError, IndexError):
         return False
@@ -91,5 +108,6 @@ def _is_id(value: Any) -> bool:
     return isinstance(value, int) and 0 <= value < 2**31
 
 
-def to_line(entry: Json) -> str:
-    return json.dumps(entry, ensure_ascii=False, separators=(",", ":"))
+def to_line(value: Any) -> str:
+    """Compact JSON that can be saved as UTF-8: the only characters beyond ASCII that it escapes are lone surrogates."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace").decode()

@@ -2,11 +2,11 @@
 
 MODES = ("auto", "replay", "verify")
 
-MODE = "MLX_NOTEBOOK_MODE"  # overrides the notebook's mode
-DEFAULT_MODE = "MLX_NOTEBOOK_DEFAULT_MODE"  # for a notebook that names none
-JOURNAL = "MLX_NOTEBOOK_JOURNAL"  # a file that gets a JSON line for each reply under a recording
-REFRESH = "MLX_NOTEBOOK_REFRESH"  # "reuse" or "regenerate": write to the journal, never to the recording
-EARLIER_FORMATS = "MLX_NOTEBOOK_EARLIER_FORMATS"  # if set, outputs also carry the text that earlier versions saved
+MODE = "MLX_NOTEBOOK_MODE"  # This mode overrides the notebook's.
+DEFAULT_MODE = "MLX_NOTEBOOK_DEFAULT_MODE"  # This mode is for a notebook that names none.
+JOURNAL = "MLX_NOTEBOOK_JOURNAL"  # This file gets a JSON line for each reply under a recording.
+REFRESH = "MLX_NOTEBOOK_REFRESH"  # If it is "reuse" or "regenerate", new entries go to the journal alone.
+EARLIER_FORMATS = "MLX_NOTEBOOK_EARLIER_FORMATS"  # If set, outputs also carry the text that earlier versions saved.
 
-# Set by the pytest plugin for its own process, which unlike a variable does not reach subprocesses.
+# The pytest plugin sets this for its own process. An environment variable would also reach a test's subprocesses.
 process_default_mode = "auto"

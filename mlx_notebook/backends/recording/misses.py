@@ -1,39 +1,93 @@
 """Saying how a request differs from the nearest recorded one."""
 
-import difflib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
+from itertools import zip_longest
+from os.path import commonprefix
 
 from mlx_notebook.backends.recording.entry import Json
-from mlx_notebook.formatting import clip
 
-MAX_DIFF_LINES = 24
-LINE_WIDTH = 160
+MAX_CHANGES = 8
+CONTEXT_WORDS = 4
+MAX_WIDTH = 200
+MAX_COMPARED_WORDS = 5000  # Matching takes quadratic time, so a longer stretch is shown as one change.
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+WORD = re.compile(r"[^\s\u2e80-\u9fff]{1,30} ?|.", re.DOTALL)
+
+Field = tuple[str, str]  # These are a label, such as "user" or "temp", and its text.
 
 
-def diff_with_nearest(wanted: Json, recorded_lines: Iterable[str]) -> str:
-    new = _as_lines(wanted)
-    words = set(" ".join(new).split())
+def diff_with_nearest(wanted: Json, recorded: Iterable[Json]) -> str:
+    """Each change as a `-` line and a `+` line, with a few words on either side."""
+    new = _fields(wanted)
+    new_words = _vocabulary(new)
 
-    def likeness(lines: list[str]) -> float:
-        others = set(" ".join(lines).split())
-        return len(words & others) / len(words | others)
+    def likeness(fields: list[Field]) -> float:
+        words = _vocabulary(fields)
+        return len(words & new_words) / len(words | new_words)
 
-    old = max((_as_lines(json.loads(line)["request"]) for line in recorded_lines), key=likeness, default=None)
+    old = max(map(_fields, recorded), key=likeness, default=None)
     if old is None:
         return "The recording is empty."
-    diff = difflib.unified_diff(old, new, "nearest recorded request", "this request", n=1, lineterm="")
-    lines = [line for line in diff if not line.startswith("@@")]
-    more = ["…"] if len(lines) > MAX_DIFF_LINES else []
-    return "\n".join(lines[:MAX_DIFF_LINES] + more)
+    changes = list(_changes(old, new))
+    more = [f"… and {len(changes) - MAX_CHANGES} more"] if len(changes) > MAX_CHANGES else []
+    return "\n".join(["--- nearest recorded request", "+++ this request", *changes[:MAX_CHANGES], *more])
 
 
-def _as_lines(request: Json) -> list[str]:
-    lines = [f"{key}: {request[key]}" for key in ("model", "revision", "adapter") if key in request]
-    lines += [clip(f"{key}: {json.dumps(value)}", 4 * LINE_WIDTH) for key, value in sorted(request["options"].items())]
+def _fields(request: Json) -> list[Field]:
+    fields = [(key, str(value)) for key, value in sorted(request.items()) if key not in ("options", "messages")]
+    fields += [(key, json.dumps(value, ensure_ascii=False)) for key, value in sorted(request["options"].items())]
     for message in request["messages"]:
-        for line in message["content"].split("\n"):
-            # In pieces, so that a change deep in a long line is not clipped away.
-            pieces = [line[at : at + LINE_WIDTH] for at in range(0, len(line), LINE_WIDTH)] or [""]
-            lines += [f"{message['role']}: {piece}" for piece in pieces]
-    return lines
+        role = message["role"]
+        fields += [(f"{role}'s {key}", str(value)) for key, value in message.items() if key not in ("role", "content")]
+        fields.append((role, message["content"]))
+    return fields
+
+
+def _vocabulary(fields: list[Field]) -> set[tuple[str, str]]:
+    return {(label, word.rstrip()) for label, text in fields for word in set(WORD.findall(text))}
+
+
+def _changes(old: list[Field], new: list[Field]) -> Iterator[str]:
+    for tag, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        if tag == "equal":
+            continue
+        removed, added = old[old_start:old_end], new[new_start:new_end]
+        for label in dict.fromkeys(label for label, _ in removed + added):
+            texts = ([text for other, text in side if other == label] for side in (removed, added))
+            for before, after in zip_longest(*texts):
+                if before is None or after is None:
+                    yield f"+{label}: {_shown(after)}" if before is None else f"-{label}: {_shown(before)}"
+                else:
+                    yield from (f"-{label}: {was}\n+{label}: {now}" for was, now in _excerpts(before, after))
+
+
+def _excerpts(before: str, after: str) -> Iterator[tuple[str, str]]:
+    """For each run of changed words, how it reads in each text."""
+    old, new = WORD.findall(before), WORD.findall(after)
+    head = len(commonprefix([old, new]))
+    tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+    head, tail = max(head - CONTEXT_WORDS, 0), max(tail - CONTEXT_WORDS, 0)
+    old_middle, new_middle = old[head : len(old) - tail], new[head : len(new) - tail]
+    spans = [(0, len(old_middle), 0, len(new_middle))]
+    if max(len(old_middle), len(new_middle)) <= MAX_COMPARED_WORDS:
+        groups = SequenceMatcher(None, old_middle, new_middle).get_grouped_opcodes(CONTEXT_WORDS)
+        spans = [(group[0][1], group[-1][2], group[0][3], group[-1][4]) for group in groups]
+    for old_start, old_end, new_start, new_end in spans:
+        was, now = _excerpt(old, head + old_start, head + old_end), _excerpt(new, head + new_start, head + new_end)
+        if was.split() == now.split():
+            was, now = was.replace(" ", "␣"), now.replace(" ", "␣")
+        yield _shown(was), _shown(now)
+
+
+def _excerpt(words: list[str], start: int, end: int) -> str:
+    return f"{'…' if start else ''}{''.join(words[start:end])}{'…' if end < len(words) else ''}"
+
+
+def _shown(text: str) -> str:
+    """The text on one line of limited width, with its line breaks and invisible characters spelled out."""
+    if len(text) > MAX_WIDTH:
+        text = f"{text[: MAX_WIDTH // 2]} … {text[-MAX_WIDTH // 2 :]}"
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -2,25 +2,29 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from mlx_notebook.backends.recording import entry, environment
+from mlx_notebook.backends.recording.contents import REFRESH
 from mlx_notebook.backends.recording.file import RecordingFile
-from mlx_notebook.backends.recording.in_flight import InFlight
 from mlx_notebook.backends.recording.misses import diff_with_nearest
+from mlx_notebook.backends.recording.model_names import PortableNames
+from mlx_notebook.backends.recording.postponing import Gate, postpone
 from mlx_notebook.backends.recording.verification import verify
+from mlx_notebook.backends.recording.worker import Worker
 from mlx_notebook.protocol.backend import Backend, Cancel, Capabilities, Emit, Feature
 from mlx_notebook.protocol.errors import ChatError, RecordingError, as_chat_error
-from mlx_notebook.protocol.events import Ending, Event, Failed, Finished
+from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Finished, Notice, Progress, Token
 from mlx_notebook.protocol.request import Request
-from mlx_notebook.storage.fingerprint import fingerprint
+from mlx_notebook.storage.fingerprint import fingerprint, is_quick_to_fingerprint
 
-DEFAULT_TOLERANCE = 1.0  # logits; docs/recordings.md has the calibration
-EXPLAINED_MISSES = 25  # each reads the whole recording, and a sweep can miss thousands of times
+DEFAULT_TOLERANCE = 1.0  # This is in logits. docs/recordings.md has the calibration.
+EXPLAINED_MISSES = 25  # Explaining a miss reads the whole recording, and a sweep can miss thousands of times.
 REFUSALS = {
     Feature.DEFAULT_MODEL: RecordingError(
         "A recording needs a named model, as the default differs between machines. "
@@ -31,138 +35,198 @@ REFUSALS = {
 
 
 class Recorder:
+    """A recorded reply is given inside `submit`. A generated one is reported as finished only once it is on disk."""
+
     def __init__(
-        self,
-        path: str,
-        mode: str | None,
-        today: date,
-        engine: Callable[[], Backend],
-        tolerance: Callable[[], float],
+        self, path: str, mode: str | None, today: date, engine: Callable[[], Backend], tolerance: Callable[[], float]
     ) -> None:
+        """`today` dates a new file. `engine` is called only when a request needs the model."""
         self.mode = _choose_mode(mode)
+        self.path = Path(path).expanduser().resolve()
         features = frozenset() if self.mode == "replay" else frozenset([Feature.TOKEN_LABELS])
         self.capabilities = Capabilities(features, REFUSALS)
         self._engine, self._tolerance = engine, tolerance
-        self._file = RecordingFile(Path(path).expanduser().resolve(), today)
+        self._file = RecordingFile(self.path, today)
+        self._names = PortableNames(self.path)
         self._refresh = os.environ.get(environment.REFRESH)
-        self._staged: dict[str, str] = {}  # under refresh, which writes the file only if all goes well
-        self._folders: dict[str, Path] = {}
+        self._staged: dict[str, entry.Json] = {}  # Under refresh, new entries wait here, and the file is untouched.
+        self._generating: dict[str, Gate] = {}
+        self._keys_given: dict[int, str] = {}  # Each reply's key is found by the hash of its messages and its text.
         self._misses = 0
-        self._in_flight = InFlight()
-        if self.mode != "auto" and not self._file.path.exists():
+        self._worker = Worker(self._sort, lambda: bool(self._generating))
+        if self.mode != "auto" and not self.path.exists():
             raise RecordingError(
-                f"{path} does not exist, and {self.mode} mode never writes. "
-                "Create it with `mlx-notebook refresh NOTEBOOK`, and commit it."
+                f"{path} does not exist, and {self.mode} mode never writes. Create it with {REFRESH}, and commit it."
             )
-        try:
+        if self._refresh != "regenerate":  # Regenerating is how a damaged file is replaced, so it must not fail here.
             self._file.read()
-        except RecordingError:
-            if self._refresh != "regenerate":  # which is how a damaged file is replaced
-                raise
         self._journal({"event": "opened"})
 
     @property
     def today(self) -> date:
+        """The date that chat templates see, which is the day that the recording began."""
         return self._file.day
 
     def matches(self, other: "Recorder") -> bool:
-        return (self._file.path, self.mode, self.today) == (other._file.path, other.mode, other.today)
+        return (self.path, self.mode, self.today) == (other.path, other.mode, other.today)
 
     def flush(self) -> None:
-        self._file.flush()
+        """Wait until the replies that have finished are written and the file is in order."""
+        self._worker.finish()
+
+    def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
+        recorded = self._recorded(entry.key_of(self._describe(request)))
+        return recorded is not None and (recorded["text"], entry.tokens_of(recorded)) == (text, list(tokens))
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
-        model = request.model
-        adapter = model.adapter_path and self._portable(model.adapter_path)
-        described = entry.describe(request, self._portable(model.name), adapter)
-        key = entry.key_of(described)
-        lines = {} if self._refresh == "regenerate" else self._file.read()
-        line = self._staged.get(key) or lines.get(key)
-        recorded = json.loads(line) if line else None
-        weights = None if self.mode == "replay" else fingerprint(model)
+        request = replace(request, today=self.today)
+        described = self._describe(request)
+        recorded = self._recorded(entry.key_of(described))
+        if not recorded:
+            self._warn_if_outdated(request, emit)
+            if self.mode != "auto":
+                emit(Failed(self._miss(described)))
+                return lambda: None
+        if self.mode != "replay" and not is_quick_to_fingerprint(request.model):
+            return self._fingerprint_first(request, emit)
+        files = None if self.mode == "replay" else fingerprint(request.model)
         if recorded and self.mode == "verify":
-            return self._verify(request, recorded, weights, emit)
-        if recorded and (weights is None or weights == recorded["weights"].get("fingerprint")):
-            self._show(recorded, Finished("end", source="replayed"), emit)
-        elif self.mode == "auto":
-            waiting = self._in_flight.join(key, lambda: self.submit(request, emit), emit)
-            return waiting or self._generate(request, described, weights, emit)
-        else:
-            emit(Failed(self._miss(described, lines)))
-        return lambda: None
+            return self._verify(request, recorded, files, emit)
+        if recorded and files in (None, recorded["weights"].get("fingerprint")):
+            self._give(request, recorded, Finished("end", source="replayed"), emit)
+            return lambda: None
+        return self._generate(request, described, recorded, files, emit)
 
-    def _generate(self, request: Request, described: entry.Json, weights: str | None, emit: Emit) -> Cancel:
+    def _describe(self, request: Request) -> entry.Json:
+        adapter = request.model.adapter_path
+        return entry.describe(request, self._names.of(request.model.name), adapter and self._names.of(adapter))
+
+    def _recorded(self, key: str) -> entry.Json | None:
+        return self._staged.get(key) or (None if self._refresh == "regenerate" else self._file.read().get(key))
+
+    def _fingerprint_first(self, request: Request, emit: Emit) -> Cancel:
+        gate = Gate()
+
+        def read_files() -> None:
+            ending = None
+            try:
+                fingerprint(request.model)
+            except Exception as error:
+                ending = Failed(as_chat_error(error, f"Reading {request.model.name}", "Check its files."))
+            gate.set_result(ending)
+
+        emit(Progress("load", request.model.name))
+        self._worker.post(read_files)
+        return postpone(gate, lambda: self.submit(request, emit), emit)
+
+    def _generate(
+        self, request: Request, described: entry.Json, outdated: entry.Json | None, files: str | None, emit: Emit
+    ) -> Cancel:
+        # Generated twice, one request could get two replies, and the file keeps only one. So its twins wait.
+        key, gate = entry.key_of(described), Gate()
+        if (first := self._generating.setdefault(key, gate)) is not gate:
+            emit(Progress("queue", "the same request from another cell"))
+            return postpone(first, lambda: self.submit(request, emit), emit)
         events: list[Event] = []
-        key, cancelled = entry.key_of(described), False
+
+        def end(ending: Ending) -> None:
+            del self._generating[key]
+            try:
+                emit(ending)
+            finally:
+                # A cancellation with a note, such as an unload, applies to the twins too. They would reload the model.
+                gate.set_result(ending if isinstance(ending, Cancelled) and ending.note else None)
+
+        def keep(ending: Ending) -> None:
+            try:
+                self._keep(request, entry.from_events(described, files, events))
+            except Exception as error:
+                ending = Failed(as_chat_error(error, "Recording the reply"))
+            end(ending)
 
         def receive(event: Event) -> None:
             events.append(event)
-            if isinstance(event, Finished) and not cancelled:
-                try:
-                    self._keep(entry.from_events(described, weights, events))
-                except Exception as error:
-                    event = Failed(as_chat_error(error, "Recording the reply"))
-            emit(event)
-            if isinstance(event, Ending):
-                self._in_flight.land(key)
-
-        def cancel() -> None:
-            nonlocal cancelled
-            cancelled = True
-            cancel_in_engine()
+            if isinstance(event, Finished):
+                self._worker.post(lambda: keep(event))
+            elif isinstance(event, Ending):
+                end(event)
+            else:
+                emit(event)
 
         try:
-            cancel_in_engine = self._engine().submit(request, receive)
+            if self._recorded(key) == outdated:
+                return self._engine().submit(request, receive)
         except BaseException:
-            self._in_flight.land(key)
+            self._generating.pop(key, gate).set_result(None)
             raise
-        return cancel
+        # A twin was written between the look-up in `submit` and the claim above.
+        self._generating.pop(key).set_result(None)
+        return self.submit(request, emit)
 
-    def _keep(self, new: entry.Json) -> None:
-        key, line = entry.key_of(new["request"]), entry.to_line(new)
+    def _keep(self, request: Request, new: entry.Json) -> None:
         if self._refresh:
-            self._staged[key] = line
+            self._staged[entry.key_of(new["request"])] = new
         else:
-            self._file.add(key, line)
-        self._journal({"event": "generated"}, new)
+            self._file.add(new, request.today)
+        self._note_given(request, new, {"event": "generated"})
 
-    def _verify(self, request: Request, recorded: entry.Json, weights: str | None, emit: Emit) -> Cancel:
+    def _sort(self) -> None:
+        # An unsorted file is still a good one, and the next request reports whatever is wrong with it.
+        with suppress(RecordingError):
+            self._file.sort()
+
+    def _verify(self, request: Request, recorded: entry.Json, files: str | None, emit: Emit) -> Cancel:
         def passed(finished: Finished) -> None:
-            same_weights = entry.weights(finished.revision, weights) == recorded["weights"]
-            self._show(recorded, finished, emit, same_weights)
+            same_weights = entry.weights(finished.revision, files) == recorded["weights"]
+            self._give(request, recorded, finished, emit, same_weights)
 
-        return verify(self._engine(), request, recorded, self._tolerance(), self._file.path.name, emit, passed)
+        return verify(self._engine(), request, recorded, self._tolerance(), self.path.name, emit, passed)
 
-    def _show(self, recorded: entry.Json, finished: Finished, emit: Emit, same_weights: bool = True) -> None:
-        self._journal({"event": finished.source, "margin": finished.margin, "same_weights": same_weights}, recorded)
+    def _give(
+        self, request: Request, recorded: entry.Json, finished: Finished, emit: Emit, same_weights: bool = True
+    ) -> None:
+        record = {"event": finished.source, "margin": finished.margin, "same_weights": same_weights}
+        self._note_given(request, recorded, record)
         for event in entry.to_events(recorded, finished):
             emit(event)
 
-    def _miss(self, described: entry.Json, lines: dict[str, str]) -> RecordingError:
-        self._misses += 1
-        diff = diff_with_nearest(described, list(lines.values())) if self._misses <= EXPLAINED_MISSES else ""
-        return RecordingError(
-            f"This request is not in {self._file.path.name}, and {self.mode} mode generates nothing. "
-            f"To record it, run `mlx-notebook refresh NOTEBOOK`.\n{diff}".rstrip()
-        )
+    def _note_given(self, request: Request, given: entry.Json, record: dict[str, Any]) -> None:
+        self._keys_given[hash((request.messages, given["text"]))] = entry.key_of(given["request"])
+        self._journal(record, given)
 
-    def _portable(self, name: str) -> str:
-        """A folder's name with nothing of this machine in it."""
-        path = Path(name).expanduser()
-        if not path.is_absolute():
-            return name
-        path, home = path.resolve(), self._file.path.parent
-        portable = path.relative_to(home).as_posix() if path.is_relative_to(home) else f".../{path.name}"
-        if self._folders.setdefault(portable, path) != path:
-            raise RecordingError(
-                f"A recording cannot tell {path} from {self._folders[portable]}. Use relative paths, or rename one."
+    def _warn_if_outdated(self, request: Request, emit: Emit) -> None:
+        """Say so if the request continues a reply that the file has lost since this recorder gave it."""
+        messages = request.messages
+        at = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=0)
+        key = self._keys_given.get(hash((messages[:at], messages[at].text)))
+        if key and (self._recorded(key) or {}).get("text") != messages[at].text:
+            emit(
+                Notice(
+                    f"This follows a reply that is no longer in {self.path.name}, which was deleted or refreshed. "
+                    "Run All and save, or the notebook will fail in CI."
+                )
             )
-        return portable
+
+    def _miss(self, described: entry.Json) -> RecordingError:
+        self._misses += 1
+        contents = self._file.read()
+        lines = [
+            f"This request is not in {self.path.name}, and {self.mode} mode generates nothing. "
+            f"To record it, save the notebook and run {REFRESH}."
+        ]
+        if contents.orphans:
+            lines.append(f"Line {min(contents.orphans)} cannot be used, as it needs a block that the file has lost.")
+        if not self.path.exists():
+            lines.append("The file has been deleted.")
+        elif self._misses <= EXPLAINED_MISSES:
+            lines.append(diff_with_nearest(described, contents.requests()))
+        return RecordingError("\n".join(lines))
 
     def _journal(self, record: dict[str, Any], used: entry.Json | None = None) -> None:
+        """Tell the pytest plugin or `refresh`, if one of them started this kernel."""
         if journal := os.environ.get(environment.JOURNAL):
             if self._refresh:
-                record |= {"file": str(self._file.path), "date": self.today.isoformat(), "entry": used}
+                record |= {"file": str(self.path), "date": self.today.isoformat(), "entry": used}
             with suppress(FileNotFoundError), open(journal, "ab", buffering=0) as file:
                 file.write(json.dumps(record).encode() + b"\n")
 
@@ -170,11 +234,7 @@ class Recorder:
 def _choose_mode(asked: str | None) -> str:
     default = os.environ.get(environment.DEFAULT_MODE) or environment.process_default_mode
     override = os.environ.get(environment.MODE) or None
-    for mode, source in (
-        (asked, "The mode"),
-        (override, environment.MODE),
-        (default, environment.DEFAULT_MODE),
-    ):
+    for mode, source in ((asked, "The mode"), (override, environment.MODE), (default, environment.DEFAULT_MODE)):
         if mode is not None and mode not in environment.MODES:
             raise ChatError(f"{source} must be auto, replay or verify, not {mode!r}.")
     return override or asked or default

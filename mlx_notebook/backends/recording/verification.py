@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlx_notebook.backends.recording import entry
-from mlx_notebook.backends.recording.file import REGENERATE
+from mlx_notebook.backends.recording.contents import REGENERATE
 from mlx_notebook.protocol.backend import Backend, Cancel, Emit
 from mlx_notebook.protocol.errors import MissingRevisionError, RecordingError
 from mlx_notebook.protocol.events import Delta, Event, Failed, Finished, Started

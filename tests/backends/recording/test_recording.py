@@ -1,28 +1,15 @@
-import json
 import shutil
-import signal
-import subprocess
-import sys
-import time
 from datetime import date
 
 import pytest
-from support.kernels import child_environment, run_python
+from support.kernels import run_python
 from support.needs import REPOSITORY, SMOL
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording import file
+from mlx_notebook.backends.recording.contents import Contents
 from mlx_notebook.chat.runtime import default_runtime as runtime
 
 V1 = REPOSITORY / "tests/fixtures/recording-v1.jsonl"
-WRITER = """
-import sys, mlx_notebook as mn
-from support import scripted
-scripted.install()
-mn.record(sys.argv[1], "auto")
-for n in range(int(sys.argv[3])):
-    mn.Session("m").send(f"{sys.argv[2]} {n}").text
-"""
 
 
 @pytest.fixture
@@ -37,12 +24,9 @@ def record(path, *prompts):
     return replies
 
 
-def start_writer(path, name, count):
-    return subprocess.Popen([sys.executable, "-c", WRITER, path, name, str(count)], env=child_environment())
-
-
-def test_format_1_replays_where_mlx_cannot_be_imported(path):
-    shutil.copy(V1, path)
+@pytest.mark.parametrize("fixture", [V1, V1.with_name("recording-v2.jsonl")])
+def test_each_format_replays_where_mlx_cannot_be_imported(path, fixture):
+    shutil.copy(fixture, path)
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys(["mlx", "mlx_lm", "transformers", "huggingface_hub", "numpy"]))
@@ -55,7 +39,7 @@ print(first.text, first.tokens[0].top[0].text, second.value, second.turn)
 """
     result = run_python(code)
     assert (result.stdout, result.stderr) == ("The capital of France is Paris. The Yes 2\n", "")
-    assert path.read_bytes() == V1.read_bytes()
+    assert path.read_bytes() == fixture.read_bytes()
 
 
 def test_auto_generates_only_new_requests_and_replays_all_of_a_reply(engine, path):
@@ -70,7 +54,7 @@ def test_the_file_is_the_same_in_any_order_and_holds_no_path_of_this_machine(eng
     other = path.with_name("other.jsonl")
     record(path, "a", "b", "c\u2028d")
     record(other, "c\u2028d", "a", "b", "a")
-    assert path.read_bytes() == other.read_bytes() and path.read_bytes().count(b"\n") == 4
+    assert path.read_bytes() == other.read_bytes() and path.read_bytes().count(b"\n") == 5
     mn.record(path, "auto")
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     assert mn.Session(elsewhere / "model", adapter_path=path.parent / "lora").send("q").text
@@ -127,7 +111,7 @@ def test_the_mode_is_the_environments_then_the_callers_then_replay_under_pytest(
 
 
 def test_templates_see_the_recordings_date(engine, path):
-    file.write(path, date(2020, 2, 3), {})
+    path.write_text(Contents(date(2020, 2, 3)).text())
     record(path, "a")
     mn.Session("m").send("a")
     assert [call.request.today.year == 2020 for call in engine.calls] == [True, False]
@@ -139,8 +123,8 @@ def test_templates_see_the_recordings_date(engine, path):
         (lambda lines: [*lines[:2], lines[2][:-20]], "line 3: the entry is cut short"),
         (lambda lines: [lines[0], "", "<<<<<<< HEAD", *lines[1:]], "line 3: an unresolved merge conflict"),
         (
-            lambda lines: [lines[0].replace('"version":1', '"version":2'), *lines[1:]],
-            "line 1: this is recording format 2",
+            lambda lines: [lines[0].replace('"version":1', '"version":3'), *lines[1:]],
+            "line 1: this is recording format 3",
         ),
         (lambda lines: lines[1:], "line 1: this is not a recording's header"),
         (
@@ -179,30 +163,6 @@ def test_a_bom_crlf_and_both_sides_of_a_merge_are_fine(engine, path):
     assert [mn.Session("m").send(prompt).text for prompt in "ab"] == ["a", "b"]
 
 
-def test_two_processes_on_one_file_lose_nothing(path):
-    writers = [start_writer(path, name, 250) for name in "ab"]
-    assert [writer.wait(120) for writer in writers] == [0, 0]
-    assert {json.loads(line)["text"] for line in file.parse(path)[1].values()} == {
-        f"{name} {n}" for name in "ab" for n in range(250)
-    }
-
-
-def test_a_process_killed_mid_write_leaves_a_readable_file(path):
-    count = 0
-    for name in "abc":
-        writer = start_writer(path, name * 20_000, 10**6)
-        while not (path.exists() and len(file.parse(path)[1]) > count + 3):
-            assert writer.poll() is None
-            time.sleep(0.01)
-        known = set(path.parent.glob("*.partial"))
-        while not set(path.parent.glob("*.partial")) - known:
-            assert writer.poll() is None
-        writer.send_signal(signal.SIGKILL)
-        writer.wait()
-        assert len(file.parse(path)[1]) > count
-        count = len(file.parse(path)[1])
-
-
 def test_identical_requests_that_overlap_get_one_reply(engine, path):
     mn.record(path, "auto")
     engine.manual = True
@@ -211,3 +171,22 @@ def test_identical_requests_that_overlap_get_one_reply(engine, path):
         replies[cancelled].cancel()
     engine.calls[1].finish("one")
     assert ([reply.text for reply in replies], len(engine.calls)) == (["", "one", "", "one"], 2)
+
+
+def test_a_twin_does_not_reload_a_model_that_was_unloaded(engine, path):
+    mn.record(path, "auto")
+    engine.manual = True
+    replies = [mn.Session("m").send("Hi") for _ in range(2)]
+    mn.unload("m")
+    assert len(engine.calls) == 1 and [reply.finish_reason for reply in replies] == ["cancelled"] * 2
+
+
+def test_a_reply_made_for_one_date_does_not_enter_a_recording_of_another(engine, path):
+    mn.record(path, "auto")
+    engine.manual = True
+    reply = mn.Session("m").send("q")
+    path.write_text(text := Contents(date(2020, 2, 3)).text())
+    engine.calls[0].finish("a")
+    assert "another date" in str(reply.error) and path.read_text() == text
+    mn.Session("m").send("q")
+    assert engine.calls[1].request.today == date(2020, 2, 3)

@@ -1,4 +1,3 @@
-import json
 import shutil
 from datetime import date
 from pathlib import Path
@@ -9,6 +8,7 @@ from support.needs import REPOSITORY
 from support.tiny import FAMILIES, TEMPLATE, write_model, write_tokenizer
 
 import mlx_notebook as mn
+from mlx_notebook.backends.recording.file import RecordingFile
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.runners.cpu.tuning import Tuning
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
@@ -54,10 +54,12 @@ def four_bits(array):
 
 
 def edit_entries(path, change):
-    header, *entries = map(json.loads, path.read_text().rstrip("\n").split("\n"))
+    mn.record(None)
+    file = RecordingFile(path, date.today())
+    entries = list(map(file.read().get, file.read().entries))
     for entry in entries:
         change(entry)
-    path.write_text("\n".join(map(json.dumps, [header, *entries])))
+    file.keep_only(entries, file.day)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -69,6 +71,7 @@ def test_every_family_verifies_its_own_replies_exactly(path, family_model, famil
 def test_a_reply_is_checked_in_one_pass_and_nothing_is_written(path, model, monkeypatch):
     mn.record(path, "auto")
     text = mn.Session(model).send("Hi", regex="[a-z]{100}").text
+    mn.record(None)
     before, sizes, forward = path.stat().st_mtime_ns, [], MlxLmRunner.run_network
     monkeypatch.setattr(
         MlxLmRunner, "run_network", lambda self, x, cache: (sizes.append(x.size), forward(self, x, cache))[1]
@@ -158,4 +161,4 @@ def test_auto_loads_no_model_for_recorded_requests_and_regenerates_when_local_we
     write_model(Path(model), seed=5)
     regenerated = run(path, "auto", model)
     assert regenerated != recorded and run(path, "verify", model) == regenerated
-    assert len(path.read_text().rstrip("\n").split("\n")) == 1 + len(REQUESTS)
+    assert path.read_text().count('"packed"') == len(REQUESTS)

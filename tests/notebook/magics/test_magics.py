@@ -198,7 +198,9 @@ def test_inspect_gives_a_cell_that_asks_the_same_question(notebook, engine):
     import re
 
     notebook.run("%%chat doc -m m\nfirst")
-    notebook.run('%%chat s --once --from doc --system "S\\n" -t 0.5 --stop "\\"" --think --choice a --raw\n{{ x }} "y"')
+    notebook.run(
+        '%%chat s --once --from doc --system "S\\n" -t 0.5 --stop "\\"!" --think --choice a --raw\n{{ x }} "y"'
+    )
     assert "[computed]S\n first first" in notebook.run("%chat inspect s")
     page = notebook.text(kind="text/html")
     head, tail = (html.unescape(re.search(f'data-{side}="([^"]*)"', page)[1]) for side in ("head", "tail"))

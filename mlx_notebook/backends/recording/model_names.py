@@ -1,0 +1,27 @@
+"""Naming model folders in a recording, so that it holds no path of this machine."""
+
+from pathlib import Path
+
+from mlx_notebook.protocol.errors import RecordingError
+
+
+class PortableNames:
+    def __init__(self, recording: Path) -> None:
+        self._home = recording.parent
+        self._folders: dict[str, Path] = {}
+
+    def of(self, name: str) -> str:
+        """An absolute path becomes relative to the recording, or else its last name. Other names are unchanged.
+
+        Raises RecordingError if another folder has already been given the same name.
+        """
+        path = Path(name).expanduser()
+        if not path.is_absolute():
+            return name
+        path = path.resolve()
+        portable = path.relative_to(self._home).as_posix() if path.is_relative_to(self._home) else f".../{path.name}"
+        if self._folders.setdefault(portable, path) != path:
+            raise RecordingError(
+                f"A recording cannot tell {path} from {self._folders[portable]}. Use relative paths, or rename one."
+            )
+        return portable
