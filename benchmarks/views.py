@@ -45,12 +45,12 @@ def looping_text() -> None:
             runs += 1
         return spent / runs
 
-    for how, render in (("finished", render_markdown), ("streamed", render_streamed)):
-        times = {loop: [seconds(render, *loop, length) for length in (16_000, 64_000)] for loop in LOOPS}
+    for how, render, size in (("finished", render_markdown, 16_000), ("streamed", render_streamed, 8000)):
+        times = {loop: [seconds(render, *loop, length) for length in (size, 4 * size)] for loop in LOOPS}
         ratio, worst = max((long / short, loop) for loop, (short, long) in times.items())
         slowest = max(short for short, _ in times.values())
-        detail = f"worst of {len(LOOPS)}: {''.join(worst)!r}; the slowest 16,000 took {slowest:.2f} s"
-        report(f"Looping text, {how}: 64,000 characters / 16,000", ratio, detail, at_most=6)
+        detail = f"worst of {len(LOOPS)}: {''.join(worst)!r}; the slowest {size:,} took {slowest:.2f} s"
+        report(f"Looping text, {how}: {4 * size:,} characters / {size:,}", ratio, detail, at_most=6)
 
 
 def stream(lab: Lab, shape: str, count: int, frames: list[int], metrics: Any) -> tuple[int, float, float]:

@@ -8,12 +8,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from llguidance import LLMatcher, LLTokenizer
-
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.notebook.views import token_labels
 from mlx_notebook.protocol.events import Alternative, Finished, Token
-from mlx_notebook.protocol.grammar import grammar
 from mlx_notebook.protocol.request import Options
 
 END, PARTIAL, CONTROL = "end of reply", "part of a character", "control token"
@@ -98,12 +95,18 @@ class _Constraint:
     """Follows a reply through its grammar, a byte at a time. The grammar binds the answer, and not the reasoning."""
 
     def __init__(self, feed: Feed, options: Options) -> None:
+        # These are imported here so that `%load_ext` does not wait for llguidance.
+        from llguidance import LLMatcher, LLTokenizer
+
+        from mlx_notebook.protocol.grammar import grammar
+
         source = grammar(options.schema, options.regex, options.choice)
         self._matcher = LLMatcher(LLTokenizer("byte"), source, log_level=0)
         whole = feed.lead + "".join(token.text for token in feed.tokens)
         thinking, answer = "".join(feed.thinking), "".join(feed.text)
         start = whole.find(thinking)
         self._reasoning = range(start, start + len(thinking)) if start >= 0 else range(0)
+        # Where the answer cannot be found, it is taken to start past the end, so that nothing is vouched for.
         start = 0 if not thinking and whole.startswith(answer) else whole.rfind(answer)
         self._answer_start = start if start >= 0 and (answer or not whole) else len(whole) + 1
         self._at = 0
