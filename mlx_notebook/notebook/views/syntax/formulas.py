@@ -40,11 +40,12 @@ _DOLLAR = re.compile(
 )
 _INLINE = (re.compile(r"\\\(" + _body(r"[^\\`]|\\[^()]") + r"\\\)"), re.compile(rf"(?P<latex>\\boxed\{{{_GROUP}\}})"))
 # These also match a formula that runs to the end of the text, in which case `close` is None.
+# Escaped brackets after a word or around a number are an index or a citation.
 _DISPLAY = (
     re.compile(
-        r"(?<!\$)\$\$(?![$),])" + _body(r"[^$\\`]|\\.|\$(?!\$)") + r"(?:(?P<close>\$\$)(?!\$)|\\?\Z)", re.DOTALL
+        r"(?<!\$)\$\$(?![$),;])" + _body(r"[^$\\`]|\\.|\$(?!\$)") + r"(?:(?P<close>\$\$)(?!\$)|\\?\Z)", re.DOTALL
     ),
-    re.compile(r"\\\[" + _body(r"[^\\`]|\\[^\[\]]") + r"(?:(?P<close>\\\])|\\?\Z)"),
+    re.compile(r"(?<![A-Za-z0-9])\\\[(?!\d+\\\])" + _body(r"[^\\`]|\\[^\[\]]") + r"(?:(?P<close>\\\])|\\?\Z)"),
     re.compile(
         rf"(?P<latex>\\begin\{{(?P<name>{_ENVIRONMENT})\}}"
         rf"(?:(?!\\(?:begin|end)\{{(?P=name)\}})[^`]){{0,{MAX_LENGTH}}}+(?:(?P<close>\\end\{{(?P=name)\}})|\Z))"
@@ -169,6 +170,6 @@ def _looks_like_maths(latex: str) -> bool:
     """For delimiters that prose uses too: whether the text has TeX's own signs, or else no words."""
     if re.search(r"\\[A-Za-z]|[\^_]\{", latex):
         return True
-    if latex.rstrip().endswith(tuple("+-=/,(:")) or not any(map(str.isalnum, latex)):
+    if "&&" in latex or latex.rstrip().endswith(tuple("+-=/,(:")) or not any(map(str.isalnum, latex)):
         return False
     return "=" in latex or "^" in latex or not re.search(r"[^\W\d_]{3}|\b(?:or|to|vs)\b", latex)

@@ -61,6 +61,7 @@ def test_a_formula_that_is_still_open_shows_as_its_source():
         "From $5-$10, $5/$10 or 5$ to 10$, $ 5 - $ 6, or $5 (in US$).",
         "export PATH=$HOME/bin:$PATH",
         'cp $dir/$file ${A}${B} $(pwd)/$(date) "$1" "$2" $? $@',
+        "kill $$; x=1; echo $$ or $ export A=1 && echo $ done",
         "Use df$a + df$b, or ^foo$ and ^bar$.",
         "价格是$5，另一个是$10。",
     ],
@@ -73,3 +74,10 @@ def test_prices_and_shell_variables_stay_as_written(text):
 def test_price_bands_on_different_lines_do_not_swallow_what_is_between_them():
     page = rendered("Price: $$\n- Italian food\n- Price: $$\n\n$$\n\n## Thai\n\n$$")
     assert formulas(page) == [] and {"li", "h2"} <= tags(page)
+
+
+def test_escaped_brackets_around_a_citation_or_an_index_are_not_maths():
+    assert (
+        text_of(rendered(r"See \[1\], \[citation needed\] and a\[i\].")).strip()
+        == "See [1], [citation needed] and a[i]."
+    )
