@@ -28,7 +28,7 @@ def complete(messages: Iterable[Mapping[str, Any]], **options: Any) -> Reply:
         if given.get("system"):
             raise ChatError("There is a system message and a system option. Keep one.")
         given["system"] = ""  # The messages have their own, so the default system prompt must not apply.
-    turn = Context({}, (Entry(None, history),)).plan_turn(default_runtime, (), given)
+    turn = Context({}, (Entry(history),)).plan_turn(default_runtime, (), given)
     turn.start()
     return turn.reply
 

@@ -22,6 +22,8 @@ _UNMARKED_INSPECTOR = '<div class="mlxn-tokens"'
 _PRINTED_STATUS = re.compile(
     r"Back end  .*\n(Model     .*\n)*Requests  .*\nCache     .*\nHit rate  .*\n(Replies will be slow.*\n)?"
 )
+# IPython prints this at a second Run All, and CI's new kernel never does.
+_ALREADY_LOADED = "The mlx_notebook extension is already loaded. To reload it, use:\n  %reload_ext mlx_notebook\n"
 
 
 def comparable(running: list[Output], saved: list[Output]) -> tuple[list[Output], list[Output]]:
@@ -43,8 +45,9 @@ def _compared(outputs: list[Output]) -> list[Output]:
     kept = []
     for output in map(copy.deepcopy, outputs):
         if output["output_type"] == "stream":
-            output["text"], statuses = _PRINTED_STATUS.subn("", output["text"])
-            if statuses and not output["text"]:
+            printed = output["text"]
+            output["text"] = _PRINTED_STATUS.sub("", printed).replace(_ALREADY_LOADED, "")
+            if printed and not output["text"]:
                 continue
         is_inspector = _is_ours(output) and _UNMARKED_INSPECTOR in _html(output)
         if _metadata(output).get("compared", not is_inspector):

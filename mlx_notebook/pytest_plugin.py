@@ -16,6 +16,8 @@ import pytest
 from mlx_notebook.backends.recording import environment
 
 _journal = pytest.StashKey[Path]()
+# In a kernel that has not loaded the extension this raises, and nobody sees that, since the request is silent.
+_EXCUSE_FAILURES = "__import__('sys').modules['mlx_notebook.notebook.extension'].notebook.excuse_failures()"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -56,6 +58,13 @@ def pytest_itemcollected(item: Any) -> None:
 
         compare = item.compare_outputs
         item.compare_outputs = lambda running, saved: compare(*comparable(running, saved))
+
+
+def pytest_runtest_teardown(item: Any) -> None:
+    """A failure that the notebook expects, with the tag raises-exception, must not refuse the cells below it."""
+    nbval = sys.modules.get("nbval.plugin")
+    if nbval and isinstance(item, nbval.IPyNbCell) and item.options["check_exception"] and item.parent.kernel:
+        item.parent.kernel.kc.execute(_EXCUSE_FAILURES, silent=True, store_history=False, stop_on_error=False)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:

@@ -5,6 +5,7 @@ import { StatusBar } from "./status-bar.js";
 import { SweepView } from "./sweep-view.js";
 
 const NOT_SAVED = "This output is not in the notebook, as the page was reloaded. Run the cell again to keep it.";
+const KERNEL_GONE = "The kernel has gone, so this stopped here and is not in the history. Run the cell again.";
 const REPLACEMENT_PATIENCE_MILLISECONDS = 2000;
 
 /** A reply or a sweep, from its first message until the saved output takes its place. */
@@ -16,6 +17,7 @@ export class LiveView {
   #status;
   #number = 0;
   #behind = true;
+  #listening = new AbortController();
   /** @type {HTMLElement | undefined} */
   #footer;
   /** @type {HTMLElement | undefined} */
@@ -34,7 +36,21 @@ export class LiveView {
     this.#frame.setAttribute("role", "group");
     this.#frame.setAttribute("aria-label", find(this.#frame, ".mlxn-heading").textContent ?? "");
     this.#frame.append(this.#status.root, this.#status.announcer);
+    // The JupyterLab extension also knows of a kernel that died, and can put what is shown into the notebook.
+    const keep = (/** @type {any} */ event) => {
+      this.kernelGone();
+      event.detail({ "text/html": this.#frame.outerHTML, "text/plain": this.#frame.innerText });
+    };
+    document.addEventListener(`mlxn-kernel-gone-${setup.id}`, keep, { once: true, signal: this.#listening.signal });
     send("catch_up");
+  }
+
+  /** Keep the text so far, and stop saying that more is coming. */
+  kernelGone() {
+    if (this.#footer) return;
+    this.#footer = element("div", { class: "mlxn-note", role: "status", style: "font-size:13px" }, KERNEL_GONE);
+    this.#status.root.replaceWith(this.#footer);
+    this.#status.announcer.remove();
   }
 
   /** @param {HTMLElement} host */
@@ -67,6 +83,7 @@ export class LiveView {
 
   /** @param {import("./protocol.js").Ending} ending */
   #end({ note, footer }) {
+    this.#listening.abort();
     const shown = parse(note);
     this.#status.announcer.textContent = shown.textContent?.trim() || "Finished";
     this.#footer = element("div", { class: "mlxn-footer" }, parse(footer));
@@ -79,7 +96,7 @@ export class LiveView {
 
   /** The ending and the saved output come by different routes, in either order. */
   #handOver() {
-    if (!this.#saved || !this.#footer) return;
+    if (!this.#saved || !this.#footer || !this.#listening.signal.aborted) return;
     if (!this.#behind) this.#body.handOver(this.#saved);
     this.#saved.append(this.#footer, this.#status.announcer);
     this.#send("replaced");

@@ -17,6 +17,8 @@ export default () => {
         }
       });
       model.on("msg:custom", (message) => view.receive(message));
+      // ipywidgets sends this when it loses the kernel, as on a restart.
+      model.on("comm_live_update", () => view.kernelGone());
     },
     /** @type {import("@anywidget/types").Render<Model>} */
     render({ el }) {

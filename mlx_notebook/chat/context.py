@@ -1,28 +1,51 @@
 """A conversation at one moment: what a new turn continues."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlx_notebook.chat.options.resolution import with_settings
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Past, Turn
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Entry:
-    """What one call added to a history. Forks share entries."""
+    """What one call added to a history: a turn, a written message or only settings. Forks share entries."""
 
-    owner: object
     messages: tuple[Message, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)  # sticky options
-    turn: Turn | None = None  # generates the message that follows `messages`
-    behind: Turn | None = None  # was pending when this was added
-    slot: object = field(default_factory=object)  # its cell's place, which outlives a re-run
-    left_by: object = None  # the slot of the undone turn whose settings these are
-    on_stale: Callable[[], None] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # sticky options, which hold from here on
+    turn: Turn | None = None  # generates the answer to `messages`
+    behind: Turn | None = None  # the turn that was pending when this was added, and that it is lost with
+
+    @staticmethod
+    def of_turn(turn: Turn) -> "Entry":
+        return Entry(turn.messages, turn.sticky, turn, turn.past.pending)
+
+    @staticmethod
+    def written(message: Message, settings: Mapping[str, Any], behind: Turn | None = None) -> "Entry":
+        """A message that nothing generates. A system message is a setting, since a session has only one."""
+        if message.role == "system":
+            return Entry(settings={**settings, "system": message.text})
+        return Entry((message,), settings, behind=behind)
+
+    def same_as(self, other: "Entry") -> bool:
+        """Whether the model would see no difference between the two."""
+        return (self.turn, self.messages, self.settings) == (other.turn, other.messages, other.settings)
+
+    @property
+    def all_messages(self) -> tuple[Message, ...]:
+        """Its messages with their answers, which are whole only when its turn has finished."""
+        return (*self.messages, *self.turn.answers) if self.turn else self.messages
+
+    @property
+    def after_undo(self) -> "Entry | None":
+        """What stays when it is undone: its sticky options, since they hold for later turns."""
+        return Entry(settings=self.settings) if self.settings else None
 
     @property
     def answer_count(self) -> int:
@@ -30,12 +53,17 @@ class Entry:
 
     @property
     def lost(self) -> bool:
+        """Whether it will never be committed, because its turn or the one before was cancelled or failed."""
         return any(turn and turn.feed.lost for turn in (self.turn, self.behind))
+
+
+# Entries that leave a history, each with what stays in its place.
+Drop = Mapping[Entry, Entry | None]
 
 
 @dataclass(frozen=True)
 class Context:
-    base: Mapping[str, Any]
+    base: Mapping[str, Any]  # the settings that the session was made with
     entries: tuple[Entry, ...] = ()
     session: str | None = None  # the name of the session that it was read from
 
@@ -72,17 +100,43 @@ class Context:
     def answer_count(self) -> int:
         return sum(entry.answer_count for entry in self.entries)
 
+    @property
+    def turn_count(self) -> int:
+        """How many times it can be undone."""
+        return sum(bool(entry.messages) for entry in self.entries)
+
+    def settled(self) -> "Context":
+        """Wait for its pending turns, and leave out those that were lost."""
+        for entry in self.entries:
+            if entry.turn:
+                entry.turn.wait()
+        return replace(self, entries=tuple(entry for entry in self.entries if not entry.lost))
+
+    def dropped_by_undo(self, count: int) -> Drop:
+        """The last `count` turns. Raises ChatError if there are fewer."""
+        turns = [entry for entry in self.entries if entry.messages]
+        if count > len(turns):
+            raise ChatError(f"Cannot undo {plural(count, 'turn')}: the session has {len(turns)}.")
+        return {entry: entry.after_undo for entry in turns[len(turns) - count :]}
+
+    def dropped_by_reset(self) -> Drop:
+        """Every entry. The model that the session started with stays, but not a later change of model."""
+        drop: dict[Entry, Entry | None] = dict.fromkeys(self.entries)
+        first = next((entry for entry in self.entries if entry.settings or entry.turn), None)
+        if first and (model := {key: value for key, value in first.settings.items() if key != "system"}):
+            drop[first] = Entry(settings=model)
+        return drop
+
+    def without(self, drop: Drop) -> "Context":
+        return replace(self, entries=tuple(filter(None, (drop.get(entry, entry) for entry in self.entries))))
+
     def before(self, turn: int) -> "Context":
         """Without that turn and all that follows it."""
         answers = itertools.accumulate(entry.answer_count for entry in self.entries)
         kept = (entry for entry, count in zip(self.entries, answers, strict=True) if count < turn)
-        return Context(self.base, tuple(kept), self.session)
+        return replace(self, entries=tuple(kept))
 
     def messages(self, system: str | None) -> list[Message]:
-        """Whole only when nothing is pending."""
-        messages = [Message.of("system", system)] if system else []
-        for entry in self.entries:
-            messages += entry.messages
-            if entry.turn:
-                messages += entry.turn.answers
-        return messages
+        """What the model sees of it, which is whole only when no turn is pending."""
+        opening = [Message.of("system", system)] if system else []
+        return opening + [message for entry in self.entries for message in entry.all_messages]

@@ -6,6 +6,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable
+from typing import cast
 
 from mlx_notebook.protocol.backend import Cancel
 from mlx_notebook.protocol.errors import ChatError
@@ -23,6 +24,7 @@ from mlx_notebook.protocol.events import (
 )
 
 Callback = Callable[[], None]
+ONLY_THE_WAIT_ENDED = "The wait has ended, but the reply goes on. To stop it, call its cancel(), or run `%chat stop`."
 _local = threading.local()
 
 
@@ -50,6 +52,7 @@ class Feed:
 
     @property
     def lost(self) -> bool:
+        """Whether it was cancelled or failed, and so stays out of the history."""
         return isinstance(self.ending, Cancelled | Failed)
 
     @property
@@ -72,19 +75,23 @@ class Feed:
         self.began_at = time.perf_counter()
 
     def on_cancel(self, cancel: Cancel) -> None:
+        """Take the function that stops the back end. It is called at once if the reply has already been aborted."""
         with self.changed:
             self._cancel = None if self.ending else cancel
-        if isinstance(self.ending, Cancelled):
+        if self.lost:
             cancel()
 
     def cancel(self, note: str = "") -> None:
+        self.abort(Cancelled(note))
+
+    def abort(self, ending: Cancelled | Failed) -> None:
         """End the reply now, however long the back end takes to notice."""
         with self.changed:
             cancel = self._cancel
             self._cancel = None
         if cancel:
             self.when_done(cancel)
-        self.push(Cancelled(note))
+        self.push(ending)
 
     def watch(self, callback: Callback) -> None:
         """Call after each event, on whichever thread brought it."""
@@ -100,10 +107,21 @@ class Feed:
         _call_in_turn([callback])
 
     def wait(self) -> Ending:
-        with self.changed:
-            while self.ending is None:
-                self.changed.wait()
-            return self.ending
+        self.wait_until(lambda: False)
+        return cast(Ending, self.ending)
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for a condition on the feed, or for its end. An interrupt ends only the wait, and says so."""
+        try:
+            with self.changed:
+                self.changed.wait_for(lambda: self.ending or condition())
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(ONLY_THE_WAIT_ENDED) from None
+
+    def text_after(self, seen: int) -> list[str]:
+        """The pieces of the answer after the first `seen`. It waits for one, and is empty only at the end."""
+        self.wait_until(lambda: len(self.text) > seen)
+        return self.text[seen:]
 
     def repeat(self, other: "Feed") -> None:
         """Become a copy of a finished reply."""
@@ -143,7 +161,7 @@ class Feed:
 
 
 def _call_in_turn(callbacks: list[Callback]) -> None:
-    """Callbacks end other feeds, whose callbacks end more: queue them, or a long chain overflows the stack."""
+    """Run callbacks from a queue. One may end another feed, and a long chain of nested calls would overflow."""
     if (queued := getattr(_local, "queued", None)) is not None:
         queued.extend(callbacks)
         return

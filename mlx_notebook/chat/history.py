@@ -1,82 +1,104 @@
 """The state behind a Session: its entries, pending ones included."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
-from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.context import Context, Drop, Entry
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
 
 
-class History:
-    """Every change takes effect at once, in call order. Only reading waits."""
+class Observer(Protocol):
+    """Hears of each change to a history, with the history's lock held."""
 
-    def __init__(
-        self, runtime: Runtime, name: str | None, base: Mapping[str, Any], entries: Iterable[Entry] = ()
-    ) -> None:
-        self.name = name
+    def appended(self, history: "History", entry: Entry) -> None: ...
+
+    def undone(self, history: "History", drop: Drop) -> None: ...
+
+    def restarted(self, history: "History", drop: Drop) -> None:
+        """Every entry was dropped, by a reset or because the history was replaced."""
+
+
+class History:
+    """Every change takes effect at once, in call order. Nothing here waits."""
+
+    def __init__(self, runtime: Runtime, start: Context) -> None:
         self.runtime = runtime
-        self.lock = runtime.history_lock
-        self.base = dict(base)
-        self.entries = list(entries)
-        self.resets = 0
-        self.latest: Turn | None = None  # committed or not, for the inspector
-        self.pending = PendingWork()  # with undone turns, --once turns and sweeps
+        self.name: str | None = None
+        self.pending = PendingWork()  # its undone turns, --once turns and sweeps are here too
+        self.latest: Turn | None = None  # the last turn that was asked, committed or not
+        self.observer: Observer | None = None
+        self._lock = runtime.history_lock
+        self._base, self._entries = start.base, list(start.entries)
 
     def context(self) -> Context:
-        with self.lock:
-            self.entries = [entry for entry in self.entries if not entry.lost]
-            return Context(self.base, tuple(self.entries), self.name)
-
-    def settled(self) -> Context:
-        """The history as it is now, once its pending turns have ended."""
-        context = self.context()
-        for entry in context.entries:
-            if entry.turn:
-                entry.turn.feed.wait()
-        return Context(context.base, tuple(entry for entry in context.entries if not entry.lost))
+        """The conversation as it is now."""
+        with self._lock:
+            self._entries = [entry for entry in self._entries if not entry.lost]
+            return Context(self._base, tuple(self._entries), self.name)
 
     def start(self, turn: Turn) -> None:
+        """Send a turn as this session's work, without adding it to the conversation."""
         turn.start()
         self.pending.add(turn)
         self.latest = turn
 
-    def entry_for(self, turn: Turn) -> Entry:
-        return Entry(self, turn.messages, turn.sticky, turn, turn.past.pending)
+    def send(self, messages: tuple[Message, ...], given: Mapping[str, Any], commit: bool = True) -> Turn:
+        """Ask at the end of the conversation."""
+        with self._lock:
+            turn = self.context().plan_turn(self.runtime, messages, given, self.name)
+            self.start(turn)
+            if commit:
+                self.append(Entry.of_turn(turn))
+            return turn
 
-    def added_entry(self, context: Context, message: Message, settings: Mapping[str, Any]) -> Entry:
-        if message.role == "system":
-            return Entry(self, settings={**settings, "system": message.text})
-        return Entry(self, (message,), dict(settings), behind=context.pending)
+    def add(self, message: Message, settings: Mapping[str, Any]) -> None:
+        with self._lock:
+            self.append(Entry.written(message, settings, behind=self.context().pending))
+
+    def append(self, entry: Entry) -> None:
+        with self._lock:
+            self._entries.append(entry)
+            if self.observer:
+                self.observer.appended(self, entry)
 
     def undo(self, count: int) -> None:
-        """An undone reply is not cancelled: a headless run would have finished it by now."""
-        with self.lock:
-            turns = [entry for entry in self.context().entries if entry.messages]
-            if count > len(turns):
-                raise ChatError(f"Cannot undo {plural(count, 'turn')}: the session has {len(turns)}.")
-            undone = turns[len(turns) - count :]
-            # Sticky options hold for later turns, so they stay.
-            self.entries = [
-                Entry(self, settings=entry.settings, left_by=entry.slot) if entry in undone else entry
-                for entry in self.entries
-                if entry not in undone or entry.settings
-            ]
+        """An undone reply is not cancelled, since a headless run would have finished it by now."""
+        with self._lock:
+            context = self.context()
+            drop = context.dropped_by_undo(count)
+            self.mirror(context.without(drop))
             self.latest = self.context().last_turn
+            if self.observer:
+                self.observer.undone(self, drop)
 
     def reset(self) -> None:
-        """The model that the session started with stays. A later change of model goes with its turn."""
-        with self.lock:
-            first = next((entry for entry in self.context().entries if entry.settings or entry.turn), Entry(None))
-            model = {key: value for key, value in first.settings.items() if key != "system"}
-            kept = Entry(self, settings=model, left_by=first.left_by or first.slot)
-            self.become(Context(self.base, (kept,) if model else ()))
+        with self._lock:
+            context = self.context()
+            drop = context.dropped_by_reset()
+            self._restart(context.without(drop), drop)
 
-    def become(self, context: Context) -> None:
-        with self.lock:
-            self.base, self.entries, self.latest = dict(context.base), list(context.entries), None
-            self.resets += 1
+    def replace(self, context: Context) -> None:
+        with self._lock:
+            self._restart(context, {})
+
+    def mirror(self, context: Context) -> None:
+        """Hold this conversation, and do not tell the observer. It is how the observer makes its own changes."""
+        with self._lock:
+            self._base, self._entries = context.base, list(context.entries)
+
+    def _restart(self, context: Context, drop: Drop) -> None:
+        self.mirror(context)
+        self.latest = None
+        if self.observer:
+            self.observer.restarted(self, drop)
+
+
+def would_drop_turns(name: str | None) -> ChatError:
+    """The error for a fork into a session that is not empty."""
+    return ChatError(
+        f"{name} already has turns, which --from would drop. Name a new session, or run `%chat reset {name}` first."
+    )

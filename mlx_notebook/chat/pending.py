@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from mlx_notebook.protocol.errors import ChatError
+
 
 class Work(Protocol):
     """A turn or a sweep."""
@@ -12,6 +14,9 @@ class Work(Protocol):
 
     def cancel(self, note: str = "") -> None:
         """End it now. `note` tells the user why."""
+
+    def fail(self, error: ChatError) -> None:
+        """End it now, as a failure."""
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
         """Cancel what has yet to be sent to that model, or to any model if it is None."""

@@ -14,7 +14,7 @@ from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token
 
-# True while a prompt is rendered, where half a reply must not pass for a whole one.
+# This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
 
 
@@ -32,7 +32,7 @@ class Timing:
 
 
 def measure(feed: Feed) -> Timing:
-    """So far, without waiting."""
+    """The timing so far, without waiting."""
     span = feed.last_token_at - feed.first_token_at
     generated = not isinstance(feed.ending, Finished) or feed.ending.source == "generated"
     return Timing(
@@ -64,10 +64,12 @@ class Reply:
     @property
     def text(self) -> str:
         """The answer. Raises if the reply failed."""
-        if error := self.error:
-            raise type(error)(str(error))
+        error = self.error
         if in_prompt.get() and self._feed.lost:
-            raise ChatError(f"The prompt uses {self!r}. Run that reply's cell again first.")
+            kind = type(error) if error else ChatError
+            raise kind(f"This failed only because the prompt uses {self!r}. Run that reply's cell again first.")
+        if error:
+            raise type(error)(str(error))
         return self.partial_text
 
     @property
@@ -129,14 +131,11 @@ class Reply:
 
     def stream(self) -> Iterator[str]:
         """The answer in pieces, from its start."""
-        feed, seen = self._feed, 0
+        seen = 0
         while True:
-            with feed.changed:
-                while seen == len(feed.text) and not feed.ending:
-                    feed.changed.wait()
-                pieces = feed.text[seen:]
+            pieces = self._feed.text_after(seen)
             if not pieces:
-                _ = self.text  # raises if it failed
+                _ = self.text  # This raises if the reply failed.
                 return
             seen += len(pieces)
             yield from pieces
@@ -145,7 +144,7 @@ class Reply:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
+            with suppress(RuntimeError):  # The loop may have closed by now.
                 loop.call_soon_threadsafe(ended.set)
 
         self._feed.when_done(wake)

@@ -54,12 +54,12 @@ class Runtime:
             loaded = [model.name for model in self.router.status().models]
             raise ChatError(f"{name} is not loaded.{did_you_mean(name, loaded) or ' `%chat status` lists what is.'}")
 
-    def shut_down(self) -> None:
+    def shut_down(self, note: str = "the engine was closed") -> None:
         """End every reply and thread. Sessions stay, and the next request starts a new engine."""
-        self.pending.cancel("the engine was closed")
+        self.pending.cancel(note)
         self.router.close()
 
 
 # Only the entry points use this: the public API, the IPython extension and the command. They pass it down.
 default_runtime = Runtime()
-atexit.register(default_runtime.shut_down)
+atexit.register(default_runtime.shut_down, "the kernel has gone")

@@ -1,7 +1,7 @@
 """A conversation, as users hold it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlx_notebook.chat import session_file
@@ -36,7 +36,7 @@ class Session:
         adapter_path: Path | None = None,
     ) -> None:
         given = {"model": model, "system": system, "revision": revision, "adapter_path": adapter_path}
-        self._history = History(default_runtime, None, checked(given))
+        self._history = History(default_runtime, Context(checked(given)))
 
     @property
     def name(self) -> str | None:
@@ -46,26 +46,15 @@ class Session:
     @property
     def messages(self) -> list[dict[str, str]]:
         """The committed conversation. An answer that came with reasoning also has `thinking`."""
-        context = self._history.settled()
-        messages = context.messages(context.settings(self._history.runtime.defaults).get("system"))
-        return [{key: value for key, value in to_json(m).items() if isinstance(value, str)} for m in messages]
+        return transcript(self._history.context(), self._history.runtime.defaults)
 
     def send(self, text: str, *, once: bool = False, **options: Any) -> Reply:
         """Ask, and return at once. Options are the flags of %%chat, with underscores."""
-        history, messages, given = self._history, question(text), checked(options)
-        with history.lock:
-            turn = history.context().plan_turn(history.runtime, messages, given, history.name)
-            history.start(turn)
-            if not once:
-                history.entries.append(history.entry_for(turn))
-        return turn.reply
+        return self._history.send(question(text), checked(options), commit=not once).reply
 
     def add(self, role: str, content: str) -> None:
         """Add a message and generate nothing. A system message replaces the one before it."""
-        history, message = self._history, make_message(role, content)
-        with history.lock:
-            entry = history.added_entry(history.context(), message, {})
-            history.entries.append(entry)
+        self._history.add(make_message(role, content), {})
 
     def fork(self) -> "Session":
         """A session with the same past, pending turns included, and its own future."""
@@ -73,14 +62,14 @@ class Session:
 
     def undo(self, n: int = 1) -> None:
         """Drop the last `n` turns. A question with its reply is one turn, and so is an added message."""
-        self._history.undo(check_value("The number of turns", n, number(0, whole=True)))
+        self._history.undo(turn_count(n))
 
     def reset(self) -> None:
         """Drop every turn. It keeps the model that it started with, and a system prompt given to `Session()`."""
         self._history.reset()
 
     def save(self, path: Path) -> None:
-        session_file.save(self._history.settled(), self._history.runtime.defaults, path)
+        session_file.save(self._history.context(), self._history.runtime.defaults, path)
 
     @staticmethod
     def load(path: Path) -> "Session":
@@ -103,7 +92,7 @@ class Session:
         templates too, and `from_` names another session to branch from.
         """
         from_ = options.pop("from_", None)
-        checked(dict.fromkeys(options))  # a misspelt name is the call's mistake, not each row's
+        checked(dict.fromkeys(options))  # A misspelt name raises here, once, instead of failing every row.
 
         def plan(variables: dict[str, Any]) -> tuple[Context, str, dict[str, Any]]:
             parent = from_ or self
@@ -119,7 +108,7 @@ class Session:
 
     def __repr__(self) -> str:
         context = self._history.context()
-        turns = plural(sum(bool(entry.messages) for entry in context.entries), "turn")
+        turns = plural(context.turn_count, "turn")
         model = context.settings(self._history.runtime.defaults).get("model", "the default model")
         return f"<Session {f'{self.name}, ' if self.name else ''}{turns}, {model}>"
 
@@ -131,8 +120,19 @@ def find_session(name: str) -> Session:
     if name not in sessions:
         advice = did_you_mean(name, sessions) or " `%chat list` shows those that exist."
         raise ChatError(f"There is no session {name!r}.{advice}")
-    sessions[name]._history.name = name  # it may have been put there by hand
+    sessions[name]._history.name = name  # A user may have put it in `sessions` under this name by hand.
     return sessions[name]
+
+
+def turn_count(value: Any) -> int:
+    return int(check_value("The number of turns", value, number(0, whole=True)))
+
+
+def transcript(context: Context, defaults: Mapping[str, Any]) -> list[dict[str, str]]:
+    """A conversation as role/content dicts, once its pending turns have ended."""
+    context = context.settled()
+    messages = map(to_json, context.messages(context.settings(defaults).get("system")))
+    return [{key: value for key, value in message.items() if key != "spacing"} for message in messages]
 
 
 def history_of(session: Session) -> History:
@@ -146,7 +146,7 @@ def find_history(name: str) -> History:
 
 def _session_at(context: Context) -> Session:
     session = Session()
-    session._history.become(context)
+    session._history.replace(context)
     return session
 
 

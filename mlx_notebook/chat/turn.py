@@ -11,7 +11,7 @@ from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
 from mlx_notebook.protocol.backend import Feature
-from mlx_notebook.protocol.errors import as_chat_error
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Progress
 from mlx_notebook.protocol.messages import Message, check_prompt_size
 from mlx_notebook.protocol.request import ModelSpec, Request
@@ -88,6 +88,8 @@ class Turn:
 
     def start(self) -> None:
         """Send it now, or when the turn before it finishes. Raises only if the back end refuses it on the spot."""
+        if self.done:
+            return
         if parent := self.past.pending:
             self.feed.push(Progress("turn", parent.place))
             parent.when_done(lambda: self._follow(parent))
@@ -97,6 +99,9 @@ class Turn:
 
     def cancel(self, note: str = "") -> None:
         self.feed.cancel(note)
+
+    def fail(self, error: ChatError) -> None:
+        self.feed.abort(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
         if not self.steps and is_named(self.model, model):

@@ -29,7 +29,7 @@ class TerminalChat:
             loaded = session_file.load(load)
             history = history_of(self._session)
             settings = with_settings(loaded.settings({}), history.context().base)
-            history.become(Context(settings, tuple(e for e in loaded.entries if e.messages)))
+            history.replace(Context(settings, tuple(e for e in loaded.entries if e.messages)))
         self._interactive = sys.stdin.isatty()
         default_runtime.notify = terminal.aside
 

@@ -17,7 +17,7 @@ CUT_SHORT = {
 
 
 def model_label(name: str) -> str:
-    """Saved outputs must not hold this machine's paths."""
+    """A model's name for an output. A folder loses its path, which would differ on another machine."""
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
@@ -42,7 +42,7 @@ def waiting(progress: Progress) -> str:
 
 
 def ending(feed: Feed) -> str:
-    """Nothing for a reply that the model itself ended."""
+    """How the reply ended, in a sentence. It is empty if the model itself ended it."""
     match feed.ending:
         case Finished(cause=cause):
             return CUT_SHORT.get(cause, "")
@@ -68,7 +68,7 @@ def statistics(feed: Feed) -> str:
     return " · ".join(filter(None, parts))
 
 
-def status_report(status: Status) -> str:
+def status_report(status: Status, recording: str) -> str:
     lines = [f"Back end  {status.backend}"]
     for model in status.models:
         batching = "batches" if model.batches else "cannot batch, so its requests take turns at batch 1"
@@ -80,5 +80,6 @@ def status_report(status: Status) -> str:
         f"Requests  {status.running} running, {status.waiting} waiting",
         f"Cache     {size(status.cache_bytes)} of {size(status.budget_bytes)}",
         f"Hit rate  {status.hit_rate:.0%} of {plural(status.prompt_tokens, 'prompt token')}",
+        f"Recording {recording}",
     ]
     return "\n".join([*lines, status.notice]).rstrip()

@@ -2,12 +2,17 @@
 
 import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.console import terminal
+from mlx_notebook.notebook.cells.executions import Executions
+from mlx_notebook.notebook.cells.notebook import Notebook
+from mlx_notebook.notebook.idle_interrupt import on_idle_interrupt
 from mlx_notebook.notebook.magics.chat_magics import ChatMagics
-from mlx_notebook.notebook.magics.completion import complete_chat
+from mlx_notebook.notebook.magics.completion import make_matcher
+from mlx_notebook.notebook.page_sync import correct_page
 from mlx_notebook.notebook.views.pump import pump
 
 
@@ -21,19 +26,26 @@ def keep_body_as_typed(lines: list[str]) -> list[str]:
     return [f"get_ipython().run_cell_magic('chat', {line!r}, {body!r})\n"]
 
 
-# So that the terminal does not apply it to decide whether a cell is complete.
+# This keeps terminal IPython from applying it when it decides whether a cell is complete.
 keep_body_as_typed.has_side_effects = True  # type: ignore[attr-defined]
 
 
+# Like the sessions, what is known of the cells outlasts %reload_ext.
+notebook = Notebook(default_runtime)
+_undo_on_unload: list[Callable[[], None]] = []
+
+
 def load(shell: Any) -> None:
-    magics = ChatMagics(shell, default_runtime)
-    shell.register_magics(magics)
-    shell.events.register("pre_run_cell", magics.executions.before_cell)
-    shell.events.register("post_run_cell", magics.executions.after_cell)
+    kernel = getattr(shell, "kernel", None)
+    executions = Executions(shell, notebook, lambda page: correct_page(shell, notebook, page))
+    shell.register_magics(ChatMagics(shell, default_runtime, executions))
+    executions.attach()
+    _undo_on_unload.extend([executions.detach, on_idle_interrupt(kernel, executions.stop_streaming)])
     shell.input_transformers_cleanup.insert(0, keep_body_as_typed)
-    shell.Completer.custom_matchers.append(complete_chat)
+    shell.Completer.custom_matchers.append(matcher := make_matcher(default_runtime))
+    _undo_on_unload.append(lambda: shell.Completer.custom_matchers.remove(matcher))
     # A warning would land in a cell's output, where nbval compares it. The view shows notices instead.
-    kernel_log: logging.Logger | None = getattr(getattr(shell, "kernel", None), "log", None)
+    kernel_log: logging.Logger | None = getattr(kernel, "log", None)
     default_runtime.notify = kernel_log.warning if kernel_log else terminal.aside
 
 
@@ -44,7 +56,6 @@ def unload(shell: Any) -> None:
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("chat", None)
     shell.configurables.remove(magics)
-    shell.events.unregister("pre_run_cell", magics.executions.before_cell)
-    shell.events.unregister("post_run_cell", magics.executions.after_cell)
+    while _undo_on_unload:
+        _undo_on_unload.pop()()
     shell.input_transformers_cleanup.remove(keep_body_as_typed)
-    shell.Completer.custom_matchers.remove(complete_chat)

@@ -114,8 +114,7 @@ def test_a_selection_survives_streaming_and_a_reloaded_page_catches_up(lab):
     expect(answer).to_contain_text("w450 ", timeout=60_000)
     assert " ".join(LONG.split()).startswith(" ".join(answer.inner_text().split()))
     lab.live(1).get_by_role("button", name="Stop").press("Enter")
-    expect(lab.live(1)).to_contain_text("Run the cell again to keep it")
-    expect(answer).to_contain_text("First paragraph.")
+    expect(lab.final(1)).to_contain_text(re.compile(r"First paragraph\..*Stopped", re.DOTALL))
 
 
 def test_a_blocking_cell_streams_from_its_start_and_can_be_interrupted(lab):

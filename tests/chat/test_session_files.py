@@ -63,7 +63,7 @@ def test_plain_lists_load_however_they_were_saved(tmp_path, data):
         (f'[\n{LINES[0]},\n{{"role": "bot", "content": ""}}\n]', "line 3: A message's role"),
         (f'{LINES[0]}\n{{"role": "user"}}', 'line 2: A message must have a "role" and a "content"'),
         (f"{LINES[1]}\n{LINES[0]}", "line 2: a session has one system message"),
-        ('["hello"]', "message 1"),
+        ('[\n\t"hello"]', "line 2: A message must have"),
         (V1.read_text().replace('"version": 1', '"version": 2'), "Upgrade mlx_notebook"),
         (V1.read_text().replace('"Hallo"', "7"), "line 24: A message's content must be text"),
         (V1.read_text()[:200], "not valid JSON"),

@@ -106,3 +106,10 @@ def test_papermill_with_a_parameter_then_nbconvert(tmp_path, monkeypatch):
     assert "Lima" in nbformat.read(tmp_path / "out.ipynb", 4).cells[-1].outputs[0].data["text/plain"]
     page = run_module("nbconvert", "--to", "html", "--stdout", tmp_path / "out.ipynb").stdout
     assert "<strong>Lima</strong> &lt;script&gt;" in page and "<msup>" in page
+
+
+def test_a_failure_that_the_notebook_expects_refuses_nothing_below_it(tmp_path):
+    path = write_notebook(tmp_path / "n.ipynb", SETUP, "%%chat\nFAIL", "%%chat\nafter")
+    assert "2 failed, 1 passed" in nbval(path, "--nbval-lax").stdout
+    edit_cell(path, 1, lambda cell: cell.metadata.update(tags=["raises-exception"]))
+    assert "3 passed" in nbval(path, "--nbval-lax").stdout

@@ -67,8 +67,9 @@ def interrupt(kernel, code, cell):
     kernel.until(lambda m: m["msg_type"] == "execute_input" and m["parent_header"]["msg_id"] == request)
     time.sleep(0.5)
     kernel.manager.interrupt_kernel()
-    assert "KeyboardInterrupt" in [output.get("ename") for output in kernel.outputs(request)]
+    (error,) = (output for output in kernel.outputs(request) if output.get("ename") == "KeyboardInterrupt")
     time.sleep(0.2)  # the kernel refuses what arrives just after an error
+    return error
 
 
 @pytest.mark.parametrize("cell", [None, "a"])
@@ -80,8 +81,20 @@ def test_interrupting_a_blocking_magic_cancels_its_turn(kernel, cell):
 @pytest.mark.parametrize("code", ["r.text", "%chat wait"])
 def test_interrupting_a_wait_ends_only_the_wait(kernel, code):
     kernel.run(f"%%chat -o r\n{LONG}", cell="a")
-    interrupt(kernel, code, "b")
+    assert "%chat stop" in interrupt(kernel, code, "b")["evalue"]
     assert kernel.value("r.done") == "False"
+
+
+@pytest.mark.parametrize("running", [None, "import time; time.sleep(60)"])
+def test_the_kernels_interrupt_stops_what_is_streaming(kernel, running):
+    kernel.run(f"%%chat -o r\n{LONG}", cell="a")
+    if running:
+        interrupt(kernel, running, "b")
+    else:
+        time.sleep(0.2)  # The kernel reports that it is idle just before it is.
+        kernel.manager.interrupt_kernel()
+    kernel.until(lambda m: "the kernel was interrupted" in m["content"].get("data", {}).get("text/plain", ""), 20)
+    assert kernel.value("r.finish_reason") == "cancelled"
 
 
 def test_a_real_engine_is_unloaded_reloaded_and_restarted_cleanly_during_generation(tiny, capfd):

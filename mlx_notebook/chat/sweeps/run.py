@@ -78,6 +78,11 @@ class SweepRun:
         for row in self.rows:
             row.feed.cancel(note)
 
+    def fail(self, error: ChatError) -> None:
+        self._unsent.clear()
+        for row in self.rows:
+            row.feed.abort(Failed(error))
+
     def cancel_unsent(self, model: str | None, note: str) -> None:
         for row in list(self._unsent):
             if row.turn and is_named(row.turn.model, model):

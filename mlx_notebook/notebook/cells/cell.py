@@ -1,220 +1,124 @@
-"""Re-runs: a notebook cell replaces what it added last time, in place.
+"""A notebook's cell, and the results of its last run."""
 
-A cell may make several calls. The n-th call of a run replaces the n-th of the run before, and calls
-that a run no longer makes are withdrawn when it ends. Each method checks before it changes anything.
-"""
-
+import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.chat.history import History
-from mlx_notebook.chat.sweeps.run import SweepRun
+from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.turn import Turn
+from mlx_notebook.notebook.cells import cell_source
+from mlx_notebook.notebook.cells.links import Link
+from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message
 
 
-@dataclass
+class View(Protocol):
+    """The output that shows a call."""
+
+    def set_mark(self, mark: Mark | None) -> None: ...
+
+    def cleared(self) -> None:
+        """Its cell is running again, so the page has removed it and must not get it back."""
+
+    def reconcile(self, shown: Sequence[Mapping[str, Any]]) -> None:
+        """Given what the page says that its cell shows, send the output again if the page has it wrong."""
+
+
+@dataclass(eq=False)
+class Branch:
+    """A conversation that a call read, or started its session from."""
+
+    context: Context
+    # The session that it goes on following. None for a loaded file, or once Python has dropped what it read.
+    history: History | None = None
+    before: int | None = None  # as in --before
+
+
+@dataclass(eq=False)
 class Call:
-    """What one call left behind."""
+    """What one magic, or one Python call on a session, did. Its fields apply in this order."""
 
     history: History
-    entry: Entry | None = None  # None if it only read the session
-    turn: Turn | None = None
-    sweep: SweepRun | None = None
-    is_fork: bool = False
-    below: list[Entry] = field(default_factory=list)  # what followed its entry when it was placed
+    undoes: int = 0
+    resets: bool = False
+    start: Branch | None = None  # the conversation that --from or `%chat load` put in the session's place
+    reads: tuple[Branch, ...] = ()  # what a --once turn or a sweep's rows continued
+    basis: Context | None = None  # what its entry's turn continued
+    entry: Entry | None = None
+    work: Work | None = None
+    by_python: bool = False
+    serial: int = field(default_factory=itertools.count().__next__)  # higher for a call that was made later
+    dropped: bool = False  # for good, whatever its cell's place; `entry` is then only what stayed behind
+    dropped_in: "Cell | None" = None  # the cell that was running then
+    refusal: ChatError | None = None
     finished_before: Turn | None = None
-    # For each session that it branched from: the slot it came after, and that session's reset count.
-    branches: dict[History, tuple[object, int]] = field(default_factory=dict)
+    mark: Mark | None = None
+    lacks: Mark | None = None  # what was missing above it when it was made
+    link: Link | None = None
+    view: View | None = None
+
+    @property
+    def turn(self) -> Turn | None:
+        return self.work if isinstance(self.work, Turn) else None
 
     @property
     def last_finished(self) -> Turn | None:
-        """So that undoing a bad edit brings its reply back at once."""
+        """The latest turn in this place that finished. It is kept so that taking back a bad edit is instant."""
         return self.turn if self.turn and self.turn.feed.finished else self.finished_before
 
-    def place(self, context: Context) -> int | None:
-        return context.entries.index(self.entry) if self.entry in context.entries else None
+    @property
+    def lost(self) -> bool:
+        """Whether its turn was stopped or failed, or is about to go with one that was."""
+        return self.turn is not None and Entry.of_turn(self.turn).lost
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        return (*self.reads, self.start) if self.start else self.reads
 
 
+@dataclass(eq=False)
 class Cell:
-    def __init__(self) -> None:
-        self._calls: list[Call] = []
-        self._old: deque[Call] = deque()
-        self._branches: dict[History, tuple[object, int]] = {}
-        self._below: dict[History, list[Entry]] = {}  # what followed this run's latest entry
+    id: str
+    source: str | None = None  # as it is on screen; None if the front end does not say
+    ran_source: str | None = None  # of the run that made its calls
+    last_run_failed: bool = False  # before it made any call, so that the calls of the run before still stand
+    number: int | None = None
+    document: str | None = None
+    deleted: bool = False  # it is kept all the same, since a deletion can be undone
+    calls: list[Call] = field(default_factory=list)
+    replaced: deque[Call] = field(default_factory=deque)  # while it runs, its last run's calls that still stand
+    followers: list[Call] = field(default_factory=list)  # Python calls from elsewhere, made when it was the last turn
 
-    def begin(self) -> None:
-        self._old, self._calls = deque([*self._calls, *self._old]), []
+    def __iter__(self) -> Iterator[Call]:
+        yield from (*self.calls, *self.replaced, *self.followers)
 
-    def end(self, succeeded: bool) -> None:
-        """A run that failed before its first call destroys nothing."""
-        while self._old and (succeeded or self._calls):
-            _withdraw(self._old.popleft())
-        self._below, self._branches = {}, {}
+    def remove(self, unwanted: Callable[[Call], bool]) -> None:
+        self.calls = [call for call in self.calls if not unwanted(call)]
+        self.replaced = deque(call for call in self.replaced if not unwanted(call))
+        self.followers = [call for call in self.followers if not unwanted(call)]
 
-    def delete(self) -> None:
-        self.begin()
-        self.end(succeeded=True)
+    @property
+    def name(self) -> str:
+        """What to call it, so that the user can find it."""
+        words = cell_source.quote(self.source or self.ran_source or "")
+        if self.number:
+            return f'cell {self.number} ("{words}")'
+        return f'the cell "{words}"'
 
-    def branch_from(self, history: History) -> Context:
-        """The session as this cell first saw it, while that turn is still there."""
-        context = history.context()
-        entries, old = context.entries, self._old[0] if self._old else None
-        if old and old.history is history and (place := old.place(context)) is not None:
-            entries = entries[:place]
-        elif old and history in old.branches and old.branches[history][1] == history.resets:
-            slots = [entry.slot for entry in entries]
-            if (slot := old.branches[history][0]) is None:
-                # It saw an empty session. What has since been written at the start was meant for it.
-                entries = tuple(_before_first_reply(list(entries)))
-            elif slot in slots:
-                entries = entries[: slots.index(slot) + 1]
-        self._branches[history] = entries[-1].slot if entries else None, history.resets
-        return Context(context.base, entries, history.name)
+    @property
+    def has_changed(self) -> bool:
+        """Whether it is a %%chat cell that no longer shows what it last sent."""
+        if self.source is None or not cell_source.is_chat_cell(self.ran_source or ""):
+            return False
+        return self.last_run_failed or self.source.strip() != (self.ran_source or "").strip()
 
-    def ask_once(
-        self, history: History, context: Context, messages: tuple[Message, ...], given: Mapping[str, Any]
-    ) -> Turn:
-        turn = self._start(history, context.plan_turn(history.runtime, messages, given, history.name))
-        self._replace(Call(history, turn=turn))
-        return turn
-
-    def start_sweep(self, history: History, sweep: SweepRun) -> None:
-        self._replace(Call(history, sweep=sweep))
-        sweep.start(history)
-
-    def ask(
-        self, history: History, fork: Context | None, messages: tuple[Message, ...], given: Mapping[str, Any]
-    ) -> tuple[Turn, Entry]:
-        with history.lock:
-            above, below = self._surroundings(history, fork)
-            turn, entry = (
-                above.plan_turn(history.runtime, messages, given, history.name),
-                self._in_place(history, above),
-            )
-            if entry and entry.turn and turn.repeats(entry.turn) and entry.settings == turn.sticky:
-                turn = entry.turn
-            else:
-                entry = history.entry_for(self._start(history, turn))
-            return turn, self._put(history, fork, above, entry, below)
-
-    def add(self, history: History, fork: Context | None, message: Message, settings: Mapping[str, Any]) -> Entry:
-        with history.lock:
-            above, below = self._surroundings(history, fork)
-            entry, old = history.added_entry(above, message, settings), self._in_place(history, above)
-            if old and not old.turn and (old.messages, old.settings) == (entry.messages, entry.settings):
-                entry = old
-            return self._put(history, fork, above, entry, below)
-
-    def _start(self, history: History, turn: Turn) -> Turn:
-        if self._old and self._old[0].turn:
-            turn.succeed(self._old[0].turn, self._old[0].last_finished)
-        history.start(turn)
-        return turn
-
-    def _surroundings(self, history: History, fork: Context | None) -> tuple[Context, list[Entry]]:
-        """What comes before this call's entry, and what comes after it."""
-        context, old = history.context(), self._old[0] if self._old else None
-        entries = list(context.entries)
-        place = old.place(context) if old and old.history is history else None
-        # A loop that has grown, or a retry after a failure, goes above the cells that were below it.
-        was_lost = old and old.history is history and old.entry and old.entry.lost
-        below = old.below if old and was_lost else self._below.get(history, [])
-        if place is not None:
-            above, below = entries[:place], entries[place + 1 :]
-        elif below and entries[-len(below) :] == below:
-            above = entries[: -len(below)]
-        else:
-            above, below = entries, []
-        if fork:
-            started_it = old and old.history is history and old.is_fork and (place is not None or was_lost)
-            if any(entry.messages and not (started_it and entry.owner is not history) for entry in above):
-                raise ChatError(
-                    f"{history.name} already has turns, which --from would drop. "
-                    f"Name a new session, or run `%chat reset {history.name}` first."
-                )
-            return Context(fork.base, fork.entries, history.name), below
-        if old and old.is_fork and place is not None:
-            return Context({}), below
-        if old and old.entry:
-            above = [entry for entry in above if entry.left_by is not old.entry.slot]
-        return Context(context.base, tuple(above), history.name), below
-
-    def _in_place(self, history: History, above: Context) -> Entry | None:
-        """The last run's entry, if it is still there with the same past."""
-        entry = self._old[0].entry if self._old and self._old[0].history is history else None
-        is_there = history.entries[: len(above.entries) + 1] == [*above.entries, entry]
-        return entry if is_there and history.base == above.base else None
-
-    def _put(self, history: History, fork: Context | None, above: Context, entry: Entry, below: list[Entry]) -> Entry:
-        old = self._old[0] if self._old else None
-        call = Call(
-            history, entry, entry.turn, is_fork=fork is not None, finished_before=old.last_finished if old else None
-        )
-        if old and old.entry is entry:
-            self._old.popleft()
-            history.latest = entry.turn or history.latest
-        else:
-            if old and old.entry:
-                entry.slot = old.entry.slot
-            below = _before_first_reply(below)
-            history.base = dict(above.base)
-            self._silence_old_calls()
-            _rewrite(history, [*above.entries, entry, *below])
-            if old:
-                _withdraw(self._old.popleft())
-        self._below[history] = call.below = below
-        self._record(call)
-        return entry
-
-    def _replace(self, call: Call) -> None:
-        self._silence_old_calls()
-        if self._old:
-            call.finished_before = self._old[0].last_finished
-            _withdraw(self._old.popleft())
-        self._record(call)
-
-    def _record(self, call: Call) -> None:
-        call.branches, self._branches = self._branches, {}
-        self._calls.append(call)
-
-    def _silence_old_calls(self) -> None:
-        """Their outputs are gone already, so there is nothing to mark stale."""
-        for call in self._old:
-            if call.entry:
-                call.entry.on_stale = None
-
-
-def _before_first_reply(entries: list[Entry]) -> list[Entry]:
-    """Written messages still stand after an edit above them. A reply to the old text does not."""
-    cut = next((index for index, entry in enumerate(entries) if entry.turn), len(entries))
-    return entries[:cut]
-
-
-def _rewrite(history: History, entries: list[Entry]) -> None:
-    kept = set(entries)
-    dropped = [entry for entry in history.entries if entry not in kept and entry.owner is history]
-    history.entries = entries
-    for entry in entries:
-        if not entry.turn and entry.behind and any(entry.behind is gone.turn for gone in dropped):
-            entry.behind = None  # that turn is being replaced, which must not lose what was written after it
-    for entry in reversed(dropped):
-        if entry.on_stale:
-            entry.on_stale()
-        if entry.turn:
-            entry.turn.feed.cancel("a cell before it was changed")
-
-
-def _withdraw(call: Call) -> None:
-    with call.history.lock:
-        context = call.history.context()
-        if call.entry and (place := call.place(context)) is not None:
-            call.entry.on_stale = None
-            above = () if call.is_fork else context.entries[:place]
-            _rewrite(call.history, [*above, *_before_first_reply(list(context.entries[place + 1 :]))])
-    if work := call.sweep or call.turn:
-        work.cancel("its cell was run again")
+    @property
+    def awaits_run(self) -> bool:
+        """Whether its source on screen has yet to run, with no magic's call standing in for it."""
+        if not self.source or self.deleted or any(not call.by_python for call in self):
+            return False
+        return self.source.strip() != (self.ran_source or "").strip()

@@ -1,57 +1,151 @@
-"""Which cell is running, and whether anyone is watching it."""
+"""Following the shell from one execution to the next: which cell is running, and who is watching it."""
 
-from dataclasses import dataclass
+import secrets
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from mlx_notebook.chat.feed import ONLY_THE_WAIT_ENDED
 from mlx_notebook.notebook.cells.cell import Cell
+from mlx_notebook.notebook.cells.notebook import Notebook
+from mlx_notebook.notebook.cells.page import Page, read_page
+from mlx_notebook.notebook.cells.places import CellRun, Place
 
 Audience = Literal["live", "headless", "terminal"]
-
-# Cell ids exist only in live front ends. They drive re-runs, and never seeds or keys.
-# At module level, as the sessions are: both outlast %reload_ext.
-_cells: dict[str, Cell] = {}
 
 
 @dataclass(frozen=True)
 class Execution:
+    id: str
     shell: Any
-    cell: Cell
+    place: Place
     audience: Audience
+    cell_id: str | None  # as the front end knows the cell
+
+
+@dataclass
+class _Running:
+    info: Any  # IPython's ExecutionInfo, or None for the cell that loaded the extension
+    run: CellRun | None = None
+    cell_id: str | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+
+
+@dataclass
+class _ThreadState(threading.local):
+    """A magic that is called from a user's thread finds no running cell here, and so belongs to none."""
+
+    running: list[_Running] = field(default_factory=list)  # more than one when a cell runs another
 
 
 class Executions:
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
-        self._running: list[tuple[Any, str | None]] = []  # cells can run cells
+    def __init__(self, shell: Any, notebook: Notebook, on_page: Callable[[Page], None]) -> None:
+        """`on_page` is called when the page has reported a change and no cell is running."""
+        self.notebook = notebook
+        self._shell, self._on_page = shell, on_page
+        self._thread = _ThreadState()
 
-    def before_cell(self, info: Any) -> None:
-        cell_id = None
-        if not self._running:
-            metadata = self._request().get("metadata", {})
-            cell_id = info.cell_id or metadata.get("colab", {}).get("cell_id")
-            for deleted in metadata.get("deletedCells") or ():
-                if cell := _cells.pop(deleted, None):
-                    cell.delete()
-            if cell_id in _cells:
-                _cells[cell_id].begin()
-        self._running.append((info, cell_id))
+    def attach(self) -> None:
+        for event, callback in self._callbacks().items():
+            self._shell.events.register(event, callback)
+        content = self._request().get("content", {})
+        if "code" in content and not content.get("silent"):
+            # The cell that loads the extension began before there was anything to hear of it.
+            self._before_execute()
+            self._thread.running.append(self._begin(None, content["code"], None))
 
-    def after_cell(self, result: Any) -> None:
-        # IPython also reports the end of blank cells, whose start it does not report.
-        if self._running and (result is None or result.info is self._running[-1][0]):
-            _, cell_id = self._running.pop()
-            if cell_id in _cells:
-                _cells[cell_id].end(succeeded=result is not None and result.success)
+    def detach(self) -> None:
+        for event, callback in self._callbacks().items():
+            self._shell.events.unregister(event, callback)
+        while self._thread.running:
+            self._end(self._thread.running.pop(), succeeded=False)
 
     def current(self, live: bool | None) -> Execution:
-        """`live` overrides what the front end seems to be."""
-        cell_id = self._running[0][1] if self._running else None
-        cell = _cells.setdefault(cell_id, Cell()) if cell_id else Cell()
+        """Where a magic that is called now acts. `live` overrides what the front end seems to be."""
+        outer = self._thread.running[0] if self._thread.running else _Running(None)
         if live is None:
-            # nbval, nbclient and papermill send neither of these.
-            live = bool(cell_id and self._request().get("content", {}).get("allow_stdin"))
+            # nbval, nbclient and papermill send no cell id, and accept no input.
+            live = bool(outer.cell_id and self._request().get("content", {}).get("allow_stdin"))
         is_terminal = any(kind.__name__ == "TerminalInteractiveShell" for kind in type(self._shell).__mro__)
-        return Execution(self._shell, cell, "terminal" if is_terminal else "live" if live else "headless")
+        audience: Audience = "terminal" if is_terminal else "live" if live else "headless"
+        return Execution(outer.id, self._shell, outer.run or Place(), audience, outer.cell_id)
+
+    def stop_streaming(self) -> None:
+        """Cancel all that the cells' magics have started, as the kernel's interrupt should."""
+        with self.notebook.lock:
+            for work in self.notebook.pending_work():
+                work.cancel("the kernel was interrupted")
+
+    def _callbacks(self) -> dict[str, Callable[..., None]]:
+        return {
+            "pre_execute": self._before_execute,
+            "pre_run_cell": self._before_cell,
+            "post_run_cell": self._after_cell,
+        }
+
+    def _before_execute(self) -> None:
+        """Unlike the other two events, this one also comes for the silent requests that report an edit."""
+        request = self._request()
+        if self._thread.running or not (page := read_page(request.get("metadata", {}))):
+            return
+        with self.notebook.lock:
+            self.notebook.order.follow(page)
+            self.notebook.update()
+            if request["content"].get("silent"):
+                self._on_page(page)
+
+    def _before_cell(self, info: Any) -> None:
+        running = self._thread.running
+        running.append(_Running(info) if running else self._begin(info, info.raw_cell, info.cell_id))
+
+    def _after_cell(self, result: Any) -> None:
+        running = self._thread.running
+        # IPython also reports the end of a blank cell, whose start it did not report.
+        if not running or not (result is None or running[-1].info in (None, result.info)):
+            return
+        self._end(running.pop(), succeeded=result is not None and result.success)
+        error = result and result.error_in_exec
+        if isinstance(error, KeyboardInterrupt) and error.args != (ONLY_THE_WAIT_ENDED,):
+            self.stop_streaming()
+
+    def _begin(self, info: Any, source: str, cell_id: str | None) -> _Running:
+        request, notebook = self._request(), self.notebook
+        metadata = request.get("metadata", {})
+        cell_id = cell_id or metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+        page = read_page(metadata)
+        on_screen = page is not None and any(each.id == cell_id for each in page.cells)
+        with notebook.lock:
+            if (cell := self._find_cell(request, cell_id, on_screen)) is None:
+                return _Running(info)
+            # A deleted cell's reply has no Stop button any more, and by now the deletion is not about to be undone.
+            for work in notebook.pending_work(only_deleted=True):
+                work.cancel("its cell was deleted")
+            notebook.running.cell = cell
+            return _Running(info, CellRun(notebook, cell, source, on_screen), cell_id)
+
+    def _find_cell(self, request: dict[str, Any], cell_id: str | None, on_screen: bool) -> Cell | None:
+        order = self.notebook.order
+        if cell_id is None:
+            # A headless run goes down the notebook once. In a console, every input simply adds to the end.
+            is_headless = request.get("content", {}).get("allow_stdin") is False
+            return order.append(secrets.token_hex(8)) if is_headless else None
+        if on_screen:
+            return order.get(cell_id)
+        for deleted in filter(None, map(order.get, request.get("metadata", {}).get("deletedCells") or ())):
+            deleted.deleted = True
+        cell = order.infer(cell_id)
+        self.notebook.update()
+        return cell
+
+    def _end(self, running: _Running, succeeded: bool) -> None:
+        if run := running.run:
+            with self.notebook.lock:
+                self.notebook.running.cell = None
+                run.end(succeeded)
+                self.notebook.order.ended()
+                if running.cell_id is None and not (any(run.cell) or run.cell.awaits_run):
+                    self.notebook.order.forget(run.cell)
 
     def _request(self) -> dict[str, Any]:
         kernel = getattr(self._shell, "kernel", None)

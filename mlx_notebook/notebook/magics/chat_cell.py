@@ -17,6 +17,7 @@ from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.chat.templating.render import render, single_brace_hint
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook import line_grammar as grammar
+from mlx_notebook.notebook.cells.cell import Branch
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables, check_names, evaluate
 from mlx_notebook.notebook.magics.showing import Showing
@@ -31,12 +32,15 @@ class ChatCell:
         self._arguments = arguments = Arguments(grammar.parse(line, BY_FLAG, "%%chat"))
         self._body = re.sub(r"\A(?:[ \t]*\n)+", "", body[: _end_of_last_line(body)])
         self._variables = variables
-        self._execution = execution
+        self._place = execution.place
+        self._branches: dict[tuple[History, int | None], Branch] = {}
         self._namespace = defaults.shell.user_ns
         self._name = arguments.session(variables)
         self._session = find_session(self._name) if self._name in sessions else Session()
         self._history = history_of(self._session)
-        self._history.name = self._name
+        if self._name not in sessions:
+            self._history.name = self._name
+            self._place.will_make(self._history)
         self._out = arguments.value("out", variables)
         self._showing = Showing(
             execution,
@@ -58,27 +62,26 @@ class ChatCell:
         if role != "system" and not message.text.strip():
             raise ChatError("The message is empty. Write it below the %%chat line.")
         settings = self._arguments.options(self._variables)
-        entry = self._execution.cell.add(self._history, self._fork_point(), message, settings)
+        call = self._place.add(self._history, self._fork_point(), message, settings)
         self._keep(None)
-        self._showing.added(self._name, message, entry)
+        self._showing.added(call, self._name, message)
 
     def _ask(self) -> None:
-        cell, variables = self._execution.cell, self._variables
+        variables, once = self._variables, "once" in self._arguments
         messages, given = question(self._text(variables)), self._arguments.options(variables)
-        entry = None
-        if "once" in self._arguments:
-            turn = cell.ask_once(self._history, self._branch(variables), messages, given)
+        if once:
+            call, turn = self._place.ask_once(self._history, self._branch(variables), messages, given)
         else:
-            turn, entry = cell.ask(self._history, self._fork_point(), messages, given)
+            call, turn = self._place.ask(self._history, self._fork_point(), messages, given)
         self._keep(turn.reply)
-        self._showing.reply(turn, entry)
+        self._showing.reply(call, turn, once)
 
     def _sweep(self) -> None:
         arguments, variables = self._arguments, self._variables
 
         def plan(row: dict[str, Any]) -> tuple[Context, str, dict[str, Any]]:
             names = ChainMap(row, variables)
-            return self._branch(names), self._text(names), arguments.options(names)
+            return self._branch(names).context, self._text(names), arguments.options(names)
 
         grid = Grid(arguments.axes(variables), arguments.value("samples", variables) or 1)
         run = plan_sweep(
@@ -89,14 +92,17 @@ class ChatCell:
             self._expectation(grid),
             arguments.value("min_pass", variables),
         )
-        self._execution.cell.start_sweep(self._history, run)
+        call = self._place.sweep(self._history, tuple(self._branches.values()), run)
         self._keep(Sweep(run))
-        self._showing.sweep(self._name, run)
+        self._showing.sweep(call, self._name, run)
 
     def _expectation(self, grid: Grid) -> Expect | None:
         if "expect" not in self._arguments:
             return None
-        arguments, variables = self._arguments, dict(self._variables)  # as they are now
+        arguments, variables = (
+            self._arguments,
+            dict(self._variables),
+        )  # A copy, since rows are scored after the cell has ended.
         if not arguments.is_templated("expect"):
             known = {**variables, **grid.variables(dict.fromkeys(grid.columns)), "reply": None}
             check_names(arguments.value("expect", variables) or "", known, "--expect")
@@ -113,7 +119,7 @@ class ChatCell:
             return self._body
         return render(self._body, variables, "To send {{ or {% as text, add --raw")
 
-    def _fork_point(self) -> Context | None:
+    def _fork_point(self) -> Branch | None:
         if "from" not in self._arguments:
             return None
         if self._parent(self._variables) is self._history:
@@ -124,11 +130,19 @@ class ChatCell:
         name = self._arguments.value("from", variables)
         return self._history if name is None else find_history(name)
 
-    def _branch(self, variables: Variables) -> Context:
-        context = self._execution.cell.branch_from(self._parent(variables))
-        if (turn := self._arguments.value("before", variables)) is None:
-            return context
-        return context.before(check_value("--before", turn, number(1, context.answer_count + 1, whole=True)))
+    def _branch(self, variables: Variables) -> Branch:
+        """The conversation that --from and --before choose. A sweep asks for every row, so each is found once."""
+        parent, before = key = self._parent(variables), self._arguments.value("before", variables)
+        if key not in self._branches:
+            if parent is not self._history and not self._place.has(parent):
+                raise ChatError(f"{parent.name} begins below this cell, so --from finds nothing. Move the cell down.")
+            context = self._place.context(parent)
+            if before is not None:
+                context = context.before(
+                    check_value("--before", before, number(1, context.answer_count + 1, whole=True))
+                )
+            self._branches[key] = Branch(context, parent, before)
+        return self._branches[key]
 
     def _keep(self, result: Reply | Sweep | None) -> None:
         sessions[self._name] = self._session

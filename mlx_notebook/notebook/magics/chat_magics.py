@@ -35,11 +35,11 @@ class ChatMagics(Magics):
     # Each setting becomes a trait of this class, which is what `%config ChatMagics` lists and sets.
     vars().update(_TRAITS)
 
-    def __init__(self, shell: Any, runtime: Runtime) -> None:
+    def __init__(self, shell: Any, runtime: Runtime, executions: Executions) -> None:
         self._runtime = runtime
         self._bad_settings: dict[str, str] = {}
         super().__init__(shell)
-        self.executions = Executions(shell)
+        self.executions = executions
 
     @observe(*SETTINGS, *_ALIASES)
     def _apply_setting(self, change: Any) -> None:
@@ -75,14 +75,9 @@ the notebook's variables; single braces and $ are plain text. Running a cell aga
     @needs_local_scope
     @line_magic("chat")
     def chat_line(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
-        commands.run(self._runtime, line, self._variables(local_ns), self.shell)
+        commands.run(self._runtime, self.executions.current(self.live), line, self._variables(local_ns))
 
-    chat_line.__doc__ = f"""Manage sessions and models: %chat COMMAND
-
-{commands.reference()}
-
-S is a session's name, `default` if omitted. `%%chat?` explains how to chat.
-"""
+    chat_line.__doc__ = commands.overview()
 
     def _variables(self, local_ns: dict[str, Any] | None) -> dict[str, Any]:
         return {**self.shell.user_ns, **(local_ns or {})}

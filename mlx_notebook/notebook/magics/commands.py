@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_notebook.backends.recording.environment import MODES
+from mlx_notebook.chat import session_file
+from mlx_notebook.chat.history import History
 from mlx_notebook.chat.options.declarations import Group, Option
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.chat.session import Session, find_history, find_session, history_of, sessions
+from mlx_notebook.chat.session import Session, find_history, history_of, sessions, transcript, turn_count
 from mlx_notebook.chat.templating.render import render
 from mlx_notebook.console import terminal, wording
-from mlx_notebook.formatting import plural
-from mlx_notebook.notebook import line_grammar as grammar
+from mlx_notebook.formatting import clip, plural
+from mlx_notebook.notebook import line_grammar
+from mlx_notebook.notebook.cells.executions import Execution
+from mlx_notebook.notebook.cells.places import Place
 from mlx_notebook.notebook.magics.arguments import Variables, session_name
 from mlx_notebook.notebook.views.html import Bundle
 from mlx_notebook.notebook.views.inspector import inspection
@@ -22,14 +26,24 @@ from mlx_notebook.notebook.views.reply_output import history_bundle
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
 
 RECORD_FLAGS = {"--mode": Option("mode", "MODE", "auto, replay or verify", group=Group.RECORDING, choices=MODES)}
-Result = Bundle | str | None
+# People type these after `record` as if it were a switch. None of them is meant as a file's name.
+NOT_FILE_NAMES = ("on", "start", "stop", "true", "false", "yes", "no", *MODES)
+Result = Bundle | str | None  # text is printed
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a command acts on."""
+
+    runtime: Runtime
+    place: Place
 
 
 @dataclass(frozen=True)
 class Command:
     usage: str
     help: str
-    run: Callable[..., Result]
+    run: Callable[..., Result]  # takes a Scope, then the line's words
 
 
 COMMANDS: dict[str, Command] = {}
@@ -39,106 +53,170 @@ def command(usage: str, help: str) -> Callable[[Callable[..., Result]], None]:
     return lambda run: COMMANDS.__setitem__(usage.split()[0], Command(usage, help, run))
 
 
+def _remark(text: str) -> Bundle:
+    """Text that nbval leaves out of its comparison, since it can differ from one run to the next."""
+    return Bundle({"text/plain": terminal.inert(text)}, {"mlx_notebook": {"compared": False}})
+
+
+def _holds(scope: Scope, history: History) -> str:
+    return f"{history.name} now has {plural(scope.place.shown(history).turn_count, 'turn')}"
+
+
+@command("help", "these commands, and how to begin")
+def _help(scope: Scope) -> Result:
+    return _remark(overview())
+
+
 @command("list", "the sessions")
-def _list(runtime: Runtime) -> Result:
+def _list(scope: Scope) -> Result:
     lines = []
-    for name, session in sessions.items():
-        context = history_of(session).context()
-        last = context.last_turn
-        model = context.settings(runtime.defaults).get("model") or (last.model.name if last else "the default model")
-        turns = plural(sum(bool(entry.messages) for entry in context.entries), "turn")
-        lines.append(f"{name}: {turns}, {wording.model_label(model)}")
+    for history in filter(scope.place.has, map(find_history, sessions)):
+        context = scope.place.shown(history)
+        used = context.last_turn.model.name if context.last_turn else "the default model"
+        model = context.settings(scope.runtime.defaults).get("model") or used
+        lines.append(f"{history.name}: {plural(context.turn_count, 'turn')}, {wording.model_label(model)}")
     return "\n".join(lines) or "There are no sessions yet. A %%chat cell starts one."
 
 
 @command("history [S]", "one session's transcript")
-def _history(runtime: Runtime, session: str = "default") -> Result:
-    return history_bundle(session, find_session(session).messages)
+def _history(scope: Scope, session: str = "default") -> Result:
+    return history_bundle(session, transcript(scope.place.shown(find_history(session)), scope.runtime.defaults))
 
 
 @command("undo [S] [N]", "drop the last N turns, 1 by default")
-def _undo(runtime: Runtime, session: str = "default", count: Any = None) -> None:
+def _undo(scope: Scope, session: str = "default", count: Any = None) -> Result:
     if count is None and re.fullmatch(r"-?\d+", session):
         session, count = "default", session
-    find_session(session).undo(1 if count is None else count)
+    history, count = find_history(session), turn_count(1 if count is None else count)
+    scope.place.undo(history, count)
+    return _remark(f"Dropped {plural(count, 'turn')}. {_holds(scope, history)}.")
 
 
 @command("reset [S]", "empty a session, which keeps its first model")
-def _reset(runtime: Runtime, session: str = "default") -> None:
-    if session != "default" or session in sessions:
-        find_session(session).reset()
+def _reset(scope: Scope, session: str = "default") -> Result:
+    if session == "default" and session not in sessions:
+        return _remark("default has no turns to drop.")
+    history = find_history(session)
+    dropped = scope.place.shown(history).turn_count
+    scope.place.reset(history)
+    return _remark(f"Dropped {plural(dropped, 'turn')}. {session} is empty.")
 
 
 @command("stop [S]", "cancel pending replies, of every session without S")
-def _stop(runtime: Runtime, session: str | None = None) -> None:
-    _unfinished(runtime, session).cancel()
+def _stop(scope: Scope, session: str | None = None) -> None:
+    _pending(scope, session).cancel()
 
 
 @command("wait [S]", "wait for pending replies, of every session without S")
-def _wait(runtime: Runtime, session: str | None = None) -> None:
-    _unfinished(runtime, session).wait()
+def _wait(scope: Scope, session: str | None = None) -> None:
+    _pending(scope, session).wait()
 
 
-def _unfinished(runtime: Runtime, session: str | None) -> PendingWork:
-    return runtime.pending if session is None else find_history(session).pending
+def _pending(scope: Scope, session: str | None) -> PendingWork:
+    return scope.runtime.pending if session is None else find_history(session).pending
 
 
-@command("status", "the back end, models, requests and cache")
-def _status(runtime: Runtime) -> Result:
-    return wording.status_report(runtime.router.status(start_engine=True))
+@command("status", "the back end, models, requests, cache and recording")
+def _status(scope: Scope) -> Result:
+    router = scope.runtime.router
+    return _remark(wording.status_report(router.status(start_engine=True), _recording(scope)))
+
+
+def _recording(scope: Scope) -> str:
+    recorder = scope.runtime.router.recorder
+    return f"{recorder.path.name}, in {recorder.mode} mode" if recorder else "off"
 
 
 @command("inspect [S]", "the last prompt's tokens, and the reply's probabilities")
-def _inspect(runtime: Runtime, session: str = "default") -> Result:
-    history = find_history(session)
-    if (turn := history.latest or history.context().last_turn) is None:
-        raise ChatError(f"{session} has no reply to inspect. Run a %%chat cell in it first.")
-    turn.feed.wait()
-    return inspection(runtime, session, turn)
+def _inspect(scope: Scope, session: str = "default") -> Result:
+    if (turn := scope.place.latest(find_history(session))) is None:
+        raise ChatError(f"{session} has no reply to inspect. Run a %%chat cell in it first, above this one.")
+    turn.wait()
+    return inspection(scope.runtime, session, turn)
 
 
 @command("save S FILE", "write a session to a file")
-def _save(runtime: Runtime, session: str, file: str) -> None:
-    find_session(session).save(file)
+def _save(scope: Scope, session: str, file: str) -> Result:
+    context = scope.place.shown(find_history(session)).settled()
+    session_file.save(context, scope.runtime.defaults, file)
+    return _remark(f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}.")
 
 
 @command("load S FILE", "replace a session with a saved one, or with a list of messages")
-def _load(runtime: Runtime, session: str, file: str) -> None:
-    session_name(session)
-    loaded = history_of(Session.load(file)).context()
-    sessions.setdefault(session, Session())
-    find_history(session).become(loaded)
+def _load(scope: Scope, session: str, file: str) -> Result:
+    name, context = session_name(session), session_file.load(file)
+    if name not in sessions:
+        sessions[name] = Session()
+        scope.place.will_make(history_of(sessions[name]))
+    scope.place.load(find_history(name), context)
+    text = f"Loaded {plural(context.turn_count, 'turn')} from {file} into {name}."
+    if "system" not in context.settings({}) and (default := scope.runtime.defaults.get("system")):
+        text += (
+            f"\nThe file has no system message, so the model will see the default one: {clip(default, 80)!r}. "
+            'For none, give the next cell --system "".'
+        )
+    return _remark(text)
 
 
 @command("record FILE [--mode MODE]", "keep replies in a file; `record off` stops")
-def _record(runtime: Runtime, file: str, *, mode: str | None = None) -> None:
-    runtime.record(None if file == "off" else file, mode)
+def _record(scope: Scope, file: str, *, mode: str | None = None) -> Result:
+    if file.lower() in NOT_FILE_NAMES:
+        raise ChatError(
+            f"`record` takes a file's name, and {file!r} does not look like one. Write `%chat record replies.jsonl`, "
+            f"with --mode if you need it, or `%chat record off`. For a file that is called {file}, write ./{file}."
+        )
+    scope.runtime.record(None if file == "off" else file, mode)
+    return _remark(f"The recording is {_recording(scope)}.")
 
 
-@command("unload [MODEL]", "cancel a model's requests and free it, or every model")
-def _unload(runtime: Runtime, model: str | None = None) -> None:
+@command("unload [MODEL]", "wait for the replies above, then free a model, or every model")
+def _unload(scope: Scope, model: str | None = None) -> Result:
+    runtime = scope.runtime
+    for work in scope.place.work_above(runtime.pending):
+        work.wait()
+    before = [each.name for each in runtime.router.status().models]
     runtime.unload(model)
+    left = [each.name for each in runtime.router.status().models]
+    freed = [wording.model_label(name) for name in before if name not in left]
+    return _remark(f"Unloaded {', '.join(freed)}." if freed else "No model was loaded.")
 
 
-def reference() -> str:
-    return "\n".join(f"  {each.usage:<28} {each.help}" for each in COMMANDS.values())
+def overview() -> str:
+    """The text of `%chat help` and `%chat?`."""
+    commands = "\n".join(f"  {each.usage:<28} {each.help}" for each in COMMANDS.values())
+    return f"""Manage sessions and models: %chat COMMAND
+
+{commands}
+
+S is a session's name, `default` if omitted.
+
+To chat, start a cell with %%chat and write your message below it. `%%chat?` lists its options.
+
+To set the model and the system prompt for every session:
+  %config ChatMagics.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+  %config ChatMagics.system = "Be brief."
+For one session, from that cell on:
+  %%chat SESSION --model NAME --system "Be brief."
+"""
 
 
-def run(runtime: Runtime, line: str, variables: Variables, shell: Any) -> None:
+def run(runtime: Runtime, execution: Execution, line: str, variables: Variables) -> None:
+    """Run one line of %chat, and show what it gives."""
     name, _, rest = line.strip().partition(" ")
+    name = "help" if name in ("", "-h", "--help") else name
     if name not in COMMANDS:
         advice = did_you_mean(name, COMMANDS) or f" The commands are {', '.join(COMMANDS)}. To chat, use %%chat."
-        raise ChatError(f"%chat has no command {name!r}.{advice}" if name else f"%chat needs a command.{advice}")
-    chosen = COMMANDS[name]
-    parsed = grammar.parse(rest, RECORD_FLAGS if name == "record" else {}, "%chat")
+        raise ChatError(f"%chat has no command {name!r}.{advice}")
+    chosen, scope = COMMANDS[name], Scope(runtime, execution.place)
+    parsed = line_grammar.parse(rest, RECORD_FLAGS if name == "record" else {}, "%chat")
     words = [render(word, variables) for word in parsed.words]
     named = {key: render(values[0], variables) for key, values in parsed.values.items()}
     try:
-        inspect.signature(chosen.run).bind(runtime, *words, **named)
+        inspect.signature(chosen.run).bind(scope, *words, **named)
     except TypeError:
         raise ChatError(f"Write it as `%chat {chosen.usage}`.") from None
-    result = chosen.run(runtime, *words, **named)
+    result = chosen.run(scope, *words, **named)
     if isinstance(result, str):
         print(terminal.inert(result))
     elif result:
-        shell.display_pub.publish(result.data, result.metadata)
+        execution.shell.display_pub.publish(result.data, result.metadata)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from mlx_notebook.chat.context import Entry
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import terminal, wording
+from mlx_notebook.notebook.cells.cell import Call
 from mlx_notebook.notebook.cells.executions import Execution
-from mlx_notebook.notebook.views.output import MakeBundle, Output
+from mlx_notebook.notebook.views.output import Output
 from mlx_notebook.notebook.views.reply_output import ReplyOutput, added_bundle
 from mlx_notebook.notebook.views.reply_stream import ReplyStream
 from mlx_notebook.notebook.views.sweep_output import SweepOutput
@@ -24,41 +24,35 @@ class Showing:
     wait: bool
     hint: str
 
-    def added(self, session: str, message: Message, entry: Entry) -> None:
-        output = self._output(lambda stale: added_bundle(session, message, stale))
-        output.show()
-        entry.on_stale = output.mark_stale
-        if behind := entry.behind:
-            behind.feed.when_done(lambda: output.mark_stale() if entry.lost else None)
+    def added(self, call: Call, session: str, message: Message) -> None:
+        Output(self.execution, call, lambda: added_bundle(session, message)).show()
 
-    def reply(self, turn: Turn, entry: Entry | None) -> None:
-        feed, final = turn.feed, ReplyOutput(turn, self.format, once=entry is None)
-        output = self._output(final.bundle)
-        if entry:
-            entry.on_stale = output.mark_stale
+    def reply(self, call: Call, turn: Turn, once: bool) -> None:
+        """A cell that waits raises its reply's failure. One that does not wait shows it, however soon it comes."""
+        final = ReplyOutput(turn, self.format, once)
+        output, is_live = Output(self.execution, call, final.bundle), self.execution.audience == "live"
+        final.raises = self.wait or not is_live
         if self.execution.audience == "terminal":
-            terminal.aside(wording.heading(turn, final.once))
-            terminal.stream(feed)
-        elif self.execution.audience == "live" and not feed.ending:
-            final.raises = self.wait
-            output.stream(ReplyStream(final, self.hint), blocking=self.wait)
-            if not self.wait:
-                return
-            _block(turn)
-            output.finish()
+            terminal.aside(wording.heading(turn, once))
+            terminal.stream(turn.feed)
+        elif is_live and not turn.done:
+            output.stream(ReplyStream(final, self._hint_for(call)), blocking=self.wait)
+            if self.wait:
+                _block(turn)
+                output.finish()
         else:
             _block(turn)
-            if not feed.error:
+            if not (turn.feed.error and final.raises):
                 output.show()
-        if error := feed.error:
-            raise type(error)(str(error))
+        if final.raises and (error := turn.feed.error):
+            raise _explained(error, call)
 
-    def sweep(self, session: str, run: SweepRun) -> None:
+    def sweep(self, call: Call, session: str, run: SweepRun) -> None:
         final = SweepOutput(session, run, self.format)
-        output = self._output(final.bundle)
+        output = Output(self.execution, call, final.bundle)
         is_live = self.execution.audience == "live"
         if is_live:
-            output.stream(SweepStream(final, self.hint), blocking=self.wait)
+            output.stream(SweepStream(final, self._hint_for(call)), blocking=self.wait)
             if not self.wait:
                 return
         _block(run)
@@ -66,21 +60,32 @@ class Showing:
             output.finish()
         else:
             output.show()
-        # One row's failure is a result. A recording's, or every row's, is the cell's.
+        if call.refusal:
+            raise _explained(call.refusal, call)
+        # One failed row is a result of the sweep. The cell itself fails if every row does, or if a recording does.
         errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
         if not errors and all(row.error for row in run.rows):
             errors = [row.error for row in run.rows if row.error]
         if errors:
-            raise type(errors[0])(f"{len(errors)} of {len(run.rows)} rows failed. The first: {errors[0]}")
+            raise _explained(errors[0], call, f"{len(errors)} of {len(run.rows)} rows failed. The first: ")
         run.check_min_pass()
 
-    def _output(self, make_bundle: MakeBundle) -> Output:
-        return Output(self.execution.shell, make_bundle, updatable=self.execution.audience == "live")
+    def _hint_for(self, call: Call) -> str:
+        """What the live view says from its start, so that nobody waits for a reply that lacks what it needs."""
+        return " ".join(filter(None, (call.mark.text if call.mark else "", self.hint)))
+
+
+def _explained(error: ChatError, call: Call, lead: str = "") -> ChatError:
+    """The error to raise. A miss in a recording may only follow from a cell above that has no turn."""
+    if isinstance(error, RecordingError) and call.lacks and not call.refusal:
+        lead = f"This may only follow from a cell above. {call.lacks.text}\n{lead}"
+    return type(error)(f"{lead}{error}")
 
 
 def _block(work: Work) -> None:
+    """Wait for a cell's own work. An interrupt cancels it."""
     try:
         work.wait()
     except KeyboardInterrupt:
         work.cancel()
-        raise
+        raise KeyboardInterrupt from None

@@ -27,9 +27,10 @@ TONES = {
     "stopped": "var(--jp-ui-font-color2,#616161)",
     "failed": "var(--jp-error-color1,#d32f2f)",
     "stale": "var(--jp-warn-color1,#f57c00)",
+    "notice": "var(--jp-warn-color1,#f57c00)",
 }
 RIGHT_TO_LEFT = ' dir="rtl" style="text-align:right"'
-ICONS = {"cut": "✂", "stopped": "■", "failed": "✖", "stale": "↻"}
+ICONS = {"cut": "✂", "stopped": "■", "failed": "✖", "stale": "↻", "notice": "⚠"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def static(name: str) -> str:
 
 def frame(heading: str, body: str, tone: str = "plain") -> str:
     # The two ignore classes keep MathJax 3 and 2 from reading prices as maths.
-    line = "dashed" if tone in ("stale", "stopped") else "solid"
+    line = "dashed" if tone == "stopped" else "solid"
     return (
         f'<div class="mlxn mlxn-{tone} mathjax_ignore tex2jax_ignore" '
         f'style="border-left:3px {line} gray;border-left-color:{TONES[tone]};padding:2px 0 2px 12px;'

@@ -1,153 +1,106 @@
 """One place in a cell's output: a live view first, if anyone is watching, then the saved bundle."""
 
 import contextvars
+import secrets
 import threading
-import time
-import uuid
-from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from mlx_notebook.chat.pending import Work
+from mlx_notebook.notebook.cells.cell import Call
+from mlx_notebook.notebook.cells.executions import Execution
+from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.notebook.views.html import Bundle
+from mlx_notebook.notebook.views.live_view import LiveView, Stream
+from mlx_notebook.notebook.views.marking import marked
 from mlx_notebook.notebook.views.pump import pump
 
-MakeBundle = Callable[[bool], Bundle]  # told whether the output is stale
 WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
-FIRST_KEYFRAME_SECONDS = 0.2
-
-# Finished views whose page has not said that it shows the saved output. After a page reload it never
-# will, and closing the widget would blank the reply, so the latest few stay open.
-_lingering: deque["LiveView"] = deque()
-MAX_LINGERING = 16
-
-
-class Stream(Protocol):
-    kind: str
-    heading: str
-
-    @property
-    def work(self) -> Work: ...
-    @property
-    def done(self) -> bool: ...
-    def watch(self, callback: Callable[[], None]) -> None: ...
-    def setup(self) -> dict[str, Any]: ...
-    def delta(self, last: bool) -> dict[str, Any]: ...
-    def whole(self) -> dict[str, Any]: ...
-    def ending(self) -> dict[str, Any]: ...
 
 
 class Output:
-    def __init__(self, shell: Any, make_bundle: MakeBundle, updatable: bool) -> None:
-        self._publisher = shell.display_pub
-        self._make_bundle = make_bundle
-        self._id = uuid.uuid4().hex if updatable else None
+    """It follows its call's mark. In a live front end it is sent again whenever that changes."""
+
+    def __init__(self, execution: Execution, call: Call, make_bundle: Callable[[], Bundle]) -> None:
+        self.lock = threading.RLock()
+        self._publisher, self._cell_id = execution.shell.display_pub, execution.cell_id
+        self._make_bundle, self._link = make_bundle, call.link
+        # The page tells from the first part which outputs belong to one run of a cell.
+        self.id = f"{execution.id}-{secrets.token_hex(4)}" if execution.audience == "live" else None
         # ipykernel finds the cell that a message belongs to in a context variable.
         self._context = contextvars.copy_context()
-        self.lock = threading.RLock()
         self._view: LiveView | None = None
-        self._stale = False
+        self._placeholder: Bundle | None = None
+        self._saved: Bundle | None = None
+        self._page_has_had_it = False
+        with call.history.runtime.history_lock:
+            self._mark, call.view = call.mark, self
 
     def show(self) -> None:
-        bundle = self._make_bundle(False)
-        self._publish(bundle.data, bundle.metadata)
+        """Display the finished output."""
+        with self.lock:
+            self._saved = self._make_bundle()
+            self._publish(update=False)
 
     def stream(self, stream: Stream, blocking: bool) -> None:
-        view = self._view = LiveView(self, stream, blocking)
-        unfinished = f"{stream.heading}\n[This was saved before it finished. Run the cell again.]"
-        self._publish({"text/plain": unfinished, WIDGET_TYPE: view.reference}, {})
+        """Display a live view, which the finished output replaces."""
+        with self.lock:
+            view = self._view = LiveView(self, stream, blocking)
+            text = f"{stream.heading}\n[This was saved before it finished. Run the cell again.]"
+            metadata = {"mlx_notebook": {"place": {"id": self.id, "unfinished": True}}}
+            self._placeholder = Bundle({"text/plain": text, WIDGET_TYPE: view.reference}, metadata)  # type: ignore[dict-item]
+            self._publish(update=False)
         stream.watch(lambda: pump.wake(view))
         pump.wake(view)
 
     def finish(self) -> None:
-        """Send the final output now, while the cell that blocked for it is still running."""
+        """Send the finished output now, while the cell that blocked for it is still running."""
         if view := self._view:
             view.flush()
 
-    def mark_stale(self) -> None:
-        with self.lock:
-            self._stale = True
-            if self._id and not self._view:
-                self.replace()
+    def replace_live_view(self) -> None:
+        self._view, self._placeholder, self._saved = None, None, self._make_bundle()
+        self._publish(update=True)
 
-    def replace(self) -> None:
-        self._view, bundle = None, self._make_bundle(self._stale)
-        self.in_cell(self._publish, bundle.data, bundle.metadata, update=True)
+    def set_mark(self, mark: Mark | None) -> None:
+        with self.lock:
+            self._mark = mark
+            if self.id and self._saved:
+                self._publish(update=True)
+
+    def reconcile(self, shown: Sequence[Mapping[str, Any]]) -> None:
+        with self.lock:
+            if not (self.id and (self._saved or self._placeholder)):
+                return
+            place = next((each for each in shown if each.get("id") == self.id), None)
+            if place is None:
+                # If the page once had the finished output, then the user has cleared it.
+                is_wrong = not self._page_has_had_it
+            elif place.get("unfinished"):
+                is_wrong = self._saved is not None
+            else:
+                self._page_has_had_it = True
+                is_wrong = (place.get("mark") or {}).get("text") != (self._mark and self._mark.text)
+            if is_wrong:
+                self._publish(update=True)
+
+    def cleared(self) -> None:
+        with self.lock:
+            self._page_has_had_it = True
 
     def in_cell(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        """Call a function so that the messages that it sends belong to this output's cell."""
         self._context.copy().run(function, *args, **kwargs)
 
-    def _publish(self, data: Mapping[str, Any], metadata: dict[str, Any], update: bool = False) -> None:
-        tagged = {"transient": {"display_id": self._id}, "update": update} if self._id else {}
-        self._publisher.publish(dict(data), metadata, **tagged)
-
-
-class LiveView:
-    """Numbers the deltas, and sends a keyframe, which holds everything, to a page that has missed some."""
-
-    def __init__(self, output: Output, stream: Stream, blocking: bool) -> None:
-        from mlx_notebook.notebook.views.widget import LiveWidget  # headless runs never pay for importing ipywidgets
-
-        self._output, self._stream = output, stream
-        self._widget = LiveWidget(setup={"kind": stream.kind, "blocking": blocking, **stream.setup()})
-        self._widget.on_msg(self._receive)
-        self.reference = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
-        self._number = 0
-        self._asked = self._heard = self._ended = self._released = False
-        self._opened_at = time.monotonic()
-        self._keyframe_after = FIRST_KEYFRAME_SECONDS
-
-    def flush(self) -> int:
-        with self._output.lock:
-            if self._released or (self._ended and not self._asked):
-                return 0
-            done = self._stream.done
-            message = {} if self._ended else self._stream.delta(last=done)
-            if self._keyframe_is_due(done):
-                message = {"keyframe": True, **self._stream.whole()}
-            if done:
-                message["ending"] = self._stream.ending()
-            if message:
-                self._number += 1
-                self._output.in_cell(self._widget.send, {"number": self._number, **message})
-            if self._ended or not done:
-                return bool(message)
-            self._ended = True
-            self._output.replace()
-        self._linger()
-        return 4  # the ending, the saved output, and the closing of the widget and of its layout
-
-    def release(self) -> None:
-        with self._output.lock:
-            if not self._released:
-                self._released = True
-                self._output.in_cell(self._widget.release)
-
-    def _keyframe_is_due(self, done: bool) -> bool:
-        asked, self._asked = self._asked, False
-        # While a cell blocks the kernel, a page's request cannot arrive. Doubling keeps the cost linear.
-        age = time.monotonic() - self._opened_at
-        if not self._heard and not done and age >= self._keyframe_after:
-            self._keyframe_after = 2 * age
-            return True
-        return asked
-
-    def _linger(self) -> None:
-        if not self._heard:
-            self.release()
+    def _publish(self, update: bool) -> None:
+        bundle = self._placeholder or self._finished()
+        if self.id is None:
+            self._publisher.publish(bundle.data, bundle.metadata)
             return
-        _lingering.append(self)
-        while len(_lingering) > MAX_LINGERING:
-            _lingering.popleft().release()
+        # JupyterLab forgets display ids when a page is reloaded or a cell is moved. The extension goes by the cell.
+        whereabouts = {"cell": self._cell_id, "insert": not self._page_has_had_it}
+        transient = {"display_id": self.id, "mlx_notebook": whereabouts}
+        self.in_cell(self._publisher.publish, bundle.data, bundle.metadata, transient=transient, update=update)
 
-    def _receive(self, _widget: Any, message: Any, _buffers: Any) -> None:
-        kind = message.get("type") if isinstance(message, dict) else None
-        if kind == "stop":
-            self._stream.work.cancel()
-        elif kind == "catch_up":
-            self._asked = self._heard = True
-            pump.wake(self)
-        elif kind == "replaced" and self._ended:
-            self.release()
-            if self in list(_lingering):
-                _lingering.remove(self)
+    def _finished(self) -> Bundle:
+        place = ({"id": self.id} if self.id else {}) | (self._link.as_metadata() if self._link else {})
+        return marked(self._saved or self._make_bundle(), self._mark, place)

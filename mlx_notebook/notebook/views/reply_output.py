@@ -16,8 +16,6 @@ from mlx_notebook.notebook.views.markdown import render_markdown
 from mlx_notebook.protocol.messages import Message
 from mlx_notebook.protocol.request import Options
 
-STALE = "Stale: the conversation above has changed, so this is no longer in it. Run the cell again."
-
 
 def _render_json(text: str) -> str:
     return render_code(text, "json")
@@ -32,7 +30,7 @@ def renderer(options: Options, format: str) -> Callable[[str], str]:
 def final_text(feed: Feed, render: Callable[[str], str]) -> str:
     text = "".join(feed.text)
     if render is _render_json:
-        with suppress(ValueError):  # cut short
+        with suppress(ValueError):  # A reply that was cut short is not valid JSON, and shows as it is.
             return json.dumps(json.loads(text), indent=2, ensure_ascii=False)
     return text
 
@@ -54,7 +52,7 @@ class ReplyOutput:
         self.once = once
         self.heading = wording.heading(turn, once)
         self.render = renderer(turn.options, format)
-        self.raises = False  # the cell will show a failure itself, as its error
+        self.raises = False  # whether the cell blocks, and so shows a failure as its own error
 
     def note(self) -> str:
         feed = self.turn.feed
@@ -62,12 +60,11 @@ class ReplyOutput:
             return "Failed."
         return wording.ending(feed) or ("" if feed.text or feed.thinking else "The reply is empty.")
 
-    def bundle(self, stale: bool) -> html.Bundle:
+    def bundle(self) -> html.Bundle:
         feed, reply = self.turn.feed, self.turn.reply
         thinking, text = "".join(feed.thinking), final_text(feed, self.render)
-        tone, note = ("stale", STALE) if stale else (tone_of(feed), self.note())
-        faded = ' style="opacity:.6"' if stale else ""
-        answer = f'<div class="mlxn-answer"{faded}>\n{self.render(text) if text else ""}</div>\n'
+        tone, note = tone_of(feed), self.note()
+        answer = f'<div class="mlxn-answer">\n{self.render(text) if text else ""}</div>\n'
         body = (thinking and thinking_panel(thinking)) + answer + html.note(note, tone)
         parts = [self.heading, thinking and f"[Reasoning]\n{thinking}\n[Answer]", text, note and f"[{note}]"]
         notice = {"notice": feed.notice} if feed.notice else {}
@@ -82,12 +79,10 @@ class ReplyOutput:
         )
 
 
-def added_bundle(session: str, message: Message, stale: bool) -> html.Bundle:
+def added_bundle(session: str, message: Message) -> html.Bundle:
     what = "system prompt set" if message.role == "system" else f"{message.role} message added"
     heading = f"{session} · {what} · {plural(len(message.text), 'character')}"
-    note = STALE if stale else ""
-    tone = "stale" if stale else "plain"
-    return html.bundle(f"{heading}\n{note}".strip(), html.frame(heading, html.note(note, tone), tone))
+    return html.bundle(heading, html.frame(heading, ""))
 
 
 def history_bundle(session: str, messages: list[dict[str, str]]) -> html.Bundle:

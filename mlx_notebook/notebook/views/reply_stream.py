@@ -59,10 +59,6 @@ class ReplyStream:
         self._status_at = 0.0
         self.heading = final.heading
 
-    @property
-    def done(self) -> bool:
-        return self._feed.ending is not None
-
     def watch(self, callback: Callable[[], None]) -> None:
         self._feed.watch(callback)
 

@@ -67,7 +67,7 @@ class SweepOutput:
         )
         return f'<div style="display:flex;flex-wrap:wrap;gap:8px">\n{cards}</div>\n'
 
-    def bundle(self, _stale: bool) -> html.Bundle:
+    def bundle(self) -> html.Bundle:
         rows, rates = self.run.rows, PassRates(self.run.rows)
         for row in rows:
             rates.count(row)

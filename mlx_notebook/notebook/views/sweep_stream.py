@@ -29,10 +29,6 @@ class SweepStream:
         self._status: dict[str, Any] = {}
         self._first_sent = self._run.first_sent
 
-    @property
-    def done(self) -> bool:
-        return self._run.done
-
     def watch(self, callback: Callable[[], None]) -> None:
         self._run.on_scored = callback
         self._run.when_done(callback)

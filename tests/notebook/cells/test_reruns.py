@@ -1,14 +1,16 @@
+"""Running cells again where the front end sends cell ids but no order, as VS Code does."""
+
 import pytest
 
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
-from mlx_notebook.notebook.cells import executions
+from mlx_notebook.notebook.cells import order
 from mlx_notebook.notebook.views.pump import pump
 
 
 @pytest.fixture
 def run(notebook):
-    notebook.run("%config ChatMagics.live = True")
+    notebook.run("%config ChatMagics.live = True", "setup")
     return lambda cell, line, body: notebook.run(f"%%chat {line}\n{body}", cell)
 
 
@@ -47,13 +49,13 @@ def test_an_unchanged_run_is_instant_and_nothing_goes_stale(notebook, run, engin
     assert [run(*cell) for cell in cells] == first and len(engine.calls) == 4
 
 
-def test_editing_a_system_prompt_keeps_the_few_shot_cells_below_it(notebook, run):
+def test_editing_a_system_prompt_keeps_the_written_messages_below_it(notebook, run):
     for role in ("system", "user", "assistant"):
         run(role, f"--role {role}", role)
     run("q", "", "q")
     run("note", "--role user", "note")
     run("system", "--role system", "edited")
-    assert (said(), stale(notebook)) == (["edited", "user", "assistant"], ["q", "note"])
+    assert (said(), stale(notebook)) == (["edited", "user", "assistant", "note"], ["q"])
 
 
 def test_sticky_options_are_replaced_too(notebook, run, engine):
@@ -84,7 +86,8 @@ def test_a_run_cancels_its_unfinished_reply_and_keeps_messages_queued_behind_it(
     run("a", "", "A")
     assert engine.calls[0].cancelled and notebook.shell.user_ns["b"].finish_reason == "cancelled"
     engine.calls[1].finish("!")
-    assert (said(), stale(notebook)) == (["A", "!", "note"], ["b"])
+    assert (said(), stale(notebook)) == (["A", "!", "note"], [])
+    assert "Stopped: a cell before it was changed" in notebook.text("b")
 
 
 def test_a_loop_appends_and_is_undone_once_for_each_run(notebook, run, engine):
@@ -138,8 +141,8 @@ def test_a_cell_that_moves_stops_chatting_or_is_deleted_takes_its_turn_away(note
     run("c", "other", "c")
     assert (said(), said("other")) == (list("aabb"), list("cc"))
     notebook.run("1 + 1", "c")
-    executions._cells["a"].delete()
-    assert (said(), said("other"), stale(notebook)) == ([], [], ["b"])
+    notebook.attempt("pass", "next", {"metadata": {"deletedCells": ["a"]}})
+    assert (said(), said("other"), stale(notebook)) == ([], [], ["b", "d"])
 
 
 def test_python_calls_are_not_undone(notebook, run):
@@ -160,6 +163,7 @@ def test_a_random_seed_a_new_recording_or_a_failure_is_never_reused(notebook, ru
     assert len(engine.calls) == 6
 
 
+@pytest.mark.slow
 def test_superseded_replies_and_finished_widgets_are_released(notebook, run, engine):
     import gc
 
@@ -182,7 +186,7 @@ def test_superseded_replies_and_finished_widgets_are_released(notebook, run, eng
 def test_a_failed_edit_keeps_its_place_and_its_last_reply(notebook, run, engine):
     run("a", "", "a")
     run("note", "--role user", "note")
-    assert notebook.attempt("%%chat\nFAIL", "a")
+    assert "Failed: It broke" in run("a", "", "FAIL")
     run("a", "", "a")
     assert (said(), len(engine.calls)) == (["a", "a", "note"], 2)
 
@@ -199,7 +203,7 @@ def test_from_never_drops_another_cells_turns_but_a_stopped_fork_can_be_retried(
     run("a", "", "a")
     run("b", "b", "b")
     assert "already has turns" in str(notebook.attempt("%%chat b --from default\nq", "new"))
-    assert notebook.attempt("%%chat f --from default\nFAIL", "f")
+    run("f", "f --from default", "FAIL")
     run("f", "f --from default", "f")
     assert (said("b"), said("f")) == (list("bb"), list("aaff"))
 
@@ -210,3 +214,70 @@ def test_reset_keeps_the_first_model_until_its_cell_drops_it(notebook, run):
     notebook.run("%chat reset")
     assert "first" in run("once", "--once", "q")
     assert "scripted" in run("a", "", "a")
+
+
+@pytest.mark.parametrize("cells", ["axbc", "acb", "cab", "ac", "xa"])
+def test_one_run_all_makes_the_requests_of_the_notebooks_new_order(notebook, run, engine, cells):
+    for cell in "abc":
+        run(cell, "", cell)
+    notebook.run("pass", "setup")
+    for cell in cells:
+        run(cell, "", cell)
+    assert said()[::2] == list(cells) and not set(cells) & set(stale(notebook))
+
+
+def test_a_cell_run_long_after_the_first_cell_keeps_its_place(notebook, run, monkeypatch):
+    for cell in "abc":
+        run(cell, "", cell)
+    monkeypatch.setattr(order, "RUN_ALL_GAP_SECONDS", 0)
+    notebook.run("pass", "setup")
+    run("c", "", "C")
+    assert said()[::2] == list("abC")
+
+
+def test_a_cell_below_a_stale_one_stays_in_place_and_names_it(notebook, run):
+    for cell in "abc":
+        run(cell, "", cell)
+    run("a", "", "A")
+    assert 'the cell "b", which is stale' in run("c", "", "c")
+    run("b", "", "b")
+    assert (said()[::2], stale(notebook)) == (["A", "b"], ["c"])
+
+
+def test_a_deleted_cell_that_runs_again_is_back_in_its_place(notebook, run):
+    for cell in "abc":
+        run(cell, "", cell)
+    notebook.attempt("pass", "next", {"metadata": {"deletedCells": ["b"]}})
+    run("b", "", "b")
+    assert (said()[::2], stale(notebook)) == (list("abc"), [])
+
+
+def test_a_scratch_cells_commands_act_on_the_whole_session_each_time(notebook, run):
+    for cell in "abc":
+        run(cell, "", cell)
+    for _ in range(2):
+        notebook.run("%chat undo", "scratch")
+    assert (said()[::2], stale(notebook)) == (["a"], ["b", "c"])
+    notebook.run("%chat reset", "scratch")
+    for cell in "xba":
+        run(cell, "", cell)
+    assert (said()[::2], stale(notebook)) == (list("xba"), ["c"])
+
+
+def test_a_headless_run_refuses_what_follows_a_failure_but_a_console_may_try_again(notebook):
+    notebook.run_headless("%%chat ci\nFAIL")
+    assert 'ci turn 1 failed above, in the cell "FAIL"' in str(notebook.run_headless("%%chat ci\nnext"))
+    assert notebook.attempt("%%chat console\nFAIL")
+    assert notebook.run("%%chat console\nagain").endswith("again")
+
+
+def test_misses_that_only_follow_from_a_cell_above_say_so(notebook):
+    for line in ("%config ChatMagics.model = 'm'", "%chat record r.jsonl --mode auto", "%%chat other\nrecorded"):
+        notebook.run_headless(line)
+    notebook.run_headless("%chat record r.jsonl --mode replay")
+    first = notebook.run_headless("%%chat -o first\nchanged")
+    assert "is not in r.jsonl" in str(first)
+    notebook.run_headless("%%chat typo\n{{ missing }}")
+    for source in ("%%chat\nq", "%%chat --each x=[1]\nq", "%%chat new\n{{ first }}", "%%chat typo\nq"):
+        error = notebook.run_headless(source)
+        assert isinstance(error, mn.RecordingError) and "only" in str(error).partition(".")[0]

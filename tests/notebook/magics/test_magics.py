@@ -1,9 +1,11 @@
 import pytest
 from IPython.core.completer import provisionalcompleter
+from support import scripted
 
 import mlx_notebook as mn
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.commands import COMMANDS
+from mlx_notebook.protocol.backend import ModelStatus, Status
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,8 @@ def test_formats(notebook):
         ("%%chat --each x=[1,2]\nFAIL", "2 of 2 rows failed"),
         ("%%chat\nFAIL", "It broke"),
         ("%chat histroy", "Did you mean history?"),
-        ("%chat", "needs a command"),
+        ("%chat record on", "`record` takes a file's name"),
+        ("%chat record replay", "`record` takes a file's name"),
         ("%chat save default", "%chat save S FILE"),
         ("%chat undo 3", "the session has 1"),
         ("%chat load default nothing.json", "Cannot read"),
@@ -144,9 +147,41 @@ def test_commands(notebook, capsys):
         "name = 'my file.json'\n%chat undo s 2\n%chat save s {{ name }}\n%chat reset s\n%chat load t {{ name }}"
     )
     assert notebook.run("%chat history t") == "t · 2 messages\nuser: a\nassistant: a"
-    notebook.run("%chat list\n%chat status")
-    assert capsys.readouterr().out.startswith("s: 0 turns, m\nt: 1 turn, m\nBack end  scripted")
+    assert notebook.run("%chat list\n%chat status").startswith("Back end  scripted")
+    assert capsys.readouterr().out == "s: 0 turns, m\nt: 1 turn, m\n"
     assert repr(mn.sessions["t"]) == "<Session t, 1 turn, m>"
+
+
+def test_commands_say_what_they_did_in_outputs_that_nbval_leaves_out(notebook):
+    for word in "ab":
+        notebook.run(f"%%chat s -m m\n{word}")
+    for line, said in [
+        ("save s f.json", "Saved 2 turns of s to f.json."),
+        ("undo s", "Dropped 1 turn. s now has 1 turn."),
+        ("reset s", "Dropped 1 turn. s is empty."),
+        ("load t f.json", "Loaded 2 turns from f.json into t."),
+        ("record r.jsonl --mode auto", "The recording is r.jsonl, in auto mode."),
+        ("status", "Recording r.jsonl, in auto mode"),
+        ("record off", "The recording is off."),
+        ("unload", "No model was loaded."),
+    ]:
+        assert notebook.run(f"%chat {line}").split("\n")[-1] == said
+        assert notebook.outputs[None][0]["metadata"] == {"mlx_notebook": {"compared": False}}
+
+
+def test_loading_a_transcript_says_when_it_gains_the_default_system_prompt(notebook, engine, tmp_path):
+    (tmp_path / "f.json").write_text('[{"role": "user", "content": "L"}]')
+    notebook.run("%config ChatMagics.system = 'Be brief.'")
+    assert "will see the default one: 'Be brief.'" in notebook.run("%chat load s f.json")
+    notebook.run('%%chat s --system ""\nq')
+    assert engine.calls[0].contents == ["L", "q"]
+    assert "default one" not in notebook.run("%chat save s f.json\n%chat load s f.json")
+
+
+@pytest.mark.parametrize("line", ["%chat", "%chat help"])
+def test_help_describes_the_commands_and_how_to_begin(notebook, line):
+    text = notebook.run(line)
+    assert all(words in text for words in (*COMMANDS, "ChatMagics.model =", "ChatMagics.system =", "--system"))
 
 
 def test_stop_and_wait(notebook, engine):
@@ -224,12 +259,16 @@ def test_help_covers_every_flag_and_command(notebook):
         ("%%chat x --from ", ["support"]),
         ("%%chat --role a", ["assistant"]),
         ("%chat un", ["undo", "unload"]),
+        ("%chat unload owner/m", ["owner/model"]),
+        ("%chat record o", ["off"]),
         ("%chat history s", ["support"]),
         ("%chat record f --mode re", ["replay"]),
     ],
 )
 def test_tab_completes(notebook, typed, expected):
     notebook.run("%%chat support\nq")
+    notebook.run("%chat unload\n%unload_ext mlx_notebook\n%load_ext mlx_notebook")
+    scripted.install().status = lambda: Status(models=(ModelStatus("owner/model", 0, "", True, ""),))
     with provisionalcompleter():
         found = list(notebook.shell.Completer.completions(typed, len(typed)))
     assert [typed[: each.start] + each.text for each in found] == [

@@ -1,0 +1,61 @@
+"""Digests that tie each saved reply to the conversation above it.
+
+They go in an output's metadata. A later kernel, which has run none of those cells, can then still tell whether
+the saved replies follow from one another.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.protocol.messages import to_json
+
+EMPTY = ""  # the digest of a conversation with nothing in it
+
+
+@dataclass(frozen=True)
+class Link:
+    source: str  # of the cell
+    basis: Context  # the conversation that it continued
+    # Whether %%chat cells alone led to that. If a command or Python did, no saved output accounts for it.
+    after_cells: bool
+    entry: Entry | None  # what it added to `session`
+    session: str | None
+
+    def as_metadata(self) -> dict[str, Any]:
+        """Call this only once the cell's turn has ended. It is empty if that turn was lost."""
+        if any(entry.lost for entry in (*self.basis.entries, self.entry) if entry and entry.turn):
+            return {}
+        link: dict[str, Any] = {"source": source_digest(self.source), "reads": self.basis.session}
+        if self.entry:
+            link |= {"writes": self.session, "adds": _entry_digest(self.entry)}
+        # A written message is shown at once, when the turns above it may still be pending.
+        if self.entry is None or self.entry.turn:
+            link["follows"] = context_digest(self.basis)
+        return link | {"after_cells": self.after_cells}
+
+
+def source_digest(source: str) -> str:
+    return _digest(source.strip())
+
+
+def extended(conversation: str, entry: str) -> str:
+    """The digest of a conversation with one more entry."""
+    return _digest([conversation, entry])
+
+
+def context_digest(context: Context) -> str:
+    digest = EMPTY
+    for entry in context.entries:
+        digest = extended(digest, _entry_digest(entry))
+    return digest
+
+
+def _entry_digest(entry: Entry) -> str:
+    return _digest([dict(entry.settings), list(map(to_json, entry.all_messages))])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

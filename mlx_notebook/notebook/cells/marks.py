@@ -1,0 +1,63 @@
+"""What a reply says of itself when it is not simply the next turn of the conversation above it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mlx_notebook.notebook.cells.conversation import Gap, Reason
+from mlx_notebook.protocol.errors import ChatError
+
+NAMED_GAPS = 6
+
+
+@dataclass(frozen=True)
+class Mark:
+    # A "stale" reply is not the one that running the notebook would give, so it fails in CI.
+    # A "dropped" one is, but a command or a Python call has since taken it out of its session.
+    # A "notice" is on a good reply, and says what it was made without, or that it will be dropped further down.
+    kind: Literal["stale", "dropped", "notice"]
+    text: str
+
+
+STALE = Mark("stale", "Stale: the conversation above has changed, so this is no longer in it. Run the cell again.")
+EDITED = Mark("stale", "Stale: this cell has changed since it last ran. Run it again.")
+
+
+def mark_for(gaps: Sequence[Gap]) -> Mark | None:
+    """The mark of a reply that is in its session, with these gaps above it."""
+    if edited := next((gap for gap in gaps if gap.reason is Reason.EDITED), None):
+        text = f"Stale: {edited.cell} {edited.reason.value}, and this continues its old text. Run the cells again."
+        return Mark("stale", text)
+    if not gaps:
+        return None
+    # A missing system prompt matters most, so those cells are named first.
+    ranked = sorted(gaps, key=lambda gap: not gap.sets_system)
+    named = [_describe(gap) for gap in gaps if gap in ranked[:NAMED_GAPS]]
+    more = [f"and {len(gaps) - NAMED_GAPS:,} more"] if len(gaps) > NAMED_GAPS else []
+    return Mark("notice", f"Left out of the conversation: {'; '.join(named + more)}.")
+
+
+def dropped(by: str | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
+    """The mark of a reply that the cell `by` drops. `is_newer` says that the reply came after that cell last ran."""
+    above = mark_for(gaps)
+    if above and above.kind == "stale":
+        return above
+    lacks = f" {above.text}" if above else ""
+    if is_newer:
+        return Mark("notice", f"Further down, {by} drops this from its session.{lacks}")
+    return Mark("dropped", f"Stale: {by or 'an undo, reset or load'} has dropped this from its session.{lacks}")
+
+
+def _describe(gap: Gap) -> str:
+    return f"{gap.cell}, which {gap.reason.value}{', and its system prompt' if gap.sets_system else ''}"
+
+
+def refusal_for(gaps: Sequence[Gap]) -> ChatError | None:
+    """The error for a cell with these gaps above it, if one of them is a failure."""
+    for gap in gaps:
+        if gap.reason is Reason.FAILED and gap.turn and (error := gap.turn.feed.error):
+            return type(error)(
+                f"Refused, only because {gap.turn.place} failed above, in {gap.cell}. "
+                f"Mend or delete that cell, or run `%chat reset {gap.turn.reply.session}`."
+            )
+    return None

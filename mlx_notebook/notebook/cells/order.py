@@ -1,0 +1,105 @@
+"""The order of a notebook's cells: as the page reports it, or else as their runs suggest."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+from mlx_notebook.notebook.cells.cell import Call, Cell
+from mlx_notebook.notebook.cells.page import Page
+
+# A person takes longer than this to pick another cell, and Run All does not.
+RUN_ALL_GAP_SECONDS = 1.0
+
+
+class CellOrder:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.top = Cell("")  # stands above every cell, for what was done before any of them ran
+        self._cells: dict[str, Cell] = {}
+        self._clock = clock
+        self._run_all: list[Cell] = []  # the cells so far of what looks like a Run All
+        self._last_ended = 0.0
+
+    def __iter__(self) -> Iterator[Cell]:
+        return iter([self.top, *self._cells.values()])
+
+    @property
+    def in_run_all(self) -> bool:
+        return bool(self._run_all)
+
+    def get(self, cell_id: str) -> Cell | None:
+        return self._cells.get(cell_id)
+
+    def follow(self, page: Page) -> None:
+        """Take the page's order. A cell that the page lacks stays behind the cell that it followed."""
+        shown = {each.id: self._cells.get(each.id) or Cell(each.id) for each in page.cells}
+        for each in page.cells:
+            cell = shown[each.id]
+            cell.source, cell.number, cell.document, cell.deleted = each.source, each.number, page.document, False
+        behind: dict[str | None, list[Cell]] = {}
+        previous = None
+        for cell in self._cells.values():
+            if cell.id in shown:
+                previous = cell.id
+                continue
+            # A cell of a console, or of another notebook on this kernel, has not been deleted.
+            cell.deleted = cell.deleted or cell.document == page.document
+            if not cell.deleted or any(cell):
+                behind.setdefault(previous, []).append(cell)
+        groups = [behind.get(None, []), *([cell, *behind.get(cell.id, [])] for cell in shown.values())]
+        self._cells = {cell.id: cell for group in groups for cell in group}
+        self._run_all = []
+
+    def infer(self, cell_id: str) -> Cell:
+        """Place a cell that is about to run, with no page to say where it is.
+
+        Cells that run back to back from the first cell are a Run All, and take the order in which they run.
+        Otherwise a cell stays where its turns are, and one that has none goes to the end.
+        """
+        cell = self._cells.setdefault(cell_id, Cell(cell_id))
+        cell.deleted = False
+        is_next = self._clock() - self._last_ended < RUN_ALL_GAP_SECONDS and cell not in self._run_all
+        if self._run_all and is_next:
+            self._move(cell, after=self._run_all[-1])
+            self._run_all.append(cell)
+        elif cell is next(each for each in self._cells.values() if not each.deleted):
+            self._run_all = [cell]
+        else:
+            self._run_all = []
+            if cell.document is None:
+                self._guess_place(cell)
+        return cell
+
+    def append(self, cell_id: str) -> Cell:
+        """A new cell below all the others."""
+        return self._cells.setdefault(cell_id, Cell(cell_id))
+
+    def ended(self) -> None:
+        """Note that the running cell has ended."""
+        self._last_ended = self._clock()
+
+    def forget(self, cell: Cell) -> None:
+        self._cells.pop(cell.id, None)
+
+    def _guess_place(self, cell: Cell) -> None:
+        cells = list(self._cells.values())
+        below = cells[cells.index(cell) + 1 :]
+        if all(call.dropped or _has_lost_its_parent(call) for call in cell):
+            # A fork takes the later cells of its session along, since they must stay below it.
+            forks = {call.history for call in cell if call.start}
+            for each in [cell, *(later for later in below if any(call.history in forks for call in later))]:
+                self._cells[each.id] = self._cells.pop(each.id)
+        elif all(call.reads and not any(branch.context.entries for branch in call.reads) for call in cell):
+            # It asked about an empty session, so it ran too early. The messages written since were meant for it.
+            written = list(itertools.takewhile(lambda later: not any(call.basis for call in later), below))
+            self._move(cell, after=written[-1] if written else cell)
+
+    def _move(self, cell: Cell, after: Cell) -> None:
+        if cell is not after:
+            cells = [each for each in self._cells.values() if each is not cell]
+            cells.insert(cells.index(after) + 1, cell)
+            self._cells = {each.id: each for each in cells}
+
+
+def _has_lost_its_parent(call: Call) -> bool:
+    """Whether it branched from turns that have since been undone or reset."""
+    return bool(call.work or call.entry) and bool(call.branches) and not any(each.history for each in call.branches)

@@ -1,0 +1,32 @@
+"""What the JupyterLab extension reports of a notebook. js/extension/page-report.js writes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class PageCell:
+    """A code cell on screen."""
+
+    id: str
+    number: int  # counted from 1, over cells of every type
+    source: str  # empty unless it mentions a chat magic
+    outputs: tuple[Mapping[str, Any], ...]  # the `place` metadata of each of its outputs that has any
+
+
+@dataclass(frozen=True)
+class Page:
+    document: str  # tells apart notebooks that share a kernel
+    cells: tuple[PageCell, ...]
+
+
+def read_page(metadata: Mapping[str, Any]) -> Page | None:
+    """The report in an execute request's metadata. None without the extension, or with one of another version."""
+    report = metadata.get("mlx_notebook")
+    if not (isinstance(report, dict) and report.get("version") == VERSION):
+        return None
+    cells = (PageCell(each["id"], each["number"], each["source"], tuple(each["outputs"])) for each in report["cells"])
+    return Page(report["document"], tuple(cells))

@@ -1,0 +1,274 @@
+"""Where a magic acts on a conversation: at its cell's place in the notebook, or, with no cell, at the end."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.history import History, would_drop_turns
+from mlx_notebook.chat.pending import PendingWork, Work
+from mlx_notebook.chat.sweeps.run import SweepRun
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.formatting import plural
+from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
+from mlx_notebook.notebook.cells.conversation import Conversation, Gap
+from mlx_notebook.notebook.cells.links import Link
+from mlx_notebook.notebook.cells.marks import refusal_for
+from mlx_notebook.notebook.cells.notebook import Notebook
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.messages import Message
+
+Messages = tuple[Message, ...]
+Given = Mapping[str, Any]
+
+
+class Place:
+    """The end of each conversation. A magic in a terminal or in a user's thread acts here, as Python does."""
+
+    def context(self, history: History) -> Context:
+        """The conversation that a question asked here would continue."""
+        return history.context()
+
+    def shown(self, history: History) -> Context:
+        """The conversation that commands such as `history` and `save` report."""
+        return history.context()
+
+    def latest(self, history: History) -> Turn | None:
+        """The last turn that was asked, committed or not."""
+        return history.latest or history.context().last_turn
+
+    def has(self, history: History) -> bool:
+        """Whether the session has been made by the time that the notebook gets here."""
+        return True
+
+    def will_make(self, history: History) -> None:
+        """Note that a session is new, and is about to get its first call here."""
+
+    def work_above(self, pending: PendingWork) -> list[Work]:
+        return list(pending)
+
+    def ask(self, history: History, fork: Branch | None, messages: Messages, given: Given) -> tuple[Call, Turn]:
+        with history.runtime.history_lock:
+            turn = self._basis(history, fork).plan_turn(history.runtime, messages, given, history.name)
+            history.start(turn)
+            if fork:
+                history.replace(fork.context)
+            history.append(Entry.of_turn(turn))
+        return Call(history, work=turn), turn
+
+    def add(self, history: History, fork: Branch | None, message: Message, settings: Given) -> Call:
+        with history.runtime.history_lock:
+            if fork:
+                history.replace(self._basis(history, fork))
+            history.add(message, settings)
+        return Call(history)
+
+    def ask_once(self, history: History, branch: Branch, messages: Messages, given: Given) -> tuple[Call, Turn]:
+        turn = branch.context.plan_turn(history.runtime, messages, given, history.name)
+        history.start(turn)
+        return Call(history, work=turn), turn
+
+    def sweep(self, history: History, branches: tuple[Branch, ...], run: SweepRun) -> Call:
+        run.start(history)
+        return Call(history, work=run)
+
+    def undo(self, history: History, count: int) -> None:
+        history.undo(count)
+
+    def reset(self, history: History) -> None:
+        history.reset()
+
+    def load(self, history: History, context: Context) -> None:
+        history.replace(context)
+
+    def _basis(self, history: History, fork: Branch | None) -> Context:
+        context = self.context(history)
+        if fork and context.turn_count:
+            raise would_drop_turns(history.name)
+        return Context(fork.context.base, fork.context.entries, history.name) if fork else context
+
+
+class CellRun(Place):
+    """One run of a cell. Its n-th call replaces the n-th call of its last run, and each checks before it changes.
+
+    Where the order of cells is only inferred, commands act on the whole session as Python's calls do, since
+    people there run them from a scratch cell that could be anywhere.
+    """
+
+    def __init__(self, notebook: Notebook, cell: Cell, source: str, on_screen: bool) -> None:
+        self.cell, self.source = cell, source
+        self._notebook, self._on_screen = notebook, on_screen
+        self._has_called = False
+        old = [*cell.calls, *cell.replaced]
+        cell.calls = [call for call in old if call.by_python]
+        cell.replaced = deque(call for call in old if not call.by_python)
+        for call in cell.replaced:
+            if call.view:
+                call.view.cleared()
+            call.view = None
+
+    def end(self, succeeded: bool) -> None:
+        """Withdraw the calls that this run no longer made. A run that failed before its first call loses nothing."""
+        cell = self.cell
+        with self._notebook.lock:
+            if succeeded or self._has_called:
+                cell.ran_source, cell.last_run_failed = self.source, False
+                withdrawn, cell.replaced = cell.replaced, deque()
+                for call in withdrawn:
+                    self._withdraw(call)
+            elif cell.replaced:
+                cell.last_run_failed = True
+            elif not self._on_screen:
+                cell.source = self.source
+            self._notebook.update()
+            self._notebook.forget_unused()
+
+    def context(self, history: History) -> Context:
+        return self._above(history).context()
+
+    def shown(self, history: History) -> Context:
+        return self.context(history) if self._knows_its_place else history.context()
+
+    def latest(self, history: History) -> Turn | None:
+        with self._notebook.lock:
+            # A --once turn that Python sent has no place among the cells.
+            has_place = any(call.work is history.latest for _, call in self._notebook.calls())
+        if self._knows_its_place and (has_place or history.latest is None):
+            return self._above(history).latest
+        return super().latest(history)
+
+    def has(self, history: History) -> bool:
+        above = self._above(history)
+        return not self._knows_its_place or above.exists or bool(above.gaps)
+
+    def will_make(self, history: History) -> None:
+        with self._notebook.lock:
+            self._notebook.adopt(history, is_new=True)
+
+    def work_above(self, pending: PendingWork) -> list[Work]:
+        with self._notebook.lock:
+            below = self._notebook.work_below(self.cell) if self._knows_its_place else set()
+        return [work for work in pending if work not in below]
+
+    def ask(self, history: History, fork: Branch | None, messages: Messages, given: Given) -> tuple[Call, Turn]:
+        with self._notebook.lock:
+            basis = self._basis(history, fork)
+            gaps = self._above(fork.history if fork and fork.history else history).gaps_before(
+                fork.before if fork else None
+            )
+            turn = self._renewed(history, basis.plan_turn(history.runtime, messages, given, history.name), gaps)
+            entry = Entry.of_turn(turn)
+            call = Call(history, start=fork, basis=basis, entry=entry, work=turn)
+            self._put(call)
+            self._notebook.update_if_lost(entry)
+            self._start(call, turn)
+        return call, turn
+
+    def add(self, history: History, fork: Branch | None, message: Message, settings: Given) -> Call:
+        with self._notebook.lock:
+            self._basis(history, fork)
+            return self._put(Call(history, start=fork, entry=Entry.written(message, settings)))
+
+    def ask_once(self, history: History, branch: Branch, messages: Messages, given: Given) -> tuple[Call, Turn]:
+        with self._notebook.lock:
+            turn = branch.context.plan_turn(history.runtime, messages, given, history.name)
+            if old := self._old:
+                _take_over(turn, old)
+            call = self._put(Call(history, reads=(branch,), work=turn))
+            self._start(call, turn)
+        return call, turn
+
+    def sweep(self, history: History, branches: tuple[Branch, ...], run: SweepRun) -> Call:
+        with self._notebook.lock:
+            call = self._put(Call(history, reads=branches, work=run))
+            run.start(history)
+        return call
+
+    def undo(self, history: History, count: int) -> None:
+        if not self._on_screen:
+            return history.undo(count)
+        with self._notebook.lock:
+            if count > (turns := len(self._above(history).undoable())):
+                raise ChatError(f"Cannot undo {plural(count, 'turn')}: the session has {turns} above this cell.")
+            self._put(Call(history, undoes=count))
+        return None
+
+    def reset(self, history: History) -> None:
+        if self._on_screen:
+            self._restart(Call(history, resets=True))
+        else:
+            history.reset()
+
+    def load(self, history: History, context: Context) -> None:
+        if self._on_screen:
+            self._restart(Call(history, start=Branch(context)))
+        else:
+            history.replace(context)
+
+    @property
+    def _knows_its_place(self) -> bool:
+        return self._on_screen or self._notebook.order.in_run_all
+
+    @property
+    def _old(self) -> Call | None:
+        """The call of the last run that the next call replaces."""
+        return self.cell.replaced[0] if self.cell.replaced else None
+
+    def _above(self, history: History) -> Conversation:
+        with self._notebook.lock:
+            self._notebook.adopt(history)
+            return self._notebook.read(until=self.cell).conversations[history]
+
+    def _renewed(self, history: History, turn: Turn, gaps: tuple[Gap, ...]) -> Turn:
+        """The last run's own turn if this one repeats it, so that the replies below it still follow."""
+        if not (old := self._old):
+            return turn
+        finished = old.last_finished
+        if finished and old.history is history and turn.repeats(finished) and turn.sticky == finished.sticky:
+            return turn if refusal_for(gaps) else finished
+        _take_over(turn, old)
+        return turn
+
+    def _restart(self, call: Call) -> None:
+        with self._notebook.lock:
+            self._notebook.excuse_failures(call.history)
+            self._notebook.drop_below(self.cell, call.history)
+            self._put(call)
+
+    def _put(self, call: Call) -> Call:
+        cell, notebook = self.cell, self._notebook
+        notebook.adopt(call.history)
+        call.link = self._link(call)
+        old = cell.replaced.popleft() if cell.replaced else None
+        call.finished_before = old.last_finished if old else None
+        cell.calls.append(call)
+        cell.ran_source, cell.last_run_failed, self._has_called = self.source, False, True
+        reading = notebook.update()
+        call.lacks = call.mark
+        if call.entry:
+            notebook.cut_what_is_stale(call.history, reading)
+        if old:
+            self._withdraw(old)
+        return call
+
+    def _link(self, call: Call) -> Link | None:
+        branches = call.branches or (Branch(self.context(call.history), call.history),)
+        if len(branches) > 1 or not (call.entry or call.reads) or not (parent := branches[0].history):
+            return None
+        after_cells = self._above(parent).ends_in_cell and branches[0].before is None
+        return Link(self.source, branches[0].context, after_cells, call.entry, call.history.name)
+
+    def _start(self, call: Call, turn: Turn) -> None:
+        try:
+            call.history.start(turn)
+        except Exception as error:
+            turn.fail(as_chat_error(error, "Sending the request"))
+
+    def _withdraw(self, call: Call) -> None:
+        if call.work:
+            call.work.cancel("its cell was run again")
+
+
+def _take_over(turn: Turn, old: Call) -> None:
+    if old.turn:
+        turn.succeed(old.turn, old.last_finished)

@@ -1,0 +1,113 @@
+"""A real IPython shell behind a pretend front end, which is much quicker than a kernel and a browser."""
+
+import itertools
+import logging
+from types import SimpleNamespace
+
+from mlx_notebook.notebook.views.pump import pump
+
+
+class FrontEnd:
+    """Sends cell ids but no order, as VS Code does. A cell with no id is a console's input."""
+
+    def __init__(self, shell):
+        self.shell = shell
+        self.outputs = {}
+        self.page_messages = []
+        self._cell = None
+        self._request = {}
+        shell.display_pub.publish = self._publish
+        shell.kernel = SimpleNamespace(get_parent=lambda: self._request, log=logging.getLogger("kernel"))
+
+    def _publish(self, data, metadata=None, transient=None, update=False):
+        output = {"data": data, "metadata": metadata or {}, "id": (transient or {}).get("display_id")}
+        if not update:
+            self.outputs[self._cell].append(output)
+            return
+        self.page_messages.append(transient["mlx_notebook"])
+        for shown in itertools.chain(*self.outputs.values()):
+            if shown["id"] == output["id"]:
+                shown.update(output)
+
+    def attempt(self, source, cell=None, request=None):
+        """Run a cell, and return its error if it has one."""
+        self._cell, self.outputs[cell], self._request = cell, [], request or {}
+        result = self.shell.run_cell(source, cell_id=cell)
+        return result.error_before_exec or result.error_in_exec
+
+    def run(self, source, cell=None):
+        if error := self.attempt(source, cell):
+            raise error
+        return self.text(cell)
+
+    def run_headless(self, source):
+        """As nbval does. Returns the error, or else the output's text."""
+        return self.attempt(source, None, {"content": {"allow_stdin": False}}) or self.text()
+
+    def report(self, metadata):
+        self._request = {"metadata": metadata, "content": {"silent": True}}
+        self.shell.run_cell("pass", silent=True)
+
+    def text(self, cell=None, kind="text/plain"):
+        return "\n".join(output["data"].get(kind, "") for output in self.outputs.get(cell, []))
+
+
+class Page:
+    """A notebook in JupyterLab with the extension: it reports its cells with each run and after each change."""
+
+    def __init__(self, front_end, **sources):
+        self.front_end = front_end
+        self.sources = sources
+        self.order = list(sources)
+        self.document = "notebook.ipynb"
+
+    def put(self, cell, index, source=None):
+        """Insert, move or restore a cell."""
+        self.sources[cell] = source or self.sources[cell]
+        self.order = [other for other in self.order if other != cell]
+        self.order.insert(index, cell)
+        self.report()
+
+    def edit(self, cell, source):
+        self.put(cell, self.order.index(cell), source)
+
+    def delete(self, cell):
+        self.order.remove(cell)
+        self.report()
+
+    def attempt(self, cell):
+        request = {"metadata": self._metadata(), "content": {"allow_stdin": True}}
+        return self.front_end.attempt(self.sources[cell], cell, request)
+
+    def run(self, *cells):
+        for cell in cells:
+            if error := self.attempt(cell):
+                raise error
+
+    def run_all(self):
+        self.run(*self.order)
+
+    def report(self):
+        pump.close()
+        self.front_end.report(self._metadata())
+
+    def text(self, cell):
+        pump.close()
+        return self.front_end.text(cell)
+
+    def stale(self):
+        return "".join(cell for cell in self.order if "[Stale" in self.text(cell))
+
+    def _metadata(self):
+        cells = [
+            {"id": cell, "number": number, "source": self._source(cell), "outputs": self._places(cell)}
+            for number, cell in enumerate(self.order, 1)
+        ]
+        return {"mlx_notebook": {"version": 1, "document": self.document, "cells": cells}}
+
+    def _source(self, cell):
+        return self.sources[cell] if "%chat" in self.sources[cell] else ""
+
+    def _places(self, cell):
+        ours = (output["metadata"].get("mlx_notebook", {}) for output in self.front_end.outputs.get(cell, []))
+        return [metadata["place"] for metadata in ours if "place" in metadata]
