@@ -63,10 +63,6 @@ class Recorder:
         self._journal({"event": "opened"})
 
     @property
-    def path(self) -> Path:
-        return self._file.path
-
-    @property
     def today(self) -> date:
         """The date that chat templates see, which is the day that the recording began."""
         return self._file.day
