@@ -99,6 +99,10 @@ class Feed:
             if not self.ending:
                 self._watchers.append(callback)
 
+    def unwatch(self, callback: Callback) -> None:
+        with self.changed:
+            self._watchers = [each for each in self._watchers if each is not callback]
+
     def when_done(self, callback: Callback) -> None:
         with self.changed:
             if not self.ending:
@@ -117,11 +121,6 @@ class Feed:
                 self.changed.wait_for(lambda: self.ending or condition())
         except KeyboardInterrupt:
             raise KeyboardInterrupt(ONLY_THE_WAIT_ENDED) from None
-
-    def text_after(self, seen: int) -> list[str]:
-        """The pieces of the answer after the first `seen`. It waits for one, and is empty only at the end."""
-        self.wait_until(lambda: len(self.text) > seen)
-        return self.text[seen:]
 
     def repeat(self, other: "Feed") -> None:
         """Become a copy of a finished reply."""

@@ -1,15 +1,14 @@
 """A model's reply, as users hold it."""
 
-import asyncio
 import json
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Generator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import Resolved
+from mlx_notebook.chat.streaming import Pieces, until
 from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token
@@ -129,26 +128,12 @@ class Reply:
         except ValueError as error:
             raise ChatError(f"The reply does not validate: {one_line(error)}. Its text is in .text.") from None
 
-    def stream(self) -> Iterator[str]:
-        """The answer in pieces, from its start."""
-        seen = 0
-        while True:
-            pieces = self._feed.text_after(seen)
-            if not pieces:
-                _ = self.text  # This raises if the reply failed.
-                return
-            seen += len(pieces)
-            yield from pieces
+    def stream(self) -> Pieces:
+        """The answer in pieces, from its start, for `for` or `async for`. It raises at its end if the reply failed."""
+        return Pieces(self._feed)
 
     def __await__(self) -> Generator[Any, None, str]:
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop may have closed by now.
-                loop.call_soon_threadsafe(ended.set)
-
-        self._feed.when_done(wake)
-        yield from ended.wait().__await__()
+        yield from until(self._feed, lambda: False).__await__()
         return self.text
 
     def __str__(self) -> str:

@@ -179,3 +179,19 @@ def test_bad_input_is_explained_and_loses_nothing(engine, call, message):
         call(session)
     assert message in str(raised.value)
     assert contents(session) == ["kept", "kept"]
+
+
+def test_async_for_streams_without_blocking_the_loop_and_raises_a_failure(engine):
+    engine.manual = True
+    reply, pieces = mn.Session("m").send("q"), []
+
+    async def read():
+        async for piece in reply.stream():
+            pieces.append(piece)
+            asyncio.get_running_loop().call_soon(engine.calls[0].fail if piece == "b" else lambda: say("b"))
+
+    say = engine.calls[0].say
+    say("a")
+    with pytest.raises(mn.ChatError, match="It broke"):
+        asyncio.run(asyncio.wait_for(read(), 10))
+    assert pieces == ["a", "b"]

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
 
 Check = Callable[[Any], Any]
@@ -66,9 +67,9 @@ def name(value: Any) -> str:
 
 
 def switch(value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not (isinstance(value, bool) or is_from(value, "numpy", "bool")):
         raise ValueError("True or False")
-    return value
+    return bool(value)
 
 
 def one_of(allowed: tuple[str, ...]) -> Check:
@@ -90,7 +91,8 @@ def texts(value: Any) -> tuple[str, ...]:
     values = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(item, str) and item for item in values):
         raise ValueError("text that is not empty")
-    return tuple(sorted(values)) if isinstance(value, set | frozenset) else values
+    # A set's own order differs from one process to the next, and the order is part of a recording's key.
+    return tuple(map(str, sorted(values) if isinstance(value, set | frozenset) else values))
 
 
 def choices(value: Any) -> tuple[str, ...]:
@@ -110,9 +112,15 @@ def template_args(value: Any) -> dict[str, Any]:
     try:
         if not isinstance(value, Mapping):
             value = dict(map(_key_and_value, texts(value)))
-        return dict(json.loads(json.dumps(dict(value), allow_nan=False)))
+        return dict(json.loads(json.dumps(dict(value), allow_nan=False, default=_from_numpy)))
     except (TypeError, ValueError):
         raise ValueError("KEY=VALUE, with a value that JSON can hold") from None
+
+
+def _from_numpy(value: Any) -> Any:
+    if not is_from(value, "numpy", "generic", "ndarray"):
+        raise TypeError(value)
+    return value.tolist()
 
 
 def _key_and_value(pair: str) -> tuple[str, Any]:

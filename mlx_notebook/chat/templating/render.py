@@ -5,112 +5,172 @@ import functools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
-import jinja2.nodes
+from jinja2 import nodes
+from jinja2.utils import missing
 
-from mlx_notebook.chat.reply import Reply, in_prompt
-from mlx_notebook.chat.sweeps.sweep import Sweep
-from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.chat.reply import in_prompt
+from mlx_notebook.chat.templating.values import NotData, as_data, as_items, is_missing
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
 
 
-def _as_text(value: Any) -> Any:
-    """Whole: these types print themselves with their middle left out."""
-    if isinstance(value, Reply):
-        return value.text
-    if isinstance(value, Sweep) or type(value) is list:
-        return [_as_text(item) for item in value]
-    if type(value) is tuple:
-        return tuple(map(_as_text, value))
-    if type(value) is dict:
-        return {key: _as_text(item) for key, item in value.items()}
-    if is_from(value, "pandas", "DataFrame", "Series"):
-        is_plain_index = value.index.name is None and list(value.index) == list(range(len(value)))
-        has_header = value.ndim == 2 or value.name is not None
-        return value.to_csv(index=not is_plain_index, header=has_header, lineterminator="\n").removesuffix("\n")
-    if is_from(value, "polars", "DataFrame", "Series"):
-        return (value.to_frame() if hasattr(value, "to_frame") else value).write_csv().removesuffix("\n")
-    return value.tolist() if is_from(value, "numpy", "ndarray") else value
+class _UnknownName(Exception):
+    pass
+
+
+class _Undefined(jinja2.StrictUndefined):
+    """Raises _UnknownName for a missing variable, so that the error can suggest a near one."""
+
+    def __init__(self, hint: str | None = None, obj: Any = missing, name: Any = None, **more: Any) -> None:
+        if hint is None and obj is missing:
+            hint, more = name, {"exc": _UnknownName}
+        super().__init__(hint, obj, name, **more)
 
 
 _environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
-    undefined=jinja2.StrictUndefined,
-    finalize=_as_text,
-    # Nothing that anyone types, so that `${#array}` is text.
+    undefined=_Undefined,
+    finalize=as_data,
+    # Comments get markers that nobody types, so that shell code such as `${#array}` stays text.
     comment_start_string="\0comment",
     comment_end_string="comment\0",
 )
 
 
-def _of_whole_text(filter: Any) -> Any:
-    @functools.wraps(filter)
-    def wrapped(value: Any, *args: Any, **kwargs: Any) -> Any:
-        return filter(str(_as_text(value)), *args, **kwargs)
+# Each of these filters would otherwise use the `str` of its value or of its arguments.
+_TEXT_FILTERS = {
+    *("capitalize", "center", "e", "escape", "forceescape", "format", "indent", "lower", "pprint", "replace"),
+    *("safe", "string", "striptags", "title", "trim", "truncate", "upper", "wordcount", "wordwrap"),
+}
+_environment.filters["as_data"] = as_data
+_environment.filters["as_text"] = lambda value: str(as_data(value))
+_environment.filters["each_as_data"] = lambda values: map(as_data, values)
 
-    return wrapped
+
+def _through(filter: str, node: nodes.Expr) -> nodes.Expr:
+    return nodes.Filter(node, filter, [], [], None, None)
 
 
-for _name in ("string", "indent", "trim", "upper", "lower"):
-    _environment.filters[_name] = _of_whole_text(_environment.filters[_name])
+def _keep_data_whole(tree: nodes.Template) -> None:
+    """Rewrite each expression that turns a value into text, since `finalize` sees only the final result."""
+    for node in list(tree.find_all((nodes.Concat, nodes.Filter, nodes.Mod, nodes.Call))):
+        match node:
+            case nodes.Concat():
+                node.nodes = [_through("as_data", part) for part in node.nodes]
+            case nodes.Filter(name="join", node=nodes.Expr() as items) if len(node.args) < 2 and not node.kwargs:
+                node.node = _through("each_as_data", items)
+            case nodes.Filter(node=nodes.Expr() as value) if node.name in _TEXT_FILTERS:
+                node.node = _through("as_data" if node.name == "pprint" else "as_text", value)
+                node.args = [_through("as_data", argument) for argument in node.args]
+            case nodes.Mod(left=nodes.Const(value=str())):
+                node.right = _through("as_data", node.right)
+            case nodes.Call(node=nodes.Name(name="str" | "repr") | nodes.Getattr(node=nodes.Const(), attr="format")):
+                node.args = [_through("as_data", argument) for argument in node.args]
+                for keyword in node.kwargs:
+                    keyword.value = _through("as_data", keyword.value)
+
+
+def _builtins_in(tree: nodes.Template) -> dict[str, Any]:
+    """The builtins that it uses as functions. A bare `input` or `id` is far likelier to be a missing column."""
+    used: list[Any] = [node.node for node in tree.find_all(nodes.Getattr)]
+    for call in tree.find_all(nodes.Call):
+        used += [call.node, *call.args, *(keyword.value for keyword in call.kwargs)]
+    names = {node.name for node in used if isinstance(node, nodes.Name)}
+    return {name: vars(builtins)[name] for name in names & vars(builtins).keys()}
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    template: jinja2.Template
+    names: frozenset[str]
+    builtins: dict[str, Any]
+    is_lone: bool  # the source is one `{{ expression }}`, whose value the template sets as `value`
+
+    def values(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        return self.builtins | {name: variables[name] for name in self.names if name in variables}
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(source: str) -> tuple[jinja2.Template, set[str]]:
+def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
     tree = _environment.parse(source)
-    for joined in list(tree.find_all(jinja2.nodes.Concat)):  # `a ~ b` would use str() too
-        joined.nodes = [jinja2.nodes.Filter(part, "string", [], [], None, None) for part in joined.nodes]
-    tree.set_environment(_environment)
-    return _environment.from_string(tree), {name.name for name in tree.find_all(jinja2.nodes.Name)}
+    names = frozenset(node.name for node in tree.find_all(nodes.Name))
+    used_builtins, is_lone = _builtins_in(tree), False
+    _keep_data_whole(tree)
+    match tree.body:
+        case [nodes.Output(nodes=[expression])] if keep_lone_value and source.startswith("{{"):
+            tree.body, is_lone = [nodes.Assign(nodes.Name("value", "store"), expression)], True
+    tree.set_lineno(1).set_environment(_environment)
+    return _Compiled(_environment.from_string(tree), names, used_builtins, is_lone)
 
 
-def _values(names: set[str], variables: Mapping[str, Any]) -> dict[str, Any]:
-    values = {name: vars(builtins)[name] for name in names if name in vars(builtins)}
-    return values | {name: variables[name] for name in names if name in variables}
+def _is_template(source: str) -> bool:
+    return "{{" in source or "{%" in source
+
+
+def names_in(source: str) -> set[str]:
+    """The variables that a template mentions. One that does not parse mentions none."""
+    try:
+        return set(_compile(source).names) if _is_template(source) else set()
+    except jinja2.TemplateSyntaxError:
+        return set()
 
 
 def render(source: str, variables: Mapping[str, Any], advice: str = "Fix it") -> str:
-    """`advice` is what to do about a syntax error."""
-    if "{{" not in source and "{%" not in source:
+    """The template's text. Raises ChatError, with `advice` if the fault is in its syntax."""
+    if not _is_template(source):
         return source
-    with _explained(variables, advice):
-        template, names = _compile(source)
-        return template.render(_values(names, variables))
+    with _explained(source, variables, advice):
+        compiled = _compile(source)
+        return compiled.template.render(compiled.values(variables))
 
 
 def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advice: str = "Fix it") -> list[str]:
-    """An option's values. A lone `{{ expression }}` gives none if it is empty, and a list's items if it repeats."""
-    if not (lone := re.fullmatch(r"\{\{([^{}]*)\}\}", source)):
-        return [render(source, variables, advice)]
-    with _explained(variables, advice):
-        template, names = _compile(f"{{% set value = {lone[1].strip('-')} %}}")
-        value = vars(template.make_module(_values(names, variables)))["value"]
-        if value is None or (isinstance(value, str) and not value):
+    """An option's values.
+
+    A lone `{{ expression }}` gives none if it is missing or empty, and its items if the option repeats.
+    """
+    if not _is_template(source):
+        return [source]
+    with _explained(source, variables, advice):
+        compiled = _compile(source, keep_lone_value=True)
+        if not compiled.is_lone:
+            return [compiled.template.render(compiled.values(variables))]
+        value = vars(compiled.template.make_module(compiled.values(variables)))["value"]
+        if is_missing(value) or (isinstance(value, str) and not value):
             return []
-        items = value if repeats and isinstance(value, list | tuple) else [value]
-        return [str(_as_text(item)) for item in items]
+        return [str(as_data(item)) for item in (as_items(value) if repeats else [value])]
 
 
 @contextmanager
-def _explained(variables: Mapping[str, Any], advice: str) -> Iterator[None]:
+def _explained(source: str, variables: Mapping[str, Any], advice: str) -> Iterator[None]:
     marker = in_prompt.set(True)
     try:
         yield
     except ChatError:
         raise
+    except NotData as error:
+        raise ChatError(f"{_name_of(error.value, source, variables)} {error}.") from None
     except jinja2.TemplateSyntaxError as error:
         raise ChatError(f"Line {error.lineno} is not valid Jinja ({error.message}). {advice}.") from None
+    except _UnknownName as error:
+        raise unknown_name(error.args[0], variables) from None
     except Exception as error:
-        if isinstance(error, jinja2.UndefinedError) and (unknown := re.fullmatch(r"'(\w+)' is undefined", str(error))):
-            raise unknown_name(unknown[1], variables) from None
         cause = f"{type(error).__name__}: {one_line(error)}"
         raise ChatError(f"The template failed ({cause}). Fix the expression.") from None
     finally:
         in_prompt.reset(marker)
+
+
+def _name_of(value: Any, source: str, variables: Mapping[str, Any]) -> str:
+    name = next((name for name in sorted(names_in(source)) if variables.get(name) is value), None)
+    if name is None and isinstance(own := getattr(value, "__name__", None), str):
+        name = own
+    return f"`{name}`" if name else f"A value of type {type(value).__name__} in the template"
 
 
 def unknown_name(name: str, variables: Mapping[str, Any]) -> ChatError:
@@ -119,7 +179,7 @@ def unknown_name(name: str, variables: Mapping[str, Any]) -> ChatError:
 
 
 def single_brace_hint(source: str, variables: Mapping[str, Any]) -> str:
-    """For someone who wrote `{name}` as in an f-string. Not for `\\frac{a}{b}`, `x^{n}` or `${x}`."""
+    """Advice for someone who wrote `{name}` as in an f-string. LaTeX's `x^{n}` and a shell's `${x}` get none."""
     for name in re.findall(r"(?<![\w{}$^\\])\{([^\W\d]\w*)\}(?!\})", source):
         if name in variables:
             return f"{{{name}}} was sent as typed. To insert the variable, write {{{{ {name} }}}}."

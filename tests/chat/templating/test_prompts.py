@@ -29,13 +29,14 @@ def test_frames_and_series_render_whole_as_csv(frame):
 
 def test_a_meaningful_index_and_a_long_array_are_kept():
     assert render("{{ s }}", {"s": pd.Series([1], index=["x"])}) == "x,1"
-    assert "..." not in render("{{ a }}", {"a": np.arange(5000)})
+    assert render("{{ a }}", {"a": np.arange(5000)}) == str(list(range(5000)))
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ("{{ tiket }}", "Did you mean ticket?"),
+        ("{{ [tiket] }}", "Did you mean ticket?"),
         ("a\n{{ 1 +", "Line 2 is not valid Jinja"),
         ("{{ 1 / 0 }}", "ZeroDivision"),
     ],

@@ -1,0 +1,136 @@
+"""What a Python value means in a prompt or a flag: its data, whole, and never a summary of the object."""
+
+import dataclasses
+import inspect
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from enum import Enum
+from typing import Any
+
+import jinja2
+
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.protocol.messages import check_prompt_size
+
+
+class NotData(Exception):
+    """A value that has no text to give a model. The message completes a sentence about it."""
+
+    def __init__(self, value: Any, problem: str) -> None:
+        super().__init__(problem)
+        self.value = value
+
+
+def as_data(value: Any) -> Any:
+    """The value in a form whose `str` is all of its data. Raises NotData if it has none."""
+    if value is None or type(value) in (str, int, float, bool, bytes):
+        return value
+    if isinstance(value, jinja2.Undefined):
+        return str(value)  # This raises, and names what is undefined.
+    if isinstance(value, Reply):
+        return value.text
+    if is_from(value, "pandas", "DataFrame", "Series"):
+        is_plain_index = value.index.name is None and list(value.index) == list(range(len(value)))
+        has_header = value.ndim == 2 or value.name is not None
+        return value.to_csv(index=not is_plain_index, header=has_header, lineterminator="\n").removesuffix("\n")
+    if is_from(value, "polars", "DataFrame", "Series"):
+        return (value.to_frame() if hasattr(value, "to_frame") else value).write_csv().removesuffix("\n")
+    if is_from(value, "numpy", "floating"):
+        return float(str(value))  # Its own text is the short one: 0.1 in float32, and not 0.10000000149.
+    if is_from(value, "numpy", "datetime64", "timedelta64"):
+        return str(value)
+    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+        raise NotData(value, _why_code_is_not_data(value))
+    if (listed := _as_list(value)) is not value:
+        return as_data(listed)
+    if isinstance(value, str | bytes | bytearray | Enum):
+        return value
+    return _container(value)
+
+
+def as_items(value: Any) -> list[Any]:
+    """The values that this gives a repeatable flag: a collection's items, or else the value alone."""
+    if is_from(value, "pandas", "DataFrame") or is_from(value, "polars", "DataFrame"):
+        raise NotData(value, "is a whole table. Choose a column")
+    value = _as_list(value)
+    if isinstance(value, Set):
+        value = sorted(value, key=repr)
+    items = list(value) if isinstance(value, Collection | Iterator) and not isinstance(value, str | bytes) else [value]
+    if any(map(is_missing, items)):
+        raise NotData(value, "has a missing value among its items. Drop that first")
+    return items
+
+
+def is_missing(value: Any) -> bool:
+    is_nan = (isinstance(value, float) or is_from(value, "numpy", "floating")) and math.isnan(value)
+    return value is None or is_nan or is_from(value, "pandas", "NAType", "NaTType")
+
+
+def _as_list(value: Any) -> Any:
+    """Any library's array as Python's own lists, since arrays print with their middle left out."""
+    if is_from(value, "numpy", "ndarray") and value.dtype.kind in "mM":
+        return value.astype(str).tolist()  # At nanosecond precision these would become bare integers.
+    for name in ("tolist", "to_list", "to_pylist"):
+        if inspect.isroutine(getattr(type(value), name, None)):
+            return getattr(value, name)()
+    return value
+
+
+def _container(value: Any) -> Any:
+    """A container with its contents whole. It keeps its own look if none of them needed changing."""
+    if isinstance(value, range):
+        check_prompt_size(len(value))
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return _SortedSet(sorted(map(as_data, value), key=repr))
+    fields = _fields(value)
+    if fields is not None:
+        whole = {key: as_data(item) for key, item in fields.items()}
+        is_unchanged = all(whole[key] is item for key, item in fields.items())
+        return value if is_unchanged and not _is_summary(value) else whole
+    if isinstance(value, Sequence) or type(value).__name__ in ("dict_keys", "dict_values", "dict_items"):
+        items = list(map(as_data, value))
+        is_unchanged = isinstance(value, Sequence) and all(a is b for a, b in zip(items, value, strict=True))
+        if is_unchanged and not _is_summary(value):
+            return value
+        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, Iterator):
+        raise NotData(value, "is an iterator, which can be read only once. Make it a list")
+    has_own_text = type(value).__str__ is not object.__str__
+    is_picture_or_plan = is_from(value, "matplotlib", "Artist") or is_from(value, "polars", "LazyFrame")
+    if is_picture_or_plan or _is_summary(value) or (hasattr(value, "__len__") and not has_own_text):
+        raise NotData(value, "prints as a description of itself, not as its data. Convert it to text or a list")
+    return value
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and type(value).__str__ is object.__str__:
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
+    if is_from(value, "pydantic", "BaseModel") and type(value).__str__.__module__.startswith("pydantic"):
+        return dict(value)
+    return None
+
+
+def _is_summary(value: Any) -> bool:
+    """Whether it prints in Python's style for an object that cannot be shown, as in <Thing at 0x7f3a>."""
+    if type(value) in (list, tuple, dict) or type(value).__str__ is not object.__str__:
+        return False
+    return re.fullmatch(r"<.*>", repr(value), re.DOTALL) is not None
+
+
+def _why_code_is_not_data(value: Any) -> str:
+    if inspect.isroutine(value):
+        name = value.__name__
+        return f'is a function, not data. Call it, as {name}(), or for a column of that name write row["{name}"]'
+    return "is code, not data. Use a value in its place"
+
+
+class _SortedSet(list[Any]):
+    """Prints as a set does, but in an order that is the same in every process."""
+
+    def __repr__(self) -> str:
+        return f"{{{super().__repr__()[1:-1]}}}" if self else "set()"

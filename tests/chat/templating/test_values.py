@@ -1,0 +1,181 @@
+"""A prompt or a flag gets a value's data, whole, or an error that names the value."""
+
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import pathlib
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pydantic
+import pytest
+
+import mlx_notebook as mn
+from mlx_notebook.chat.templating.render import render, render_option
+
+LONG = list(range(2000))
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@dataclasses.dataclass
+class Holder:
+    data: object
+
+
+class Model(pydantic.BaseModel):
+    name: str
+
+
+class Named:
+    def __repr__(self):
+        return "Named(1)"
+
+
+class Opaque:
+    pass
+
+
+class Dataset:
+    def __len__(self):
+        return 9
+
+    def __repr__(self):
+        return "Dataset(num_rows=9)"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        pd.Index(LONG),
+        pd.array(LONG),
+        pd.Categorical(LONG),
+        np.array(LONG),
+        range(2000),
+        dict.fromkeys(LONG).keys(),
+        [np.int64(n) for n in LONG],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_array_is_rendered_as_its_whole_list(value):
+    assert render("{{ v }}", {"v": value}) == str(LONG)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ a | title }}",
+        "{{ a | replace('x', 'y') }}",
+        "{{ [a, a] | join('; ') }}",
+        "{{ '%s' % a }}",
+        "{{ '%s' | format(a) }}",
+        "{{ '{}'.format(a) }}",
+        "{{ '{x}'.format(x=a) }}",
+        "{{ str(a) }}",
+        "{{ holder }}",
+        "{{ ordered }}",
+        "{{ pair }}",
+    ],
+)
+def test_an_array_stays_whole_however_it_becomes_text(source):
+    array = np.array(LONG)
+    inside = {"holder": Holder(array), "ordered": collections.OrderedDict(k=array), "pair": Pair(array, 1)}
+    assert str(LONG) in render(source, {"a": array, **inside})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Holder(1),
+        Model(name="x"),
+        Pair(1, 2),
+        Named(),
+        collections.Counter("aab"),
+        datetime.date(2030, 1, 2),
+        decimal.Decimal("1.50"),
+        enum.Enum("Colour", "RED").RED,
+        pathlib.PurePosixPath("a/b"),
+        np.float32(0.1),
+        np.True_,
+        pd.Timestamp("2030-01-02"),
+        ValueError("why"),
+        {"text": "<b> at 0x1"},
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_that_prints_its_data_looks_as_it_prints(value):
+    assert render("{{ v }}", {"v": value}) == str(value)
+
+
+def test_a_set_has_the_same_order_in_every_process():
+    assert render("{{ v }}", {"v": set("dbca")}) == "{'a', 'b', 'c', 'd'}"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ input }}", "There is no variable 'input'"),
+        ("{% if id %}x{% endif %}", "There is no variable 'id'"),
+        ("{{ license }}", "There is no variable 'license'"),
+        ("{{ text.strip }}", "`strip` is a function, not data. Call it, as strip()"),
+        ("{{ row.values }}", 'write row["values"]'),
+        ("{{ df.head }}", "`head` is a function"),
+        ("{{ len(text) }} {{ len }}", "`len` is a function"),
+        ("{{ Model }}", "`Model` is code"),
+        ("{{ thing }}", "`thing` prints as a description of itself"),
+        ("{{ {'k': [thing]} | upper }}", "`thing` prints as a description"),
+        ("{{ dataset }}", "`dataset` prints as a description"),
+        ("{{ lazy }}", "`lazy` prints as a description"),
+        ("{{ df.groupby('a') }}", "type DataFrameGroupBy"),
+        ("{{ [text] | map('upper') }}", "is an iterator"),
+        ("{{ range(10 ** 12) }}", "the limit is"),
+    ],
+)
+def test_what_is_not_data_is_refused_by_name(source, message):
+    variables = {"text": "t", "row": {"values": 1}, "df": pd.DataFrame({"a": [1]}), "Model": Model}
+    variables |= {"thing": Opaque(), "dataset": Dataset(), "lazy": pl.LazyFrame({"a": [1]})}
+    with pytest.raises(mn.ChatError) as raised:
+        render(source, variables)
+    assert message in str(raised.value)
+
+
+def test_builtins_still_work_as_functions_and_yield_to_a_variable():
+    assert render("{{ sorted(v, key=len) }} {{ str.upper(id) }}", {"v": ["bb", "a"], "id": "x"}) == "['a', 'bb'] X"
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.array(["bad", "good"]),
+        pd.Series(["bad", "good", "bad"]).unique(),
+        pd.Series(["bad", "good"], name="label"),
+        pd.Categorical(["bad", "good"]),
+        pd.Index(["bad", "good"]),
+        pl.Series(["bad", "good"]),
+        {"good", "bad"},
+        {"bad": 0, "good": 1},
+        {"bad": 0, "good": 1}.keys(),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_collection_gives_a_repeatable_option_its_items(engine, labels):
+    assert render_option("{{ labels }}", {"labels": labels}, repeats=True) == ["bad", "good"]
+    mn.Session("m").send("q", choice=labels)
+    assert [(type(each), each) for each in engine.calls[0].request.options.choice] == [(str, "bad"), (str, "good")]
+
+
+def test_a_lone_expression_may_hold_braces_and_a_missing_value_is_never_text():
+    assert render_option("{{ {'a': 1} }}", {}, True) == ["a"]
+    assert render_option("{{ v }}", {"v": np.float64("nan")}, False) == []
+    with pytest.raises(mn.ChatError, match="missing value"):
+        render_option("{{ v }}", {"v": pd.Series(["a", None])}, True)
+
+
+def test_numpys_numbers_and_booleans_act_as_pythons(engine):
+    arguments = {"n": np.int64(2), "on": np.True_}
+    mn.Session("m").send("q", top_k=np.int64(3), temp=np.float32(0.5), think=np.False_, template_arg=arguments)
+    options = engine.calls[0].request.options
+    assert (options.top_k, options.temp) == (3, 0.5)
+    assert options.template_args == {"enable_thinking": False, "thinking": False, "n": 2, "on": True}
