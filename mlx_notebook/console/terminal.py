@@ -1,19 +1,11 @@
 """Streaming a reply as text. The answer goes to standard output, and all else to standard error."""
 
-import re
 import shutil
 import sys
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.console import wording
-from mlx_notebook.formatting import clip
-
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def inert(text: str) -> str:
-    """With its control characters spelt out, so that a reply cannot drive the terminal."""
-    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+from mlx_notebook.formatting import clip, inert
 
 
 def aside(text: str, end: str = "\n") -> None:

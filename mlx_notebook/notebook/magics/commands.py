@@ -14,8 +14,8 @@ from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.session import Session, find_history, history_of, sessions, transcript, turn_count
 from mlx_notebook.chat.templating.render import render
-from mlx_notebook.console import terminal, wording
-from mlx_notebook.formatting import clip, plural
+from mlx_notebook.console import wording
+from mlx_notebook.formatting import clip, inert, plural
 from mlx_notebook.notebook import line_grammar
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.cells.places import Place
@@ -55,7 +55,7 @@ def command(usage: str, help: str) -> Callable[[Callable[..., Result]], None]:
 
 def _remark(text: str) -> Bundle:
     """Text that nbval leaves out of its comparison, since it can differ from one run to the next."""
-    return Bundle({"text/plain": terminal.inert(text)}, {"mlx_notebook": {"compared": False}})
+    return Bundle({"text/plain": inert(text)}, {"mlx_notebook": {"compared": False}})
 
 
 def _holds(scope: Scope, history: History) -> str:
@@ -217,6 +217,6 @@ def run(runtime: Runtime, execution: Execution, line: str, variables: Variables)
         raise ChatError(f"Write it as `%chat {chosen.usage}`.") from None
     result = chosen.run(scope, *words, **named)
     if isinstance(result, str):
-        print(terminal.inert(result))
+        print(inert(result))
     elif result:
         execution.shell.display_pub.publish(result.data, result.metadata)

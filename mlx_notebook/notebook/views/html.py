@@ -15,7 +15,7 @@ from importlib.resources import files
 from typing import Any
 
 from mlx_notebook.backends.recording import environment
-from mlx_notebook.console.terminal import inert
+from mlx_notebook.formatting import inert
 from mlx_notebook.notebook.views.direction import lean
 
 MUTED = "color:var(--jp-ui-font-color2,#616161);font-size:12px"

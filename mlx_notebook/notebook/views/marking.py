@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_notebook.console.terminal import inert
+from mlx_notebook.formatting import inert
 from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.notebook.views import html
 
