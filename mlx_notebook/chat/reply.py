@@ -1,20 +1,25 @@
 """A model's reply, as users hold it."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from enum import Enum
+from numbers import Number
 from typing import Any, Literal
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import Resolved
 from mlx_notebook.chat.streaming import Pieces, until
+from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token
 
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
+# While a sweep's check runs, this collects the replies that it compares by identity, which is seldom what was meant.
+by_identity: ContextVar["list[Reply] | None"] = ContextVar("by_identity", default=None)
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,27 @@ class Reply:
     def __await__(self) -> Generator[Any, None, str]:
         yield from until(self._feed, lambda: False).__await__()
         return self.text
+
+    def __eq__(self, other: object) -> bool:
+        """With text, it compares its text. With other data, it compares its value, and raises if it has no schema."""
+        if isinstance(other, str):
+            return self.text == other
+        if isinstance(other, Number | Mapping | list | Enum) or is_from(other, "pydantic", "BaseModel"):
+            if self._resolved.options.schema is None:
+                raise ChatError(f"A reply is text, so it cannot equal {other!r:.40}. Convert its .text first.")
+            return bool(self.value == other)
+        if isinstance(other, Reply) and other is not self:
+            self._note_identity()
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        """By identity, so that a reply can be a key while it is still running."""
+        self._note_identity()
+        return id(self)
+
+    def _note_identity(self) -> None:
+        if (replies := by_identity.get()) is not None:
+            replies.append(self)
 
     def __str__(self) -> str:
         return self.text

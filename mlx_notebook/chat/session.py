@@ -1,7 +1,7 @@
 """A conversation, as users hold it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlx_notebook.chat import session_file
@@ -9,14 +9,14 @@ from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
-from mlx_notebook.chat.options.declarations import OPTIONS
-from mlx_notebook.chat.options.resolution import checked, main_name
+from mlx_notebook.chat.options.resolution import checked
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
-from mlx_notebook.chat.sweeps.grid import Grid, axes_from
-from mlx_notebook.chat.sweeps.run import plan_sweep
-from mlx_notebook.chat.sweeps.sweep import Sweep
-from mlx_notebook.chat.templating.render import render, render_option
+from mlx_notebook.chat.sweeps.from_python import start_sweep
+from mlx_notebook.chat.sweeps.grading import RowFunction
+from mlx_notebook.chat.sweeps.memory import RowMemory
+from mlx_notebook.chat.sweeps.sweep import Sweep, axes_from, earlier_axis
+from mlx_notebook.chat.templating.render import render
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
 from mlx_notebook.protocol.messages import to_json
@@ -37,6 +37,7 @@ class Session:
     ) -> None:
         given = {"model": model, "system": system, "revision": revision, "adapter_path": adapter_path}
         self._history = History(default_runtime, Context(checked(given)))
+        self._row_memory = RowMemory()
 
     @property
     def name(self) -> str | None:
@@ -78,33 +79,34 @@ class Session:
 
     def sweep(
         self,
-        template: str,
+        template: str | Mapping[Any, str] | Sequence[str] = "",
         each: Any = None,
         *,
         samples: int = 1,
-        expect: Callable[[Reply, dict[Any, Any]], object] | None = None,
+        expect: RowFunction | None = None,
+        score: Mapping[str, RowFunction] | None = None,
         min_pass: float | None = None,
         **options: Any,
     ) -> Sweep:
         """Send a Jinja template once for each row, and leave the session unchanged.
 
-        `each` maps names to their values, or is a DataFrame or a list of dicts. Text options are
-        templates too, and `from_` names another session to branch from.
+        A dict or a list of templates compares them. `each` maps names to their values, or is a DataFrame, a list
+        of dicts or an earlier Sweep. Text options are templates too, and `from_` names another session to branch from.
         """
-        from_ = options.pop("from_", None)
-        checked(dict.fromkeys(options))  # A misspelt name raises here, once, instead of failing every row.
+        from_, then = options.pop("from_", None), options.pop("then", None)
+        if from_ and then is not None:
+            raise ChatError("then and from_ contradict each other. Remove one of them.")
 
-        def plan(variables: dict[str, Any]) -> tuple[Context, str, dict[str, Any]]:
-            parent = from_ or self
-            if not isinstance(parent, Session):
-                parent = find_session(render(parent, variables))
-            given = {key: _render_option(key, value, variables) for key, value in options.items()}
-            return parent._history.context(), render(template, variables), checked(given)
+        def parent(variables: Mapping[str, Any]) -> Context:
+            session = from_ or self
+            if not isinstance(session, Session):
+                session = find_session(render(session, variables))
+            return history_of(session).context()
 
-        run = plan_sweep(self._history.runtime, Grid(axes_from(each), samples), plan, self.name, expect, min_pass)
-        run.start(self._history)
-        run.check_min_pass()
-        return Sweep(run)
+        axes = axes_from(each) if then is None else [earlier_axis(then), *axes_from(each)]
+        options |= {"samples": samples, "expect": expect, "score": score, "min_pass": min_pass}
+        run = start_sweep(self._history, self._row_memory, parent if then is None else None, template, axes, **options)
+        return Sweep(run, self._history)
 
     def __repr__(self) -> str:
         context = self._history.context()
@@ -148,17 +150,3 @@ def _session_at(context: Context) -> Session:
     session = Session()
     session._history.replace(context)
     return session
-
-
-def _render_option(key: str, value: Any, variables: dict[str, Any]) -> Any:
-    repeats = OPTIONS[main_name(key)].repeats
-    if repeats and isinstance(value, str | list | tuple):
-        items = [value] if isinstance(value, str) else value
-        return [
-            text
-            for item in items
-            for text in (render_option(item, variables, repeats) if isinstance(item, str) else [item])
-        ]
-    if isinstance(value, str):
-        return next(iter(render_option(value, variables, repeats)), "" if key == "system" else None)
-    return value

@@ -108,8 +108,11 @@ _DECLARED: tuple[Option, ...] = (
           is_setting=True, is_flag=False),
 
     _sweep("each", "[NAME=]EXPR", "repeat for each value, or for each row of a table", checks.texts, repeats=True),
+    _sweep("prompts", "EXPR", "compare a dict or list of templates; each is `{{ prompt }}` in turn", checks.text),
+    _sweep("then", "EXPR", "continue each row's conversation of an earlier sweep", checks.text),
     _sweep("samples", "N", "draw N replies for each row, with seeds from --seed up", number(1, whole=True)),
     _sweep("expect", "EXPR", "a row passes if this is true; it sees `reply`, `row` and the row's names", checks.text),
+    _sweep("score", "NAME=EXPR", "a number for each row, over the same names as --expect", checks.texts, repeats=True),
     _sweep("min_pass", "RATE", "wait, and fail the cell if less than this share passes", number(0, 1)),
 
     _engine("cache_bytes", "N", "the budget for all KV caches; None takes a share of the device's memory",

@@ -2,113 +2,133 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.options.resolution import checked_value
-from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.chat.sweeps.cells import Cells
 from mlx_notebook.protocol.errors import ChatError
 
 MAX_ROWS = 20_000
-RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")
-Cells = dict[Any, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Axis:
-    name: str | None  # None for a table, whose columns are the variables
-    values: list[Cells]
-    labels: list[Cells]  # what the results show for each value
+PROMPT, PREVIOUS = "prompt", "previous"  # the variables that --prompts and an earlier sweep give to a row
 
 
 @dataclass(frozen=True)
 class Combination:
-    row: Cells
-    labels: Cells
-    variant: Cells  # the labels by which pass rates are compared
-    variant_key: tuple[int, ...]  # their places in their axes
+    """One value of an axis, or one value from each axis of a grid."""
+
+    row: Cells  # what templates and checks see
+    labels: Cells  # what the results show
+    variant: Cells = field(default_factory=dict)  # the labels by which pass rates are compared
+    variant_key: tuple[int, ...] = ()  # their places in their axes
+    index: tuple[Any, ...] = ()  # its labels in the table's index; empty if that only counts rows from 0
+    # Equal for the rows of one input, across variants, samples and sweeps. Repeats of an input are numbered apart.
+    input_key: tuple[str, ...] = ()
+    frame_index: tuple[Any, ...] = ()  # as `index`, but also where that only counts rows
+    template: str | None = None  # its wording from --prompts
+    conversation: Context | None = None  # for a row of an earlier sweep, all that was said up to its reply
+
+
+@dataclass(frozen=True)
+class IndexLevel:
+    name: Any
+    dtype: Any  # as pandas takes it
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """Something that a sweep varies. A `list` becomes data or variants, depending on what is beside it."""
+
+    kind: Literal["list", "table", "prompts", "sweep"]
+    points: list[Combination]
+    levels: tuple[IndexLevel, ...] = ()  # of the pandas index that it came with
+
+    @property
+    def columns(self) -> list[Any]:
+        return list(self.points[0].labels)
 
 
 class Grid:
     def __init__(self, axes: list[Axis], samples: Any) -> None:
         self.samples: int = checked_value("samples", samples)
-        self._axes = axes
-        self.columns = [column for axis in axes for column in axis.labels[0]]
+        if (rows := math.prod(len(axis.points) for axis in axes) * self.samples) > MAX_ROWS:
+            raise ChatError(f"The sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
+        self.has_prompts = any(axis.kind == "prompts" for axis in axes)
+        self.has_previous = any(axis.kind == "sweep" for axis in axes)
+        self._row_is_named = any(axis.kind == "list" and axis.columns == ["row"] for axis in axes)
+        self.renamed: dict[Any, Any] = {}  # the inputs that gave their name up, with the columns that show them
+        for kind, name in (("prompts", PROMPT), ("sweep", PREVIOUS)):
+            if any(axis.kind == kind for axis in axes):
+                axes = self._make_room(axes, kind, name)
+        self.columns = [column for axis in axes for column in axis.columns]
         for column in self.columns:
-            if column in RESULT_COLUMNS:
-                raise ChatError(f"The input {column!r} has the name of a result column. Rename it.")
             if self.columns.count(column) > 1:
                 raise ChatError(f"Two inputs are named {column!r}. Rename one.")
-        if (rows := math.prod(len(axis.values) for axis in axes) * self.samples) > MAX_ROWS:
-            raise ChatError(f"The sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
-        # Tables are the data and named axes the variants. With no table, the longest axis is the data.
-        named = [axis for axis in axes if axis.name]
-        if named and len(named) == len(axes) and self.samples == 1:
-            named.remove(max(named, key=lambda axis: len(axis.values)))
-        self._variant_columns = [axis.name for axis in named]
+        variants = self._variant_lists(axes)
+        self._axes = [_as_variants(axis) if axis in variants else axis for axis in axes]
+        self.levels = tuple(level for axis in self._axes for level in axis.levels)
 
     def variables(self, row: Cells) -> dict[str, Any]:
-        """`row` is the whole row, even beside a column of that name, unless --each gave it a meaning."""
+        """A row's cells by name. `row` is the whole row, even beside a column of that name, unless --each named it."""
         columns = {key: value for key, value in row.items() if isinstance(key, str)}
-        return columns if any(axis.name == "row" for axis in self._axes) else columns | {"row": row}
+        return columns if self._row_is_named else columns | {"row": row}
 
     def __iter__(self) -> Iterator[Combination]:
-        for places in itertools.product(*(range(len(axis.values)) for axis in self._axes)):
-            picks = list(zip(self._axes, places, strict=True))
-            row = {key: value for axis, at in picks for key, value in axis.values[at].items()}
-            labels = {key: label for axis, at in picks for key, label in axis.labels[at].items()}
-            variant = {column: labels[column] for column in self._variant_columns}
-            yield Combination(row, labels, variant, tuple(at for axis, at in picks if axis.name in variant))
+        for points in itertools.product(*(axis.points for axis in self._axes)):
+            frame_index = tuple(label for point in points for label in point.frame_index)
+            # An earlier sweep's `previous` goes last, so that it hides an input of that name.
+            by_precedence = sorted(points, key=lambda point: point.conversation is not None)
+            yield Combination(
+                row={key: value for point in by_precedence for key, value in point.row.items()},
+                labels={key: label for point in points for key, label in point.labels.items()},
+                variant={key: label for point in points for key, label in point.variant.items()},
+                variant_key=tuple(place for point in points for place in point.variant_key),
+                index=frame_index if any(point.index for point in points) else (),
+                input_key=tuple(sorted(key for point in points for key in point.input_key)),
+                frame_index=frame_index,
+                template=next((point.template for point in points if point.template is not None), None),
+                conversation=next((point.conversation for point in points if point.conversation), None),
+            )
+
+    def _variant_lists(self, axes: list[Axis]) -> list[Axis]:
+        """Tables are the data, and lists are variants. With no table, the longest list is the data."""
+        lists = [axis for axis in axes if axis.kind == "list"]
+        has_table = any(axis.kind in ("table", "sweep") for axis in axes)
+        # With samples, a list can be compared with no data beside it, unless it is the prompts that are compared.
+        if lists and not has_table and (self.samples == 1 or self.has_prompts):
+            lists.remove(max(lists, key=lambda axis: len(axis.points)))
+        return lists
+
+    def _make_room(self, axes: list[Axis], kind: str, name: str) -> list[Axis]:
+        """Rename any input that is called `name`, since the axis of this kind needs the column."""
+        new_name = input_name(name, {column for axis in axes for column in axis.columns})
+        in_the_way = [axis for axis in axes if axis.kind != kind and name in axis.columns]
+        if in_the_way:
+            self.renamed[name] = new_name
+        return [_renamed(axis, name, new_name) if axis in in_the_way else axis for axis in axes]
 
 
-def axes_from(each: Any) -> list[Axis]:
-    if each is None:
-        return []
-    if isinstance(each, Mapping):
-        return [named_axis(name, values) for name, values in each.items()]
-    return [table_axis(each)]
+def input_name(name: Any, taken: Container[Any]) -> str:
+    """What to call an input whose own name is needed for a result."""
+    name = f"{name}_input"
+    return input_name(name, taken) if name in taken else name
 
 
-def named_axis(name: str, values: Any) -> Axis:
-    if not (isinstance(name, str) and name.isidentifier()):
-        raise ChatError(f"{name!r} cannot name a variable. Use letters, digits and underscores.")
-    items = _listed(values.values() if isinstance(values, Mapping) else values, name)
-    labels = list(values) if isinstance(values, Mapping) else items
-    return Axis(name, [{name: item} for item in items], [{name: label} for label in labels])
+def _as_variants(axis: Axis) -> Axis:
+    points = [Combination(point.row, point.labels, point.labels, (place,)) for place, point in enumerate(axis.points)]
+    return Axis(axis.kind, points)
 
 
-def table_axis(table: Any) -> Axis:
-    records = [] if isinstance(table, Mapping) else _listed(table, "The table")
-    if not records or not all(isinstance(record, Mapping) for record in records):
-        raise ChatError("--each with no name takes a DataFrame or a list of dicts. For other values, write NAME=...")
-    columns = dict.fromkeys(column for record in records for column in record)
-    rows = [{column: _plain(record.get(column)) for column in columns} for record in records]
-    return Axis(None, rows, rows)
+def _renamed(axis: Axis, old: str, new: str) -> Axis:
+    def rename(cells: Cells) -> Cells:
+        return {new if column == old else column: value for column, value in cells.items()}
 
-
-def _listed(values: Any, what: str) -> list[Any]:
-    if is_from(values, "pandas", "DataFrame"):
-        if not values.columns.is_unique:
-            raise ChatError(f"{what} has two columns of one name. Rename one.")
-        values = values.head(MAX_ROWS + 1).to_dict("records")
-    elif is_from(values, "polars", "DataFrame"):
-        values = values.iter_rows(named=True)
-    elif isinstance(values, set | frozenset):
-        values = sorted(values, key=repr)  # its own order changes from run to run
-    elif isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise ChatError(f"{what} must be a list, a dict or a DataFrame, not {type(values).__name__}. Put it in [ ].")
-    items = [_plain(item) for item in itertools.islice(values, MAX_ROWS + 1)]
-    if not items:
-        raise ChatError(f"{what} is empty, so there is nothing to sweep. Give it at least one value.")
-    if len(items) > MAX_ROWS:
-        raise ChatError(f"{what} has more than {MAX_ROWS:,} values, the limit for a sweep. Split it.")
-    return items
-
-
-def _plain(value: Any) -> Any:
-    """Python's own types, with None for every kind of missing value."""
-    if is_from(value, "numpy", "number", "bool", "str_"):
-        value = value.item()
-    is_missing = is_from(value, "pandas", "NAType", "NaTType") or (isinstance(value, float) and math.isnan(value))
-    return None if is_missing else value
+    points = [
+        replace(
+            point, row=point.row | {new: point.row[old]}, labels=rename(point.labels), variant=rename(point.variant)
+        )
+        for point in axis.points
+    ]
+    return replace(axis, points=points)

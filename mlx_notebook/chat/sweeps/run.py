@@ -1,4 +1,4 @@
-"""One prompt over many rows: planned at once, fed to the engine as it has room, and scored."""
+"""A sweep at work: its rows are fed to the engine as it has room, and graded as they end."""
 
 import contextvars
 import functools
@@ -7,69 +7,87 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
-from mlx_notebook.chat.messages import question
-from mlx_notebook.chat.options.resolution import checked_value, resolve
-from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.chat.sweeps.grid import Combination, Grid
+from mlx_notebook.chat.reply import Reply, feed_of
+from mlx_notebook.chat.sweeps.grading import Grader
+from mlx_notebook.chat.sweeps.grid import PREVIOUS, IndexLevel
+from mlx_notebook.chat.sweeps.memory import RowMemory
+from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.protocol.errors import ChatError, as_chat_error, one_line
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
-from mlx_notebook.storage.model_folders import is_named
+from mlx_notebook.storage.model_folders import is_named, signature
 
-Expect = Callable[[Reply, dict[Any, Any]], object]
-Plan = Callable[[dict[str, Any]], tuple[Context, str, dict[str, Any]]]
+__all__ = ["Outline", "SweepRow", "SweepRun", "follow"]
 
 
-@dataclass(eq=False)
-class SweepRow:
-    index: int
-    inputs: Combination
-    reply: Reply
-    feed: Feed
-    turn: Turn | None  # None if it could not be planned
-    passed: bool | None = None  # stays None if cancelled, or with nothing expected
-    error: ChatError | None = None
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a sweep before any row runs."""
+
+    columns: list[Any]
+    samples: int = 1
+    levels: tuple[IndexLevel, ...] = ()  # of the inputs' pandas index
+    used_columns: set[Any] = field(default_factory=set)  # those that the prompt, options, check or scores mention
+    has_check: bool = False
+    has_previous: bool = False  # whether its rows come from an earlier sweep's
+    score_names: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    source: dict[str, Any] = field(default_factory=dict)  # the template and options, as they were written
 
 
 class SweepRun:
-    def __init__(self, rows: list[SweepRow], grid: Grid, expect: Expect | None, min_pass: float | None) -> None:
-        self.rows = rows
-        self.columns, self.samples = grid.columns, grid.samples
-        self.expect = expect
-        self.min_pass = min_pass
-        self.scored: list[SweepRow] = []  # in the order that they ended
+    """With no grader, its rows already have their results, and it is done from the start."""
+
+    def __init__(
+        self, rows: list[SweepRow], outline: Outline, grader: Grader | None = None, min_pass: float | None = None
+    ) -> None:
+        self.rows, self.outline, self.min_pass = rows, outline, min_pass
+        self.columns, self.samples, self.levels = outline.columns, outline.samples, outline.levels
+        self.used_columns, self.score_names = outline.used_columns, outline.score_names
+        self.has_check, self.has_previous = outline.has_check, outline.has_previous
+        self.index_names = [level.name for level in self.levels] if rows[0].inputs.index else []
+        self.scored: list[SweepRow] = [] if grader else list(rows)  # in the order that they ended
         self.on_scored: Callable[[], None] = lambda: None
+        self.memory = RowMemory()  # To reuse another run's rows, put its memory here before starting.
+        self.whole = Feed()  # ends when every row is graded
+        self._grader = grader
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
-        self.first_sent = self._unsent[0]
-        self._sent: set[SweepRow] = set()
+        self.first_sent = self._unsent[0] if self._unsent else rows[0]
+        self._files = {model: signature(model) for model in {row.turn.model for row in rows if row.turn}}
+        self._taken: set[SweepRow] = set()  # those that have had their place in the engine's queue
         self._ended: queue.SimpleQueue[SweepRow] = queue.SimpleQueue()
-        self._whole = Feed()  # ends when every row is scored
+        if not grader:
+            self.whole.push(Finished("end"))
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons to doubt the figures, as sentences. The list is complete once the sweep is done."""
+        return self.outline.warnings + (self._grader.warnings if self._grader else [])
 
     @property
     def done(self) -> bool:
-        return self._whole.ending is not None
+        return self.whole.ending is not None
 
     def wait(self) -> object:
-        return self._whole.wait()
+        return self.whole.wait()
 
     def when_done(self, callback: Callable[[], None]) -> None:
-        self._whole.when_done(callback)
+        self.whole.when_done(callback)
 
     def start(self, history: History) -> None:
         history.pending.add(self)
         history.runtime.pending.add(self)
         for row in self.rows:
             row.feed.when_done(functools.partial(self._row_ended, row))
-        # Its own thread, so that `expect` may wait for a judge model.
-        scoring = contextvars.copy_context()
-        threading.Thread(target=scoring.run, args=[self._score], name="mlx_notebook sweep", daemon=True).start()
+        # Grading has a thread of its own, so that a check may wait for a judge model.
+        grading = [self._grade_rows, self._grader]
+        name = "mlx_notebook sweep"
+        threading.Thread(target=contextvars.copy_context().run, args=grading, name=name, daemon=True).start()
         for _ in range(2 * history.runtime.router.engine_settings.max_batch):
             self._send_next()
 
@@ -84,101 +102,87 @@ class SweepRun:
             row.feed.abort(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
-        for row in list(self._unsent):
+        waiting = [row for row in self.rows if (previous := self._previous(row)) and not previous.done]
+        for row in [*self._unsent.copy(), *waiting]:
             if row.turn and is_named(row.turn.model, model):
                 row.feed.cancel(note)
 
     def check_min_pass(self) -> None:
-        """Waits, if there is a minimum."""
+        """If there is a minimum, wait, and raise ChatError unless every row ran and enough of them passed."""
         if self.min_pass is None:
             return
         self.wait()
-        if any(row.passed is None for row in self.rows):
-            raise ChatError("The sweep was stopped, so its pass rate is unknown. Run it again.")
         passed, total = sum(bool(row.passed) for row in self.rows), len(self.rows)
+        if stopped := sum(row.stopped for row in self.rows):
+            raise ChatError(
+                f"The sweep was stopped after {total - stopped} of {total} rows, so its pass rate is unknown. "
+                "Run it again."
+            )
         if passed / total < self.min_pass:
             raise ChatError(
                 f"{passed} of {total} rows passed ({passed / total:.1%}), below the minimum of "
-                f"{self.min_pass:.1%}. Improve the prompt, or lower --min-pass."
+                f"{self.min_pass:.1%}. {' '.join(self.warnings) or 'Improve the prompt, or lower --min-pass.'}"
             )
 
+    def _previous(self, row: SweepRow) -> Reply | None:
+        return row.inputs.row[PREVIOUS] if self.has_previous else None
+
     def _row_ended(self, row: SweepRow) -> None:
+        if row.turn and row.feed.finished:
+            self.memory.keep(row.turn, self._files[row.turn.model])
         self._ended.put(row)
-        if row in self._sent:
+        if row in self._taken:
             self._send_next()
 
     def _send_next(self) -> None:
-        with suppress(IndexError):  # no row is left
+        with suppress(IndexError):  # No row is left.
             while (row := self._unsent.popleft()).feed.ending or not row.turn:
                 pass
-            self._sent.add(row)
-            try:
-                row.turn.start()
-            except Exception as error:
-                row.feed.push(Failed(as_chat_error(error, "Sending the row")))
+            self._taken.add(row)
+            send = functools.partial(self._send, row, row.turn)
+            if previous := self._previous(row):
+                feed_of(previous).when_done(send)
+            else:
+                send()
 
-    def _score(self) -> None:
+    def _send(self, row: SweepRow, turn: Turn) -> None:
+        def offer_earlier_reply() -> None:
+            if earlier := self.memory.find(turn, self._files[turn.model]):
+                turn.succeed(earlier, None)
+                row.reused = turn.repeats(earlier)
+
+        try:
+            if previous := self._previous(row):
+                follow(row.feed, previous)
+            # The request is known only when the turn before it has ended.
+            if turn.past.pending:
+                turn.past.pending.when_done(offer_earlier_reply)
+            else:
+                offer_earlier_reply()
+            turn.start()
+        except Exception as error:
+            row.feed.push(Failed(as_chat_error(error, "Sending the row")))
+
+    def _grade_rows(self, grader: Grader) -> None:
         for _ in self.rows:
             row = self._ended.get()
-            row.error = row.feed.error
-            if self.expect and row.error:
-                row.passed = False
-            elif self.expect and row.feed.finished:
-                try:
-                    row.passed = _verdict(self.expect(row.reply, dict(row.inputs.row)))
-                except BaseException as error:
-                    row.passed = False
-                    cause = f"expect raised {type(error).__name__}: {one_line(error)}"
-                    row.error = type(error)(str(error)) if isinstance(error, ChatError) else ChatError(cause)
+            if previous := self._previous(row):
+                row.inputs.labels[PREVIOUS] = previous.partial_text
+            grader.grade(row)
             self.scored.append(row)
             self.on_scored()
-        self._whole.push(Finished("end"))
+        grader.close()
+        self.memory.trim(len(self.rows))
+        self.whole.push(Finished("end"))
 
 
-def plan_sweep(
-    runtime: Runtime, grid: Grid, plan: Plan, session: str | None, expect: Expect | None, min_pass: Any
-) -> SweepRun:
-    """Render and check every row now, with the variables of this moment. Nothing is sent yet."""
-    if min_pass is not None:
-        min_pass = checked_value("min_pass", min_pass)
-        if expect is None:
-            raise ChatError("min_pass needs something to pass. Add expect.")
-    if expect is not None and not callable(expect):
-        raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
-    rows: list[SweepRow] = []
-    for inputs in grid:
-        # In a prompt, an empty cell is empty text and never "nan".
-        cells = {key: "" if value is None else value for key, value in inputs.row.items()}
-        try:
-            turns = _sample_turns(runtime, *plan(grid.variables(cells)), session, grid.samples)
-        except ChatError as error:
-            for _ in range(grid.samples):
-                feed = Feed()
-                feed.push(Failed(type(error)(str(error))))
-                rows.append(SweepRow(len(rows), inputs, Reply(feed, session, 0, "", resolve({})), feed, None))
-            continue
-        if grid.samples > 1 and turns[0].options.temp == 0:
-            raise ChatError("At temp 0 every sample is the same. Raise temp, or remove samples.")
-        rows += [SweepRow(len(rows) + offset, inputs, turn.reply, turn.feed, turn) for offset, turn in enumerate(turns)]
-    if not any(row.turn for row in rows) and (first := rows[0].feed.error):
-        raise first  # the cell's mistake, not a row's
-    return SweepRun(rows, grid, expect, min_pass)
-
-
-def _verdict(result: object) -> bool:
-    if isinstance(result, Reply) or callable(result):  # always true, and never what was meant
-        raise ChatError(f"expect gave a {type(result).__name__}, not true or false. Call it, or compare its .text.")
-    return bool(result)
-
-
-def _sample_turns(
-    runtime: Runtime, context: Context, text: str, given: dict[str, Any], session: str | None, count: int
-) -> list[Turn]:
-    turns = [context.plan_turn(runtime, question(text), given, session, background=True)]
-    seeds = (turns[0].options.seed + offset for offset in range(1, count))
-    return turns + [
-        context.plan_turn(runtime, turns[0].messages, given | {"seed": seed}, session, True) for seed in seeds
-    ]
+def follow(feed: Feed, previous: Reply) -> None:
+    """End a row as the earlier sweep's row ended, if that one failed or was stopped."""
+    earlier = feed_of(previous)
+    if error := earlier.error:
+        feed.push(Failed(type(error)(f"The row that this one follows failed: {error}")))
+    elif earlier.lost:
+        feed.cancel("the row that it follows was stopped")
 
 
 def _prefix_order(row: SweepRow) -> tuple[str, ...]:
@@ -186,4 +190,5 @@ def _prefix_order(row: SweepRow) -> tuple[str, ...]:
     if not (turn := row.turn):
         return ()
     parent = f"{turn.past.session} {turn.past.answer_count}"
-    return str(turn.model), turn.system or "", parent, turn.messages[0].text
+    opening = next((entry.messages[0].text for entry in row.conversation.entries if entry.messages), "")
+    return str(turn.model), turn.system or "", parent, opening, row.prompt

@@ -1,11 +1,19 @@
 """A sweep, as users hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, overload
 
+from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.history import History
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.sweeps.grid import RESULT_COLUMNS
-from mlx_notebook.chat.sweeps.run import SweepRow, SweepRun
+from mlx_notebook.chat.runtime import default_runtime
+from mlx_notebook.chat.streaming import until
+from mlx_notebook.chat.sweeps import frames
+from mlx_notebook.chat.sweeps.axes import named_axis, sweep_axis, table_axis
+from mlx_notebook.chat.sweeps.from_python import start_sweep
+from mlx_notebook.chat.sweeps.grid import Axis
+from mlx_notebook.chat.sweeps.memory import RowMemory
+from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 
@@ -13,8 +21,10 @@ from mlx_notebook.protocol.errors import ChatError
 class Sweep(Sequence[Reply]):
     """The replies of a sweep, in row order."""
 
-    def __init__(self, run: SweepRun) -> None:
+    def __init__(self, run: SweepRun, history: History | None = None) -> None:
         self._run = run
+        self._history = history or History(default_runtime, Context({}))  # whose work a sweep from `then` is
+        self._then_memory = RowMemory()
 
     @overload
     def __getitem__(self, index: int) -> Reply: ...
@@ -27,43 +37,72 @@ class Sweep(Sequence[Reply]):
     def __len__(self) -> int:
         return len(self._run.rows)
 
+    def __await__(self) -> Generator[Any, None, "Sweep"]:
+        yield from until(self._run.whole, lambda: False).__await__()
+        return self
+
     @property
     def done(self) -> bool:
         return self._run.done
 
     @property
     def pass_rate(self) -> float | None:
-        """Of the rows that were not cancelled. None with nothing expected. Waits."""
+        """The share that passed, of the rows that were not stopped. None with no check. It waits."""
         self._run.wait()
-        verdicts = [row.passed for row in self._run.rows if row.passed is not None]
-        return sum(verdicts) / len(verdicts) if verdicts else None
+        return _pass_rate(self._run)
 
     def cancel(self) -> None:
         """Stop the rows that have not finished, and keep those that have."""
         self._run.cancel()
 
-    def to_pandas(self) -> Any:
-        """A row for each reply: its inputs, then reply, value, passed, error, seed and finish_reason. Waits."""
-        try:
-            import pandas
-        except ImportError:
-            raise ChatError("to_pandas needs pandas. Run `pip install pandas`.") from None
-        self._run.wait()
-        records = [[*row.inputs.labels.values(), *_results(row)] for row in self._run.rows]
-        return pandas.DataFrame(records, columns=[*self._run.columns, *RESULT_COLUMNS])
+    def then(self, template: Any = "", each: Any = None, **options: Any) -> "Sweep":
+        """Continue each row's conversation, as `Session.sweep` would. Its last reply is `previous`."""
+        if "from_" in options:
+            raise ChatError("then continues each row's own conversation, so from_ has no use. Remove it.")
+        axes = [sweep_axis(self._run), *axes_from(each)]
+        return Sweep(start_sweep(self._history, self._then_memory, None, template, axes, **options), self._history)
+
+    def to_pandas(self, details: bool = False, expand: bool = False) -> Any:
+        """A row for each reply, under the input table's index: its inputs, its results and its scores. It waits.
+
+        `details` adds the check's reason, the prompt, the model, usage and timing. `expand` adds a column for
+        each field of a schema.
+        """
+        return frames.to_frame(self._run, details, expand)
 
     def __repr__(self) -> str:
-        state = "done" if self.done else f"{len(self._run.scored)} done"
-        if self.done and self.pass_rate is not None:
-            state = f"{self.pass_rate:.0%} passed"
+        run = self._run
+        if not self.done:
+            return f"<Sweep {plural(len(self), 'row')}, {len(run.scored)} done>"
+        rate, stopped = _pass_rate(run), sum(row.stopped for row in run.rows)
+        state = "done" if rate is None else f"{rate:.0%} passed"
+        if stopped:
+            ran = f"{len(self) - stopped:,}"
+            state = f"{stopped:,} stopped, " + (f"{ran} done" if rate is None else f"{state} of the other {ran}")
         return f"<Sweep {plural(len(self), 'row')}, {state}>"
 
 
-def _results(row: SweepRow) -> list[Any]:
-    reply = row.reply
-    try:
-        value = reply.value
-    except ChatError:
-        value = None
-    error = str(row.error) if row.error else None
-    return [reply.partial_text, value, row.passed, error, reply.seed, reply.finish_reason]
+def axes_from(each: Any) -> list[Axis]:
+    """The axes that Python's `each` gives: a dict of names to values, or one table."""
+    if isinstance(each, Mapping):
+        return [named_axis(name, values) for name, values in each.items()]
+    return [] if each is None else [axis_of_table(each)]
+
+
+def axis_of_table(table: Any) -> Axis:
+    """The axis for anything that is swept over without a name, an earlier sweep included."""
+    return sweep_axis(table._run) if isinstance(table, Sweep) else table_axis(table)
+
+
+def earlier_axis(sweep: Any) -> Axis:
+    """The axis for the sweep that `then` continues."""
+    if not isinstance(sweep, Sweep):
+        raise ChatError(
+            f"then takes a Sweep, not {type(sweep).__name__}. Bind an earlier sweep with -o, and name that."
+        )
+    return axis_of_table(sweep)
+
+
+def _pass_rate(run: SweepRun) -> float | None:
+    verdicts = [row.passed for row in run.rows if row.passed is not None]
+    return sum(verdicts) / len(verdicts) if verdicts else None

@@ -180,6 +180,8 @@ class CellRun(Place):
 
     def sweep(self, history: History, branches: tuple[Branch, ...], run: SweepRun) -> Call:
         with self._notebook.lock:
+            if self._old and isinstance(self._old.work, SweepRun):
+                run.memory = self._old.work.memory
             call = self._put(Call(history, reads=branches, work=run))
             run.start(history)
         return call

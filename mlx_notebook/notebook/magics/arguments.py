@@ -1,9 +1,6 @@
 """A %%chat line's values, rendered and converted with the notebook's variables."""
 
-import ast
-import builtins
 import functools
-import re
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
@@ -11,7 +8,6 @@ from typing import Any
 from mlx_notebook.chat.options.checks import check_value, identifier
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, in_groups
 from mlx_notebook.chat.options.resolution import checked
-from mlx_notebook.chat.sweeps.grid import Axis, named_axis, table_axis
 from mlx_notebook.chat.templating.render import render, render_option, unknown_name
 from mlx_notebook.notebook.line_grammar import Parsed, unescape
 from mlx_notebook.protocol.errors import ChatError, one_line
@@ -24,6 +20,7 @@ NOT_FOR_ROLES = (*in_groups(Group.GENERATION, Group.CONSTRAINT, Group.SWEEP), "o
 class Arguments:
     def __init__(self, parsed: Parsed) -> None:
         self._parsed = parsed
+        self.written = parsed.values  # by option, before any rendering
         self.is_sweep = any(name in self for name in SWEEP_OPTIONS)
         if len(parsed.words) > 1:
             raise ChatError(
@@ -37,10 +34,7 @@ class Arguments:
             raise ChatError("--before branches from an earlier turn. Add --once, or --from in a new session.")
 
     def __contains__(self, key: str) -> bool:
-        return key in self._parsed.values
-
-    def is_templated(self, key: str) -> bool:
-        return any("{{" in value or "{%" in value for value in self._parsed.values.get(key, []))
+        return key in self.written
 
     def session(self, variables: Variables) -> str:
         words = self._parsed.words
@@ -48,7 +42,7 @@ class Arguments:
 
     def texts(self, name: str, variables: Variables) -> list[str]:
         """Each value that the option was given, rendered."""
-        option, values = OPTIONS[name], self._parsed.values.get(name, [])
+        option, values = OPTIONS[name], self.written.get(name, [])
         advice = f"Fix the value of {option.flag}"
         sources = [unescape(value) if option.escapes else value for value in values]
         if name not in TURN_OPTIONS:
@@ -83,14 +77,9 @@ class Arguments:
             check_value(OPTIONS[name].flag, value, OPTIONS[name].check)
         return checked(given)
 
-    def axes(self, variables: Variables) -> list[Axis]:
-        axes = []
-        for text in self.texts("each", variables):
-            if named := re.fullmatch(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", text, re.DOTALL):
-                axes.append(named_axis(named[1], evaluate(named[2], variables, "--each")))
-            else:
-                axes.append(table_axis(evaluate(text, variables, "--each")))
-        return axes
+    def message(self, body: str, variables: Variables) -> str:
+        """The cell's body as the model gets it."""
+        return body if "raw" in self else render(body, variables, "To send {{ or {% as text, add --raw")
 
 
 def session_name(text: str) -> str:
@@ -104,18 +93,6 @@ def compile_expression(source: str, flag: str) -> CodeType:
     except (SyntaxError, ValueError) as error:
         problem = error.msg if isinstance(error, SyntaxError) else error
         raise ChatError(f"{flag} takes a Python expression, and {source!r} is not one ({problem}).") from None
-
-
-def check_names(source: str, variables: Variables, flag: str) -> None:
-    """Catch a misspelt name now, rather than once in each row."""
-    compile_expression(source, flag)
-    nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    for node in names:
-        if node.id not in bound and node.id not in variables and not hasattr(builtins, node.id):
-            raise unknown_name(node.id, variables)
 
 
 def evaluate(source: str, variables: Variables, flag: str) -> Any:

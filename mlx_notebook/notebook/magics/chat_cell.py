@@ -1,26 +1,22 @@
 """Running one %%chat cell."""
 
-import inspect
 import re
-from collections import ChainMap
 from typing import Any
 
-from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.session import Session, find_history, find_session, history_of, sessions
-from mlx_notebook.chat.sweeps.grid import Grid
-from mlx_notebook.chat.sweeps.run import Expect, plan_sweep
 from mlx_notebook.chat.sweeps.sweep import Sweep
-from mlx_notebook.chat.templating.render import render, single_brace_hint
+from mlx_notebook.chat.templating.render import single_brace_hint
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook import line_grammar as grammar
 from mlx_notebook.notebook.cells.cell import Branch
 from mlx_notebook.notebook.cells.executions import Execution
-from mlx_notebook.notebook.magics.arguments import Arguments, Variables, check_names, evaluate
+from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.showing import Showing
+from mlx_notebook.notebook.magics.sweep_cell import plan_cell
 from mlx_notebook.protocol.errors import ChatError
 
 
@@ -77,47 +73,14 @@ class ChatCell:
         self._showing.reply(call, turn, once)
 
     def _sweep(self) -> None:
-        arguments, variables = self._arguments, self._variables
-
-        def plan(row: dict[str, Any]) -> tuple[Context, str, dict[str, Any]]:
-            names = ChainMap(row, variables)
-            return self._branch(names).context, self._text(names), arguments.options(names)
-
-        grid = Grid(arguments.axes(variables), arguments.value("samples", variables) or 1)
-        run = plan_sweep(
-            self._history.runtime,
-            grid,
-            plan,
-            self._name,
-            self._expectation(grid),
-            arguments.value("min_pass", variables),
-        )
-        call = self._place.sweep(self._history, tuple(self._branches.values()), run)
-        self._keep(Sweep(run))
+        history = self._history
+        run = plan_cell(self._arguments, self._body, self._variables, history, lambda row: self._branch(row).context)
+        call = self._place.sweep(history, tuple(self._branches.values()), run)
+        self._keep(Sweep(run, history))
         self._showing.sweep(call, self._name, run)
 
-    def _expectation(self, grid: Grid) -> Expect | None:
-        if "expect" not in self._arguments:
-            return None
-        arguments, variables = (
-            self._arguments,
-            dict(self._variables),
-        )  # A copy, since rows are scored after the cell has ended.
-        if not arguments.is_templated("expect"):
-            known = {**variables, **grid.variables(dict.fromkeys(grid.columns)), "reply": None}
-            check_names(arguments.value("expect", variables) or "", known, "--expect")
-
-        def expect(reply: Reply, row: dict[Any, Any]) -> object:
-            names = ChainMap({"reply": reply}, grid.variables(row), variables)
-            verdict = evaluate(arguments.value("expect", names) or "", names, "--expect")
-            return verdict(reply, row) if inspect.isfunction(verdict) else verdict
-
-        return expect
-
     def _text(self, variables: Variables) -> str:
-        if "raw" in self._arguments:
-            return self._body
-        return render(self._body, variables, "To send {{ or {% as text, add --raw")
+        return self._arguments.message(self._body, variables)
 
     def _fork_point(self) -> Branch | None:
         if "from" not in self._arguments:

@@ -94,7 +94,6 @@ def test_a_sweep_waits_for_its_parent_and_compiles_its_template_once(engine):
         ({"each": [1, 2]}, "NAME="),
         ({"each": {"x": itertools.count()}}, "more than 20,000"),
         ({"each": {"x": range(200), "y": range(200)}}, "40,000 rows, and the limit is 20,000"),
-        ({"each": {"x": [1], "seed": [1]}}, "name of a result column"),
         ({"each": {"y": [1]}}, "no variable 'x'"),
         ({"each": {"x": [1]}, "samples": 2}, "At temp 0"),
         ({"each": {"x": [1]}, "tmp": 2}, "no option 'tmp'"),

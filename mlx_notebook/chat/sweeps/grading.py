@@ -1,0 +1,179 @@
+"""Running a sweep's check and scores on each row, and noticing results that cannot have been meant."""
+
+import asyncio
+import inspect
+import math
+import numbers
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from mlx_notebook.chat.reply import Reply, by_identity
+from mlx_notebook.chat.sweeps.cells import Cells, as_cell, as_python
+from mlx_notebook.chat.sweeps.mentions import in_function
+from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError, RecordingError, one_line
+
+RowFunction = Callable[[Reply, Cells], object]
+RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")
+
+# Each of these is a warning, in which {rows} is the number of rows that it concerns.
+_ALWAYS_TRUE = "The check gave {kind} for {{rows}}, which counts as passing whatever it holds. {remedy}."
+_ONLY_NONE = "The check gave None for {rows}, which counts as failing. If it only asserts, end it with `return True`."
+_BY_IDENTITY = (
+    "For {rows}, a reply was compared with another, or looked up in a set or a dict. "
+    "That goes by identity, not by text. Use its .text."
+)
+_NOT_TEXT = (
+    "No row passed, yet for {{rows}} the reply spells the value of {column}, which is not text. "
+    "Convert one side before comparing."
+)
+
+
+class Grader:
+    """Grades one row at a time, on the sweep's thread. `mentions` are the names that the check and scores use."""
+
+    def __init__(self, expect: Any, scores: Any, mentions: set[Any] | None = None) -> None:
+        if expect is not None and not callable(expect):
+            raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
+        if not (scores is None or (isinstance(scores, Mapping) and all(map(callable, scores.values())))):
+            raise ChatError('score must map names to functions of (reply, row). Write score={"name": function}.')
+        self.expect: RowFunction | None = expect
+        self.scores: dict[str, RowFunction] = dict(scores or {})
+        for name in self.scores:
+            if not isinstance(name, str) or not name or name in RESULT_COLUMNS:
+                raise ChatError(f"{name!r} cannot name a score. Use text other than {', '.join(RESULT_COLUMNS)}.")
+        functions = [expect, *self.scores.values()]
+        self.mentions = set().union(*map(in_function, functions)) if mentions is None else mentions
+        self._doubts: Counter[str] = Counter()
+        self._doubts_if_none_passes: Counter[str] = Counter()
+        self._any_passed = False
+        self._score_errors: dict[str, dict[int, ChatError]] = {name: {} for name in self.scores}
+        self._runner = asyncio.Runner()  # One loop serves every row, so a check can keep an asynchronous client.
+
+    @property
+    def warnings(self) -> list[str]:
+        """In an order and words that do not depend on which row ended first."""
+        doubts = dict(self._doubts) | ({} if self._any_passed else dict(self._doubts_if_none_passes))
+        found = [text.replace("{rows}", plural(count, "row")) for text, count in sorted(doubts.items())]
+        for name, errors in self._score_errors.items():
+            if errors := dict(errors):
+                rows, first = plural(len(errors), "row"), min(errors)
+                found.append(
+                    f"The score {name} failed on {rows}, which its mean leaves out. Row {first}: {errors[first]}"
+                )
+        return found
+
+    def grade(self, row: SweepRow) -> None:
+        """Fill in the row's results. Nothing that a user's function does can raise from here."""
+        row.error = row.feed.error
+        if row.feed.finished and row.turn and row.turn.options.constrained:
+            try:
+                row.value = row.reply.value
+            except BaseException as error:
+                row.error = _described(error, "The schema")
+        if row.error and self.expect:
+            row.passed = False
+        if row.error or not row.feed.finished:
+            return
+        uses: list[Reply] = []
+        by_identity.set(uses)
+        if self.expect:
+            self._check(row, self.expect)
+        for name, function in self.scores.items():
+            self._score(row, name, function)
+        if uses:
+            self._doubts[_BY_IDENTITY] += 1
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _call(self, function: RowFunction, row: SweepRow) -> Any:
+        result = function(row.reply, dict(row.inputs.row))
+        # Awaiting a Reply would give its text, which would hide the mistake of returning one.
+        while inspect.isawaitable(result) and not isinstance(result, Reply):
+            result = self._runner.run(_awaited(result))
+        return result
+
+    def _check(self, row: SweepRow, expect: RowFunction) -> None:
+        try:
+            verdict, row.reason = _verdict_and_reason(self._call(expect, row))
+            row.passed = bool(verdict)
+            self._notice(as_python(verdict), row)
+        except BaseException as error:
+            row.passed, row.error = False, _described(error, "expect")
+            if isinstance(error, AssertionError):
+                row.reason = str(error) or "An assertion failed."
+
+    def _notice(self, verdict: Any, row: SweepRow) -> None:
+        if row.passed:
+            self._any_passed = True
+            if doubt := _doubt(verdict):
+                self._doubts[doubt] += 1
+            return
+        # None is also how a regular expression says that it found nothing.
+        if verdict is None and not self.mentions & {"search", "match", "fullmatch"}:
+            self._doubts_if_none_passes[_ONLY_NONE] += 1
+        for column, value in row.inputs.row.items():
+            if column in self.mentions and isinstance(value, numbers.Number) and str(value) == row.reply.text.strip():
+                self._doubts_if_none_passes[_NOT_TEXT.format(column=column)] += 1
+
+    def _score(self, row: SweepRow, name: str, function: RowFunction) -> None:
+        try:
+            row.scores[name] = _as_score(self._call(function, row))
+        except BaseException as error:
+            self._score_errors[name][row.index] = described = _described(error, "It")
+            if isinstance(described, RecordingError):  # A judge that misses its recording must fail the cell.
+                row.error = row.error or described
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+def _described(error: BaseException, culprit: str) -> ChatError:
+    if isinstance(error, ChatError):
+        return type(error)(str(error))
+    return ChatError(f"{culprit} raised {type(error).__name__}: {one_line(error)}")
+
+
+def _verdict_and_reason(result: Any) -> tuple[Any, str | None]:
+    reason = None
+    if isinstance(result, tuple | list) and len(result) == 2:
+        begins_with_bool, ends_with_bool = (isinstance(as_python(part), bool) for part in result)
+        # A list needs a boolean in front, so that two words found by re.findall are not taken for a pair.
+        ends_with_reason = isinstance(result, tuple) and isinstance(result[1], str | None)
+        if ends_with_reason or (begins_with_bool and not ends_with_bool):
+            result, reason = result[0], None if result[1] is None else str(result[1])
+    if isinstance(result, Reply) or callable(result):  # These are always true, and never what was meant.
+        raise ChatError(f"expect gave a {type(result).__name__}, not true or false. Call it, or compare its .text.")
+    return result, reason or None
+
+
+def _doubt(verdict: Any) -> str | None:
+    """The warning for a true result that is unlikely to mean "passed". A count, a match or a list of finds may."""
+    if isinstance(verdict, str | bytes):
+        return _ALWAYS_TRUE.format(kind="text", remedy="Compare it with what you expect")
+    if isinstance(verdict, Mapping):
+        return _ALWAYS_TRUE.format(kind="a dict", remedy="Return the verdict, or a (verdict, reason) pair")
+    if isinstance(verdict, numbers.Number) and not (verdict == 1 or (isinstance(verdict, int) and verdict > 0)):
+        kind = "a negative number" if isinstance(verdict, int) else "a fraction"
+        return _ALWAYS_TRUE.format(kind=kind, remedy="Compare it with a threshold, or make it a score")
+    if isinstance(verdict, list | tuple | set) and any(isinstance(item, bool) for item in verdict):
+        return _ALWAYS_TRUE.format(kind="several verdicts", remedy="Put all() or any() around them")
+    if not (hasattr(verdict, "__bool__") or hasattr(verdict, "__len__") or isinstance(verdict, re.Match)):
+        return _ALWAYS_TRUE.format(kind=f"an object of type {type(verdict).__name__}", remedy="Return True or False")
+    return None
+
+
+def _as_score(result: Any) -> float | None:
+    number = as_cell(result)
+    if number is None:
+        return None
+    if not hasattr(number, "__float__"):
+        raise ChatError(f"It gave a {type(number).__name__}, not a number.")
+    if not math.isfinite(number):
+        raise ChatError(f"It gave {number}, which has no mean.")
+    return float(number)

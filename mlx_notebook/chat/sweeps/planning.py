@@ -1,0 +1,139 @@
+"""From a template and a grid to a sweep that is ready to start. Every row is rendered and checked here."""
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.history import History
+from mlx_notebook.chat.messages import question
+from mlx_notebook.chat.options.resolution import checked_value, resolve
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.sweeps import mentions
+from mlx_notebook.chat.sweeps.grading import Grader
+from mlx_notebook.chat.sweeps.grid import PREVIOUS, PROMPT, Combination, Grid
+from mlx_notebook.chat.sweeps.run import Outline, SweepRow, SweepRun, follow
+from mlx_notebook.chat.templating.render import render
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Failed
+
+Variables = Mapping[str, Any]
+ONLY_THE_PROMPT = "{{ prompt }}"  # the body that an empty one stands for, where there are prompts
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a row's variables become its request. Each function raises ChatError for a row that it cannot serve."""
+
+    text: Callable[[Variables], str]
+    options: Callable[[Variables], dict[str, Any]]
+    parent: Callable[[Variables], Context] | None  # None continues each row of the earlier sweep in the grid
+    source: dict[str, list[str]]  # what the user wrote, by option, with the body as "template"
+    variables: Variables = field(default_factory=dict)  # those beyond the row's own
+
+
+def plan_sweep(history: History, grid: Grid, recipe: Recipe, grader: Grader, min_pass: Any) -> SweepRun:
+    """Plan every row with the variables of this moment. Nothing is sent, and one bad row stops no other."""
+    if min_pass is not None:
+        min_pass = checked_value("min_pass", min_pass)
+        if grader.expect is None:
+            raise ChatError("min_pass needs something to pass. Add expect.")
+    combinations = list(grid)
+    wordings = list(dict.fromkeys(inputs.template for inputs in combinations if inputs.template is not None))
+    used = _used_columns(grid, recipe, wordings, grader)
+    rows: list[SweepRow] = []
+    for inputs in combinations:
+        rows += _plan_samples(history, grid, recipe, inputs, len(rows))
+    for row in rows:
+        row.scores = dict.fromkeys(grader.scores)
+    if not any(row.turn for row in rows):
+        # It is then the cell that is wrong, and not a row.
+        stopped = ChatError("Every row of the earlier sweep was stopped. Run it again first.")
+        raise next((row.feed.error for row in rows if row.feed.error), stopped)
+    outline = Outline(
+        columns=grid.columns,
+        samples=grid.samples,
+        levels=grid.levels,
+        used_columns=used,
+        has_check=grader.expect is not None,
+        has_previous=grid.has_previous,
+        score_names=list(grader.scores),
+        warnings=_unexpanded(grid, rows),
+        source=recipe.source | ({"prompts": wordings} if wordings else {}),
+    )
+    return SweepRun(rows, outline, grader, min_pass)
+
+
+def _plan_samples(history: History, grid: Grid, recipe: Recipe, inputs: Combination, first: int) -> list[SweepRow]:
+    """The rows of one combination, numbered from `first`."""
+    try:
+        variables = _variables(grid, recipe, inputs)
+        context = recipe.parent(variables) if recipe.parent else inputs.conversation or Context({})
+        messages, given = question(recipe.text(variables)), recipe.options(variables)
+        turns = [context.plan_turn(history.runtime, messages, given, history.name, background=True)]
+        for seed in range(turns[0].options.seed + 1, turns[0].options.seed + grid.samples):
+            turns.append(context.plan_turn(history.runtime, messages, given | {"seed": seed}, history.name, True))
+    except ChatError as error:
+        return [_unplanned(history, grid, inputs, first + offset, error) for offset in range(grid.samples)]
+    if grid.samples > 1 and turns[0].options.temp == 0:
+        raise ChatError("At temp 0 every sample is the same. Raise temp, or remove samples.")
+    return [_planned(inputs, index, context, turn) for index, turn in enumerate(turns, first)]
+
+
+def _variables(grid: Grid, recipe: Recipe, inputs: Combination) -> Variables:
+    # In a prompt, an empty cell is empty text and never "nan".
+    cells = grid.variables({key: "" if value is None else value for key, value in inputs.row.items()})
+    variables = ChainMap(cells, recipe.variables)  # type: ignore[arg-type]
+    if inputs.template is None:
+        return variables
+    prompt = render(inputs.template, variables, "Fix that template in the prompts")
+    inputs.row.setdefault(PROMPT, prompt)  # Checks see it too, unless an input has the name.
+    return variables.new_child({PROMPT: prompt})
+
+
+def _planned(inputs: Combination, index: int, context: Context, turn: Turn) -> SweepRow:
+    conversation = replace(context, entries=(*context.entries, Entry.of_turn(turn)))
+    return SweepRow(index, inputs, turn.reply, turn.feed, turn, turn.messages[0].text, conversation)
+
+
+def _unplanned(history: History, grid: Grid, inputs: Combination, index: int, error: ChatError) -> SweepRow:
+    feed = Feed()
+    if grid.has_previous:
+        follow(feed, inputs.row[PREVIOUS])  # If the earlier row was lost, that is the cause to report.
+    feed.push(Failed(type(error)(str(error))))
+    if grid.has_prompts:
+        inputs.row.setdefault(PROMPT, None)
+    return SweepRow(index, inputs, Reply(feed, history.name, 0, "", resolve({})), feed, None)
+
+
+def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str], grader: Grader) -> set[Any]:
+    def mentioned(templates: list[str]) -> set[Any]:
+        return set().union(*(mentions.in_template(template, grid.columns) for template in templates))
+
+    names = mentioned([text for texts in recipe.source.values() for text in texts])
+    if grid.has_prompts and PROMPT not in names:
+        raise ChatError(
+            "Nothing uses {{ prompt }}, so every one of the prompts would send the same. "
+            "Put it in the message or in an option, or leave the message empty."
+        )
+    inner = mentioned(wordings) | grader.mentions
+    if PROMPT in inner and PROMPT in grid.renamed:
+        names.add(grid.renamed[PROMPT])
+    return (names | inner) & set(grid.columns)
+
+
+def _unexpanded(grid: Grid, rows: list[SweepRow]) -> list[str]:
+    """Warnings of variables that reach the model as their names, since a value is never expanded a second time."""
+    counts: Counter[str] = Counter()
+    for row in rows:
+        if row.turn:
+            counts.update(mentions.left_in_braces(f"{row.turn.system}\n{row.prompt}", grid.variables(row.inputs.row)))
+    return [
+        f"In {plural(count, 'row')}, the model is sent the name {name} in braces, and not its value. "
+        f"Write {{{{ {name} }}}} in the template itself, and give wordings to compare with --prompts."
+        for name, count in sorted(counts.items())
+    ]

@@ -1,0 +1,34 @@
+"""One row of a sweep: its inputs, its reply and how that was graded."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.sweeps.grid import Combination
+from mlx_notebook.chat.turn import Turn
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Cancelled
+
+
+@dataclass(eq=False)
+class SweepRow:
+    index: int  # its place in the sweep
+    inputs: Combination
+    reply: Reply
+    feed: Feed
+    turn: Turn | None  # None if it could not be planned, or was loaded from a file
+    prompt: str = ""  # the message as it was sent; empty if it could not be planned
+    conversation: Context = field(default_factory=lambda: Context({}))  # what it continued, then its own turn
+    # The rest is filled in when the row is graded.
+    passed: bool | None = None  # stays None if it was stopped, or with no check
+    reason: str | None = None  # what the check said of its verdict
+    scores: dict[str, float | None] = field(default_factory=dict)
+    value: Any = None  # the reply's, if it has one
+    error: ChatError | None = None
+    reused: bool = False  # whether its reply came from an earlier run
+
+    @property
+    def stopped(self) -> bool:
+        return isinstance(self.feed.ending, Cancelled)

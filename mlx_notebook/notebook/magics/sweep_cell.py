@@ -1,0 +1,106 @@
+"""The sweep flags of a %%chat cell: its axes, its check and its scores."""
+
+import ast
+import builtins
+import inspect
+import re
+from collections import ChainMap
+from collections.abc import Callable
+from typing import Any
+
+from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.history import History
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.sweeps import mentions
+from mlx_notebook.chat.sweeps.axes import named_axis, prompts_axis
+from mlx_notebook.chat.sweeps.cells import Cells
+from mlx_notebook.chat.sweeps.grading import Grader, RowFunction
+from mlx_notebook.chat.sweeps.grid import Axis, Grid
+from mlx_notebook.chat.sweeps.planning import ONLY_THE_PROMPT, Recipe, plan_sweep
+from mlx_notebook.chat.sweeps.run import SweepRun
+from mlx_notebook.chat.sweeps.sweep import axis_of_table, earlier_axis
+from mlx_notebook.chat.templating.render import render, unknown_name
+from mlx_notebook.notebook.magics.arguments import Arguments, Variables, compile_expression, evaluate
+from mlx_notebook.protocol.errors import ChatError
+
+_NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
+
+
+def plan_cell(
+    arguments: Arguments, body: str, variables: Variables, history: History, parent: Callable[[Variables], Context]
+) -> SweepRun:
+    """The cell's sweep, checked and ready to start. `parent` gives the conversation that a row continues."""
+    for name, other in (("then", "from"), ("then", "before"), ("prompts", "raw")):
+        if name in arguments and other in arguments:
+            raise ChatError(f"--{name} and --{other} contradict each other. Remove one of them.")
+    if "prompts" in arguments and not body.strip():
+        body = ONLY_THE_PROMPT
+    grid = Grid(_axes(arguments, variables), arguments.value("samples", variables) or 1)
+    recipe = Recipe(
+        text=lambda names: arguments.message(body, names),
+        options=arguments.options,
+        parent=None if "then" in arguments else parent,
+        source={"template": [body], **arguments.written},
+        variables=variables,
+    )
+    return plan_sweep(
+        history, grid, recipe, _grader(arguments, grid, variables), arguments.value("min_pass", variables)
+    )
+
+
+def _axes(arguments: Arguments, variables: Variables) -> list[Axis]:
+    axes = [earlier_axis(evaluate(text, variables, "--then")) for text in arguments.texts("then", variables)]
+    for text in arguments.texts("each", variables):
+        if named := _NAMED.fullmatch(text):
+            axes.append(named_axis(named[1], evaluate(named[2], variables, "--each")))
+        else:
+            axes.append(axis_of_table(evaluate(text, variables, "--each")))
+    # Templates may be written in the flag itself, so it is not rendered: their braces are for each row.
+    return axes + [
+        prompts_axis(evaluate(text, variables, "--prompts")) for text in arguments.written.get("prompts", [])
+    ]
+
+
+def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
+    variables = dict(variables)  # This is a copy, since rows are graded after the cell has ended.
+    known = {**variables, **grid.variables(dict.fromkeys(grid.columns)), "reply": None}
+    mentioned: set[Any] = set()
+
+    def function_for(source: str, flag: str) -> RowFunction:
+        if "{{" in source or "{%" in source:
+            mentioned.update(re.findall(r"\w+", source))  # It becomes Python only when a row has rendered it.
+        else:
+            _check_names(source, known, flag)
+            mentioned.update(mentions.in_code(compile_expression(source, flag), variables))
+
+        def function(reply: Reply, row: Cells) -> object:
+            names = ChainMap({"reply": reply}, grid.variables(row), variables)
+            expression = render(source, names, f"Fix the value of {flag}")
+            result = evaluate(expression, names, flag)
+            # `reply.text.isdigit` is a method that was left uncalled, and not a function of (reply, row).
+            is_function = callable(result) and "reply" not in compile_expression(expression, flag).co_names
+            return result(reply, row) if is_function or inspect.isfunction(result) else result
+
+        return function
+
+    scores: dict[str, RowFunction] = {}
+    for text in arguments.written.get("score", []):
+        if not (named := _NAMED.fullmatch(text)):
+            raise ChatError(f"--score takes NAME=EXPR, not {text!r}. Put a name for the column in front.")
+        if named[1] in scores:
+            raise ChatError(f"Two scores are named {named[1]!r}. Rename one.")
+        scores[named[1]] = function_for(named[2], "--score")
+    checks = [function_for(text, "--expect") for text in arguments.written.get("expect", [])]
+    return Grader(checks[0] if checks else None, scores, mentioned)
+
+
+def _check_names(source: str, variables: Variables, flag: str) -> None:
+    """Catch a misspelt name now, rather than once in each row."""
+    compile_expression(source, flag)
+    nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    for node in names:
+        if node.id not in bound and node.id not in variables and not hasattr(builtins, node.id):
+            raise unknown_name(node.id, variables)
