@@ -1,17 +1,14 @@
 """Compiling a JSON Schema, a regular expression or a list of choices against a tokenizer, with llguidance."""
 
 import functools
-import json
 from typing import Any
 
 import llguidance
 import llguidance.hf
 
 from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.grammar import grammar
 from mlx_notebook.protocol.request import Options
-
-# The white space is fixed because a small model that may add any amount of it can go on adding it for ever.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammars:
@@ -35,14 +32,7 @@ class Grammars:
         flag = "--schema" if schema is not None else "--regex" if regex is not None else "--choice"
         tokens = self._token_index
         try:
-            if schema is not None:
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
-            elif regex is not None:
-                grammar = llguidance.LLMatcher.grammar_from_regex(regex)
-            else:
-                literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in choice)
-                grammar = llguidance.LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
-            matcher = llguidance.LLMatcher(tokens, grammar, log_level=0)
+            matcher = llguidance.LLMatcher(tokens, grammar(schema, regex, choice), log_level=0)
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
         except ValueError as error:
