@@ -1,5 +1,6 @@
 """What rendering costs, and what streaming costs on the wire, in the kernel and in Chromium. The engine is scripted."""
 
+import gc
 import tempfile
 import time
 from collections.abc import Callable
@@ -37,6 +38,7 @@ def render_streamed(text: str) -> None:
 
 def looping_text() -> None:
     """Four times the text should take four times as long. Quadratic work would take sixteen."""
+    gc.freeze()  # Otherwise a full collection of everything imported lands on whichever text triggers it.
 
     def seconds(render: Callable[[str], object], start: str, piece: str, length: int) -> float:
         text, runs, began = start + piece * (length // len(piece)), 0, time.process_time()
