@@ -24,6 +24,8 @@ _PRINTED_STATUS = re.compile(
 )
 # IPython prints this at a second Run All, and CI's new kernel never does.
 _ALREADY_LOADED = "The mlx_notebook extension is already loaded. To reload it, use:\n  %reload_ext mlx_notebook\n"
+# Python prints a warning after the path of the cell's code, which differs in every kernel, and above its line.
+_SWEEP_WARNING = re.compile(r"^.*:\d+: SweepWarning: .*\n(  .*\n)?", re.MULTILINE)
 
 
 def comparable(running: list[Output], saved: list[Output]) -> tuple[list[Output], list[Output]]:
@@ -46,7 +48,7 @@ def _compared(outputs: list[Output]) -> list[Output]:
     for output in map(copy.deepcopy, outputs):
         if output["output_type"] == "stream":
             printed = output["text"]
-            output["text"] = _PRINTED_STATUS.sub("", printed).replace(_ALREADY_LOADED, "")
+            output["text"] = _SWEEP_WARNING.sub("", _PRINTED_STATUS.sub("", printed)).replace(_ALREADY_LOADED, "")
             if printed and not output["text"]:
                 continue
         is_inspector = _is_ours(output) and _UNMARKED_INSPECTOR in _html(output)

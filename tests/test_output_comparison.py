@@ -44,6 +44,12 @@ def test_an_output_that_is_not_compared_may_be_on_either_side_or_both():
     assert not agree([one], [reply])
 
 
+def test_a_sweeps_warning_is_dropped_but_no_other():
+    warned = "/tmp/ipykernel_1/2.py:1: {}: The check gave text for 2 rows.\n  runs.pass_rate\n"
+    assert agree([printed(warned.format("SweepWarning"))], [])
+    assert not agree([printed(warned.format("UserWarning"))], [])
+
+
 def test_an_aside_is_dropped_from_either_side_and_only_from_the_end():
     noted = ours("a\n[Note]", aside="\n[Note]")
     assert agree([noted], [ours("a")]) and agree([ours("a")], [noted])

@@ -15,6 +15,7 @@ from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token
+from mlx_notebook.protocol.request import Options
 
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
@@ -182,3 +183,8 @@ class Reply:
 def feed_of(reply: Reply) -> Feed:
     """The events behind a reply. It is a function so that it stays out of Reply's public members."""
     return reply._feed
+
+
+def options_of(reply: Reply) -> Options:
+    """The options that a reply was asked with."""
+    return reply._resolved.options

@@ -77,8 +77,10 @@ def _axis(kind: Literal["list", "table"], rows: list[Cells], labels: list[Cells]
     levels: tuple[IndexLevel, ...] = ()
     index: list[tuple[Any, ...]] = [()] * len(rows)
     if is_from(source, "pandas", "DataFrame", "Series"):
-        columns = [source.index.get_level_values(level) for level in range(source.index.nlevels)]
-        levels = tuple(IndexLevel(column.name, column.dtype) for column in columns)
+        # The names are taken off first, since pandas would mistake a level that is named 0 for the first.
+        names = source.index.names
+        columns = list(map(source.index.set_names([None] * len(names)).get_level_values, range(len(names))))
+        levels = tuple(IndexLevel(name, column.dtype) for name, column in zip(names, columns, strict=True))
         index = list(zip(*(column.tolist() for column in columns), strict=True))
     only_counts = [level.name for level in levels] == [None] and all(
         type(label) is int and label == place for place, (label,) in enumerate(index)

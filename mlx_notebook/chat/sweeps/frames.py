@@ -21,7 +21,6 @@ def import_pandas(purpose: str) -> Any:
 def to_frame(run: SweepRun, details: bool = False, expand: bool = False) -> Any:
     """Inputs, then results, scores, fields and details. An input gives way to any of those that has its name."""
     pandas = import_pandas("to_pandas")
-    run.wait()
     groups = [[_results(row) for row in run.rows], [row.scores for row in run.rows]]
     more = [[_details(row) for row in run.rows]] if details else []
     results = [*RESULT_COLUMNS, *run.score_names]

@@ -93,7 +93,7 @@ class Grader:
     def _call(self, function: RowFunction, row: SweepRow) -> Any:
         result = function(row.reply, dict(row.inputs.row))
         # Awaiting a Reply would give its text, which would hide the mistake of returning one.
-        while inspect.isawaitable(result) and not isinstance(result, Reply):
+        if inspect.isawaitable(result) and not isinstance(result, Reply):
             result = self._runner.run(_awaited(result))
         return result
 
@@ -114,7 +114,7 @@ class Grader:
                 self._doubts[doubt] += 1
             return
         # None is also how a regular expression says that it found nothing.
-        if verdict is None and not self.mentions & {"search", "match", "fullmatch"}:
+        if verdict is None and not row.reason and not self.mentions & {"search", "match", "fullmatch"}:
             self._doubts_if_none_passes[_ONLY_NONE] += 1
         for column, value in row.inputs.row.items():
             if column in self.mentions and isinstance(value, numbers.Number) and str(value) == row.reply.text.strip():
@@ -147,8 +147,11 @@ def _verdict_and_reason(result: Any) -> tuple[Any, str | None]:
         ends_with_reason = isinstance(result, tuple) and isinstance(result[1], str | None)
         if ends_with_reason or (begins_with_bool and not ends_with_bool):
             result, reason = result[0], None if result[1] is None else str(result[1])
-    if isinstance(result, Reply) or callable(result):  # These are always true, and never what was meant.
+    # These are always true, and never what was meant.
+    if isinstance(result, Reply) or callable(result):
         raise ChatError(f"expect gave a {type(result).__name__}, not true or false. Call it, or compare its .text.")
+    if inspect.isawaitable(result):
+        raise ChatError(f"expect gave a {type(result).__name__} inside its result, not true or false. Await it.")
     return result, reason or None
 
 

@@ -1,5 +1,7 @@
 """A sweep, as users hold it."""
 
+import os
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, overload
 
@@ -8,7 +10,7 @@ from mlx_notebook.chat.history import History
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.chat.streaming import until
-from mlx_notebook.chat.sweeps import frames
+from mlx_notebook.chat.sweeps import frames, sweep_file
 from mlx_notebook.chat.sweeps.axes import named_axis, sweep_axis, table_axis
 from mlx_notebook.chat.sweeps.from_python import start_sweep
 from mlx_notebook.chat.sweeps.grid import Axis
@@ -18,11 +20,16 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 
 
+class SweepWarning(UserWarning):
+    """A reason to doubt a sweep's figures."""
+
+
 class Sweep(Sequence[Reply]):
     """The replies of a sweep, in row order."""
 
-    def __init__(self, run: SweepRun, history: History | None = None) -> None:
+    def __init__(self, run: SweepRun, history: History | None = None, has_view: bool = False) -> None:
         self._run = run
+        self._has_warned = has_view  # A cell's view shows the warnings itself.
         self._history = history or History(default_runtime, Context({}))  # whose work a sweep from `then` is
         self._then_memory = RowMemory()
 
@@ -48,8 +55,12 @@ class Sweep(Sequence[Reply]):
     @property
     def pass_rate(self) -> float | None:
         """The share that passed, of the rows that were not stopped. None with no check. It waits."""
-        self._run.wait()
-        return _pass_rate(self._run)
+        run = self._finished()
+        rate, ran = _pass_rate(run), sum(not row.stopped for row in run.rows)
+        if rate is not None and ran < len(self):
+            text = f"The sweep was stopped, so its pass rate covers {ran:,} of its {len(self):,} rows."
+            warnings.warn(text, SweepWarning, stacklevel=2)
+        return rate
 
     def cancel(self) -> None:
         """Stop the rows that have not finished, and keep those that have."""
@@ -68,7 +79,16 @@ class Sweep(Sequence[Reply]):
         `details` adds the check's reason, the prompt, the model, usage and timing. `expand` adds a column for
         each field of a schema.
         """
-        return frames.to_frame(self._run, details, expand)
+        return frames.to_frame(self._finished(), details, expand)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows, and what produced them, as JSON. It waits, and replaces only a saved sweep."""
+        sweep_file.save(self._run, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Sweep":
+        """Open a saved sweep. It needs no model, and runs nothing."""
+        return Sweep(sweep_file.load(path))
 
     def __repr__(self) -> str:
         run = self._run
@@ -80,6 +100,15 @@ class Sweep(Sequence[Reply]):
             ran = f"{len(self) - stopped:,}"
             state = f"{stopped:,} stopped, " + (f"{ran} done" if rate is None else f"{state} of the other {ran}")
         return f"<Sweep {plural(len(self), 'row')}, {state}>"
+
+    def _finished(self) -> SweepRun:
+        """Wait for the run. The first member that reads its results issues its warnings, from the user's line."""
+        self._run.wait()
+        if not self._has_warned:
+            self._has_warned = True
+            for text in self._run.warnings:
+                warnings.warn(text, SweepWarning, stacklevel=3)
+        return self._run
 
 
 def axes_from(each: Any) -> list[Axis]:

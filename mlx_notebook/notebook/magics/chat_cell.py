@@ -76,7 +76,7 @@ class ChatCell:
         history = self._history
         run = plan_cell(self._arguments, self._body, self._variables, history, lambda row: self._branch(row).context)
         call = self._place.sweep(history, tuple(self._branches.values()), run)
-        self._keep(Sweep(run, history))
+        self._keep(Sweep(run, history, has_view=True))
         self._showing.sweep(call, self._name, run)
 
     def _text(self, variables: Variables) -> str:

@@ -14,7 +14,7 @@ INDEXES = {
     "shuffled": pd.Index([2, 0, 3, 1]),
     "named": pd.Index(list("dacb"), name="id"),
     "repeated": pd.Index([7, 7, 1, 7]),
-    "levels": pd.MultiIndex.from_tuples([("b", 2), ("a", 1), ("b", 1), ("b", 2)], names=["shop", None]),
+    "levels": pd.MultiIndex.from_tuples([("b", 2), ("a", 1), ("b", 1), ("b", 2)], names=["shop", 0]),
     "times": pd.date_range("2024-03-30", periods=4, tz="Europe/Paris")[::-1],
     "missing": pd.Index([1.5, np.nan, 0.5, np.nan]),
     "categories": pd.CategoricalIndex(list("baab")),

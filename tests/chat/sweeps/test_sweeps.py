@@ -31,7 +31,7 @@ def test_tables_with_empty_cells_and_odd_column_names(engine, make):
     rows = [{"Ticket Text": "a", "n": 1.5, "row": "r"}, {"Ticket Text": None, "n": float("nan"), "row": "s"}]
     seen = []
     sweep = mn.Session("m").sweep(
-        "[{{ row['Ticket Text'] }}|{{ n }}]", make(rows), expect=lambda reply, row: seen.append(row)
+        "[{{ row['Ticket Text'] }}|{{ n }}]", make(rows), expect=lambda reply, row: bool(seen.append(row))
     )
     assert texts(sweep) == ["[a|1.5]", "[|]"]
     assert sweep.pass_rate == 0 and {"Ticket Text": None, "n": None, "row": "s"} in seen
@@ -71,7 +71,9 @@ def test_rows_are_fed_as_there_is_room_and_cancel_keeps_finished_ones(engine):
     assert len(engine.calls) == 5
     sweep.cancel()
     assert [reply.finish_reason for reply in sweep] == ["stop"] + ["cancelled"] * 99
-    assert (len(engine.calls), sweep.pass_rate) == (5, 1)
+    with pytest.warns(UserWarning, match="covers 1 of its 100 rows"):
+        assert (len(engine.calls), sweep.pass_rate) == (5, 1)
+    assert repr(sweep) == "<Sweep 100 rows, 99 stopped, 100% passed of the other 1>"
 
 
 def test_a_sweep_waits_for_its_parent_and_compiles_its_template_once(engine):
@@ -94,6 +96,11 @@ def test_a_sweep_waits_for_its_parent_and_compiles_its_template_once(engine):
         ({"each": [1, 2]}, "NAME="),
         ({"each": {"x": itertools.count()}}, "more than 20,000"),
         ({"each": {"x": range(200), "y": range(200)}}, "40,000 rows, and the limit is 20,000"),
+        ({"each": {"x": [1]}, "prompts": "one"}, "prompts must be a list"),
+        ({"each": {"x": [1]}, "prompts": [None]}, "must be templates"),
+        ({"each": {"x": [1]}, "score": max}, "must map names"),
+        ({"each": {"x": [1]}, "score": {"passed": max}}, "cannot name a score"),
+        ({"each": {"x": [1]}, "then": [1]}, "then takes a Sweep"),
         ({"each": {"y": [1]}}, "no variable 'x'"),
         ({"each": {"x": [1]}, "samples": 2}, "At temp 0"),
         ({"each": {"x": [1]}, "tmp": 2}, "no option 'tmp'"),

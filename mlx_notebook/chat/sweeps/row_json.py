@@ -1,0 +1,196 @@
+"""One row of a saved sweep: its inputs, its request, its reply and its grades."""
+
+import json
+from array import array
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any
+
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.options.declarations import STICKY
+from mlx_notebook.chat.options.resolution import Resolved, checked
+from mlx_notebook.chat.reply import Reply, options_of
+from mlx_notebook.chat.sweeps.cell_json import decode, encode
+from mlx_notebook.chat.sweeps.grid import Combination
+from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.sweeps.run import Outline
+from mlx_notebook.protocol.errors import ChatError, RecordingError
+from mlx_notebook.protocol.events import Alternative, Cancelled, Ending, Failed, Finished, Token
+from mlx_notebook.protocol.messages import from_json, to_json
+from mlx_notebook.protocol.request import Options
+
+Json = dict[str, Any]
+_DEFAULT_OPTIONS = vars(Options())
+
+
+class RowWriter:
+    """Writes rows in order. What they have in common goes in `shared`, and they refer to it by number."""
+
+    def __init__(self) -> None:
+        self.shared: dict[str, int] = {}  # by JSON text
+        self.lost_types: set[str] = set()  # of the cells that could be kept only as text
+        self._last_prompt: list[int] = []
+
+    def write(self, row: SweepRow) -> Json:
+        inputs, reply, conversation = row.inputs, row.reply, row.conversation
+        settings = conversation.settings({})
+        if turn := row.turn:  # These may have come from defaults, which differ between machines.
+            model = turn.model
+            settings |= {"model": model.name, "revision": model.revision, "adapter_path": model.adapter_path}
+            settings["system"] = turn.system or ""
+        options = {key: value for key, value in vars(options_of(reply)).items() if value != _DEFAULT_OPTIONS[key]}
+        options.pop("seed", None)
+        # Most labels are the cell itself, and are not written twice.
+        labels = {key: label for key, label in inputs.labels.items() if label is not inputs.row[key]}
+        record = {
+            "inputs": inputs.row,
+            "labels": labels,
+            "index": list(inputs.frame_index),
+            "input_key": list(inputs.input_key),
+            "variant_key": list(inputs.variant_key),
+            "prompt": row.prompt,
+            "text": reply.partial_text,
+            "value": row.value,
+            "passed": row.passed,
+            "reason": row.reason,
+            "scores": row.scores,
+            "error": _error_json(row.error),
+            "session": reply.session,
+            "turn": reply.turn,
+            "seed": reply.seed,
+            "reused": row.reused,
+            "settings": self._share({key: settings[key] for key in STICKY if settings.get(key) is not None}),
+            "options": self._share(options),
+            "messages": [self._share(to_json(message)) for message in conversation.messages(None)],
+        }
+        return {**encode(record, self.lost_types), **self._feed_json(row.feed)}
+
+    def _share(self, value: Any) -> int:
+        return self.shared.setdefault(dumps(encode(value, self.lost_types)), len(self.shared))
+
+    def _feed_json(self, feed: Feed) -> Json:
+        ids = feed.prompt_ids.tolist()
+        same = len(commonprefix([ids, self._last_prompt]))
+        self._last_prompt = ids
+        first = feed.first_token_at
+        tokens = [
+            [token.id, token.text, token.logprob, [[each.id, each.text, each.logprob] for each in token.top]]
+            for token in feed.tokens
+        ]
+        return {
+            "thinking": "".join(feed.thinking),
+            "ending": encode(_ending_json(feed.wait()), self.lost_types),
+            "seconds": [first - feed.began_at, feed.last_token_at - first] if feed.tokens else [0, 0],
+            "cached_tokens": feed.cached_tokens,
+            "prompt_ids": {"as_row_above": same, "then": ids[same:]},
+            "tokens": encode(tokens, self.lost_types),
+        }
+
+
+class RowReader:
+    """Reads rows in order. For a damaged one it raises an exception of any kind."""
+
+    def __init__(self, outline: Outline, variant_columns: list[Any], has_own_index: bool, shared: list[Any]) -> None:
+        self._outline, self._variant_columns, self._has_own_index = outline, variant_columns, has_own_index
+        self._shared = dict(enumerate(decode(shared)))
+        self._last_prompt = array("I")
+
+    def read(self, index: int, record: Json) -> SweepRow:
+        record = decode(record)
+        settings = checked(self._shared[record["settings"]], STICKY)
+        options = replace(Options(**self._shared[record["options"]]), seed=typed(record, "seed", int))
+        feed, error = self._feed(record), _error_from(record["error"])
+        resolved = Resolved(options, False, _SavedValue(record["value"], error))
+        messages = tuple(from_json(self._shared[number]) for number in record["messages"])
+        scores = typed(record, "scores", dict)
+        return SweepRow(
+            index,
+            self._inputs(record),
+            Reply(feed, record["session"], typed(record, "turn", int), settings.get("model", ""), resolved),
+            feed,
+            turn=None,
+            prompt=typed(record, "prompt", str),
+            conversation=Context(settings, (Entry(messages),)),
+            passed=typed(record, "passed", bool | None),
+            reason=typed(record, "reason", str | None),
+            scores={name: typed(scores, name, int | float | None) for name in self._outline.score_names},
+            value=record["value"],
+            error=error,
+            reused=typed(record, "reused", bool),
+        )
+
+    def _inputs(self, record: Json) -> Combination:
+        shown = record["inputs"] | record["labels"]
+        labels, index = {column: shown[column] for column in self._outline.columns}, tuple(record["index"])
+        if len(index) != len(self._outline.levels):
+            raise ValueError("its index has the wrong number of levels")
+        return Combination(
+            record["inputs"],
+            labels,
+            variant={column: labels[column] for column in self._variant_columns},
+            variant_key=tuple(map(int, record["variant_key"])),
+            index=index if self._has_own_index else (),
+            input_key=tuple(map(str, record["input_key"])),
+            frame_index=index,
+        )
+
+    def _feed(self, record: Json) -> Feed:
+        feed, ids = Feed(), record["prompt_ids"]
+        feed.text = list(filter(None, [typed(record, "text", str)]))
+        feed.thinking = list(filter(None, [typed(record, "thinking", str)]))
+        feed.tokens = [
+            Token(id, text, logprob, tuple(Alternative(*each) for each in top))
+            for id, text, logprob, top in record["tokens"]
+        ]
+        feed.prompt_ids = self._last_prompt = self._last_prompt[: ids["as_row_above"]] + array("I", ids["then"])
+        feed.cached_tokens = typed(record, "cached_tokens", int)
+        # The clock is set so that the first token came at 0.
+        to_first_token, after_it = map(float, record["seconds"])
+        feed.began_at, feed.last_token_at = -to_first_token, after_it
+        feed.push(_ending_from(record["ending"]))
+        return feed
+
+
+@dataclass(frozen=True)
+class _SavedValue:
+    """Stands in for a pydantic model, which a file cannot hold, by repeating what it made of the reply."""
+
+    value: Any
+    error: ChatError | None
+
+    def model_validate_json(self, text: str) -> Any:
+        if self.value is None and self.error:
+            raise type(self.error)(str(self.error))
+        return self.value
+
+
+def dumps(value: Any) -> str:
+    """JSON on one line. Half of a surrogate pair, which UTF-8 cannot hold, is written as its escape."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+
+
+def typed(record: Json, key: str, kind: Any) -> Any:
+    if not isinstance(value := record[key], kind):
+        raise ValueError(f'"{key}" cannot be {value!r:.40}')
+    return value
+
+
+def _error_json(error: ChatError | None) -> Json | None:
+    return {"message": str(error), "in_recording": isinstance(error, RecordingError)} if error else None
+
+
+def _error_from(record: Json | None) -> ChatError | None:
+    return None if record is None else (RecordingError if record["in_recording"] else ChatError)(record["message"])
+
+
+def _ending_json(ending: Ending) -> Json:
+    if isinstance(ending, Failed):
+        return {"failed": _error_json(ending.error)}
+    return {"stopped": ending.note} if isinstance(ending, Cancelled) else {"finished": vars(ending)}
+
+
+def _ending_from(record: Json) -> Ending:
+    if error := _error_from(record.get("failed")):
+        return Failed(error)
+    return Cancelled(record["stopped"]) if "stopped" in record else Finished(**record["finished"])

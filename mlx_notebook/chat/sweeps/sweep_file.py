@@ -1,0 +1,126 @@
+"""Finished sweeps on disk: versioned JSON, with a line for each row."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlx_notebook.chat.sweeps.cell_json import decode, encode
+from mlx_notebook.chat.sweeps.grid import IndexLevel
+from mlx_notebook.chat.sweeps.row_json import RowReader, RowWriter, dumps, typed
+from mlx_notebook.chat.sweeps.run import Outline, SweepRun
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.storage.files import read_text, write_atomically
+
+FORMAT = "mlx_notebook.sweep"
+VERSION = 1
+_OPENING = re.compile(rb'\W*"format"\s*:\s*"%s"' % re.escape(FORMAT).encode())
+
+
+def save(run: SweepRun, path: str | os.PathLike[str]) -> None:
+    """Write a sweep once it is done. It replaces a saved sweep, and refuses to replace any other file."""
+    run.wait()
+    text, file = _as_text(run), Path(path).expanduser()
+    try:
+        if _holds_something_else(file):
+            raise ChatError(f"{path} is not a saved sweep, so it was left alone. Choose another name.")
+        write_atomically(file, text)
+    except OSError as error:
+        raise ChatError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def load(path: str | os.PathLike[str]) -> SweepRun:
+    """Read a saved sweep. Raises ChatError, with the place, if the file is anything else or is damaged."""
+    try:
+        document = json.loads(read_text(Path(path).expanduser()))
+    except OSError as error:
+        raise ChatError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
+    except json.JSONDecodeError as error:
+        raise ChatError(f"{path}, line {error.lineno}: not valid JSON. Give a file that Sweep.save wrote.") from None
+    except (RecursionError, ValueError):
+        document = None
+    if not (isinstance(document, dict) and document.get("format") == FORMAT):
+        raise ChatError(f"{path} is not a saved sweep. Give a file that Sweep.save wrote.")
+    if (version := document.get("version")) != VERSION:
+        raise ChatError(
+            f"{path} is in sweep format {version!r}, and this release reads {VERSION}. Upgrade mlx_notebook."
+        )
+    with _blamed(path):
+        about = decode(document["sweep"])
+        outline = _outline_from(about)
+        reader = RowReader(outline, about["variant_columns"], about["has_own_index"], document["shared"])
+        if not (records := typed(document, "rows", list)) or len(records) != about["rows"]:
+            raise ValueError(f"it has {len(records)} of its {about['rows']} rows")
+    rows = []
+    for index, record in enumerate(records):
+        with _blamed(f"{path}, row {index},"):
+            rows.append(reader.read(index, record))
+    return SweepRun(rows, outline)
+
+
+def _holds_something_else(file: Path) -> bool:
+    if not file.is_file():
+        return file.exists()
+    with file.open("rb") as opened:
+        opening = opened.read(200)
+    return bool(opening) and not _OPENING.match(opening)
+
+
+def _as_text(run: SweepRun) -> str:
+    writer = RowWriter()
+    rows = ",\n".join(dumps(writer.write(row)) for row in run.rows)
+    about = {
+        "rows": len(run.rows),
+        "source": run.outline.source,
+        "columns": run.columns,
+        "variant_columns": list(run.rows[0].inputs.variant),
+        "used_columns": [column for column in run.columns if column in run.used_columns],
+        "index": [{"name": level.name, "dtype": _dtype_name(level.dtype)} for level in run.levels],
+        "has_own_index": bool(run.index_names),
+        "samples": run.samples,
+        "has_check": run.has_check,
+        "has_previous": run.has_previous,
+        "score_names": run.score_names,
+    }
+    about = encode(about, writer.lost_types)
+    lost = [f"Values of type {name} were saved as text." for name in sorted(writer.lost_types)]
+    about["warnings"] = run.warnings + lost
+    shared = ",\n".join(writer.shared)
+    return (
+        f'{{"format": "{FORMAT}", "version": {VERSION},\n"sweep": {dumps(about)},\n'
+        f'"rows": [\n{rows}\n],\n"shared": [\n{shared}\n]}}\n'
+    )
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    """The name of a dtype that pandas could not tell from the labels alone. It infers the others."""
+    return str(dtype) if re.fullmatch(r"(u?int|float)\d+|object|category|string|boolean", str(dtype), re.I) else None
+
+
+def _outline_from(about: dict[str, Any]) -> Outline:
+    return Outline(
+        columns=typed(about, "columns", list),
+        samples=typed(about, "samples", int),
+        levels=tuple(IndexLevel(level["name"], _dtype_name(level["dtype"])) for level in about["index"]),
+        used_columns=set(typed(about, "used_columns", list)),
+        has_check=typed(about, "has_check", bool),
+        has_previous=typed(about, "has_previous", bool),
+        score_names=typed(about, "score_names", list),
+        warnings=typed(about, "warnings", list),
+        source=typed(about, "source", dict),
+    )
+
+
+@contextmanager
+def _blamed(place: object) -> Iterator[None]:
+    """Report any failure to read as damage at that place."""
+    try:
+        yield
+    except ChatError as error:
+        raise ChatError(f"{place} cannot be read. {error}") from None
+    except Exception as error:
+        problem = f"{error} is missing or unknown" if isinstance(error, KeyError) else one_line(error)
+        raise ChatError(f"{place} is damaged ({problem}). Restore the file.") from None

@@ -1,0 +1,164 @@
+"""Checks and scores: what passes, what is kept of the reason, and what is warned of."""
+
+import asyncio
+import re
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pydantic
+import pytest
+
+import mlx_notebook as mn
+
+
+class Order(pydantic.BaseModel):
+    item: str
+    count: int
+
+    @pydantic.field_validator("count")
+    @classmethod
+    def is_positive(cls, count):
+        if count == 13:
+            raise TypeError("unlucky")
+        if count < 1:
+            raise ValueError("must be positive")
+        return count
+
+
+@dataclass
+class Verdict:
+    passed: bool
+
+
+def graded(texts=("yes",), **options):
+    run = mn.Session("m").sweep("{{ x }}", {"x": list(texts)}, **options)._run
+    run.wait()
+    return run
+
+
+@pytest.mark.parametrize(
+    ("result", "passed", "reason"),
+    [
+        ((False, "why"), False, "why"),
+        ((True, "fine"), True, "fine"),
+        ((np.bool_(False), None), False, None),
+        ([False, "why"], False, "why"),
+        ((None, "no match"), False, "no match"),
+        ((False, ValueError("bad")), False, "bad"),
+        (np.bool_(True), True, None),
+        (re.match("a", "a"), True, None),
+        (["a", "b"], True, None),
+        (3, True, None),
+        (1.0, True, None),
+        ("", False, None),
+    ],
+)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_verdicts_and_reasons(engine, result, passed, reason, is_async):
+    async def later(reply, row):
+        await asyncio.sleep(0)
+        return result
+
+    run = graded(expect=later if is_async else lambda reply, row: result)
+    assert (run.rows[0].passed, run.rows[0].reason, run.rows[0].error, run.warnings) == (passed, reason, None, [])
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [
+        ("no", "gave text for 2 rows"),
+        (("no", "why"), "gave text"),
+        ({"pass": False}, "a dict"),
+        (0.1, "a fraction"),
+        (np.float32(0.1), "a fraction"),
+        (float("nan"), "a fraction"),
+        (-1, "a negative number"),
+        ((False, False), "several verdicts"),
+        ((each for each in [False]), "type generator"),
+        (Verdict(False), "type Verdict"),
+    ],
+)
+def test_a_result_that_is_no_verdict_keeps_pythons_truth_and_is_warned_of(engine, result, words):
+    runs = mn.Session("m").sweep("{{ x }}", {"x": [1, 2]}, expect=lambda reply, row: result)
+    with pytest.warns(UserWarning, match=words) as caught:
+        assert runs.pass_rate == 1
+    assert [each.filename for each in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        runs.to_pandas()
+
+
+def test_a_check_that_only_asserts_is_warned_of_and_its_message_is_the_reason(engine):
+    def check(reply, row):
+        if reply.text != "yes":
+            raise AssertionError("wanted yes")
+
+    run = graded(["yes", "no"], expect=check)
+    assert [(row.passed, row.reason) for row in run.rows] == [(False, None), (False, "wanted yes")]
+    assert "only asserts" in run.warnings[0]
+    assert not graded(expect=lambda reply, row: re.search("no", reply.text)).warnings
+
+
+def test_a_verdict_that_is_yet_to_be_awaited_is_an_error(engine):
+    row = graded(expect=lambda reply, row: mn.Session("m").sweep("q")).rows[0]
+    assert row.passed is False and "Await it" in str(row.error)
+
+
+def test_text_compared_with_a_number_is_warned_of(engine):
+    assert "value of x, which is not text" in graded([1, 2], expect=lambda r, row: r.text == row["x"]).warnings[0]
+    assert not graded([1, 2], expect=lambda r, row: int(r.text) == row["x"]).warnings
+
+
+def test_a_reply_compares_as_its_text_or_its_value_and_still_hashes_by_identity(engine):
+    session = mn.Session("m")
+    reply, twin, parsed = session.send("3"), session.send("3"), session.send('{"item": "a", "count": 1}', schema=Order)
+    assert reply == "3" and np.str_("3") == reply and reply != "4" and reply in ["2", "3"]
+    assert parsed == Order(item="a", count=1) and parsed != Order(item="b", count=1)
+    assert reply != twin and reply not in (None, object()) and {reply: 1, twin: 2}[reply] == 1
+    with pytest.raises(mn.ChatError, match="cannot equal 3"):
+        _ = reply == 3
+
+
+def test_a_check_can_compare_the_reply_itself_and_is_warned_where_that_cannot_work(engine):
+    assert [row.passed for row in graded(["a", "b"], expect=lambda reply, row: reply == "a").rows] == [True, False]
+    assert "cannot equal 1" in str(graded([1], expect=lambda reply, row: reply == row["x"]).rows[0].error)
+    other = mn.Session("m").send("yes")
+    for check in (lambda reply, row: reply in {"yes", "no"}, lambda reply, row: reply == other):
+        assert "by identity" in graded(expect=check).warnings[0]
+
+
+@pytest.mark.parametrize("expect", [None, lambda reply, row: True])
+def test_a_reply_that_is_rejected_or_cut_short_is_its_rows_error(engine, expect):
+    texts = [f'{{"item":"a","count":{count}}}' for count in (1, 0, 13)] + ['{"item": "a b c']
+    table = mn.Session("m").sweep("{{ x }}", {"x": texts}, schema=Order, max_tokens=2, expect=expect).to_pandas()
+    assert table.value.tolist() == [Order(item="a", count=1), None, None, None]
+    for error, words in zip(table.error[1:], ["must be positive", "TypeError: unlucky", "cut short"], strict=True):
+        assert words in error
+    assert table.passed.tolist() == ([True, False, False, False] if expect else [None] * 4)
+
+
+def test_scores_are_columns_and_one_that_fails_is_missing_and_warned_of(engine):
+    async def half(reply, row):
+        return np.float32(0.5)
+
+    score = {"number": lambda reply, row: int(reply.text), "half": half, "text": lambda reply, row: "1"}
+    run = graded(["7", "seven", "FAIL"], score=score | {"none": lambda reply, row: float("nan")})
+    assert [list(row.scores.values()) for row in run.rows] == [
+        [7, 0.5, None, None],
+        [None, 0.5, None, None],
+        [None] * 4,
+    ]
+    assert run.score_names == ["number", "half", "text", "none"] and not run.has_check
+    assert len(run.warnings) == 2
+    assert "number failed on 1 row" in run.warnings[0] and "Row 1: It raised ValueError" in run.warnings[0]
+    assert "a str, not a number" in run.warnings[1]
+
+
+def test_min_pass_says_how_far_a_stopped_sweep_got(engine):
+    engine.manual = True
+    run = mn.Session("m").sweep("{{ x }}", {"x": [1, 2, 3]}, expect=lambda reply, row: True)._run
+    engine.calls[0].finish("a")
+    run.cancel()
+    run.min_pass = 0.1
+    with pytest.raises(mn.ChatError, match="stopped after 1 of 3 rows"):
+        run.check_min_pass()
