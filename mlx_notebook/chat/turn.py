@@ -54,13 +54,14 @@ class Turn:
         self.system: str | None = settings.get("system")
         self.past = past
         self.steps: list[Step] = []
+        self.reused = False  # whether its reply is a copy of an earlier turn's
         self.feed = Feed()
         self.reply = Reply(self.feed, session, past.answer_count + 1, name, resolved)
         self._runtime = runtime
         self._today = runtime.router.today
         self._background = background
         self._previous: Turn | None = None
-        # A sweep's rows never reuse an earlier turn, so they skip the cost of looking at the model's files.
+        # A sweep looks at the model's files once for all its rows, so they skip that cost.
         self._files = None if background else signature(self.model)
         if not past.pending:
             self._plan_first_step()
@@ -143,6 +144,7 @@ class Turn:
         self.feed.restart_clock()
         if previous and self.repeats(previous):
             self.reply.earlier = tuple(reply for reply in self.reply.earlier if reply is not previous.reply)
+            self.reused = True
             self.feed.repeat(previous.feed)
             return
         draft = tuple(token.id for token in previous.feed.tokens) if previous and previous.model == self.model else ()

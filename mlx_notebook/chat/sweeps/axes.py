@@ -112,6 +112,8 @@ def _listed(values: Any, what: str) -> list[Any]:
         values = values.head(MAX_ROWS + 1).to_dict("records")
     elif is_from(values, "polars", "DataFrame"):
         values = values.iter_rows(named=True)
+    elif is_from(values, "polars", "LazyFrame"):
+        raise ChatError(f"{what} is a LazyFrame, which has no rows yet. Call its collect().")
     elif isinstance(values, set | frozenset):
         values = sorted(values, key=repr)  # A set's own order changes from one process to the next.
     elif isinstance(values, str | bytes) or not isinstance(values, Iterable):

@@ -62,15 +62,17 @@ _FROM_PARTS: dict[str, Callable[..., Any]] = {
 
 def encode(value: Any, lost_types: set[str]) -> Any:
     """The value as JSON holds it. One of an unknown type becomes text, and its type is added to `lost_types`."""
+    if type(value) is list:
+        return [encode(item, lost_types) for item in value]
     value = as_python(value.value if isinstance(value, Enum) else value)
-    if isinstance(value, Reply):
-        return value.partial_text
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
+    if isinstance(value, list):
+        return encode(list(value), lost_types)
+    if isinstance(value, Reply):
+        return value.partial_text
     if is_from(value, "pandas", "NAType", "NaTType"):
         return None
-    if isinstance(value, list):
-        return [encode(item, lost_types) for item in value]
     if (fields := fields_of(value)) is not None:
         value = fields
     if isinstance(value, Mapping) and all(isinstance(key, str) and not key.startswith("$") for key in value):

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping, Set
 from typing import Any
 
+from mlx_notebook.chat.reply import Reply, feed_of
 from mlx_notebook.chat.templating.values import is_missing
 from mlx_notebook.chat.third_party_types import is_from
 
@@ -55,6 +56,9 @@ def _spelled(value: Any) -> str:
         return str(int(value))  # One missing value makes pandas hold a column of integers as floats.
     if isinstance(value, numbers.Number | str | None):
         return repr(value)
+    if isinstance(value, Reply):
+        feed_of(value).wait()
+        return repr(value.partial_text)  # Unlike `text`, this does not raise for a reply that failed.
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_spelled, value))}]"
     if isinstance(value, Set):

@@ -13,6 +13,7 @@ from mlx_notebook.chat.reply import Reply, by_identity
 from mlx_notebook.chat.sweeps.cells import Cells, as_cell, as_python
 from mlx_notebook.chat.sweeps.mentions import in_function
 from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, RecordingError, one_line
 
@@ -101,7 +102,7 @@ class Grader:
         try:
             verdict, row.reason = _verdict_and_reason(self._call(expect, row))
             row.passed = bool(verdict)
-            self._notice(as_python(verdict), row)
+            self._notice(verdict, row)
         except BaseException as error:
             row.passed, row.error = False, _described(error, "expect")
             if isinstance(error, AssertionError):
@@ -157,6 +158,8 @@ def _verdict_and_reason(result: Any) -> tuple[Any, str | None]:
 
 def _doubt(verdict: Any) -> str | None:
     """The warning for a true result that is unlikely to mean "passed". A count, a match or a list of finds may."""
+    # An array that is true has exactly one item.
+    verdict = verdict.item() if is_from(verdict, "numpy", "generic", "ndarray") else as_python(verdict)
     if isinstance(verdict, str | bytes):
         return _ALWAYS_TRUE.format(kind="text", remedy="Compare it with what you expect")
     if isinstance(verdict, Mapping):

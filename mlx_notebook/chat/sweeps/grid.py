@@ -67,7 +67,9 @@ class Grid:
             if self.columns.count(column) > 1:
                 raise ChatError(f"Two inputs are named {column!r}. Rename one.")
         variants = self._variant_lists(axes)
-        self._axes = [_as_variants(axis) if axis in variants else axis for axis in axes]
+        # The index is the data's. A Series among the variants gives its own only where no table or Series does.
+        has_data = any(axis.levels or axis.kind in ("table", "sweep") for axis in axes if axis not in variants)
+        self._axes = [_as_variants(axis, keep_index=not has_data) if axis in variants else axis for axis in axes]
         self.levels = tuple(level for axis in self._axes for level in axis.levels)
 
     def variables(self, row: Cells) -> dict[str, Any]:
@@ -116,9 +118,13 @@ def input_name(name: Any, taken: Container[Any]) -> str:
     return input_name(name, taken) if name in taken else name
 
 
-def _as_variants(axis: Axis) -> Axis:
-    points = [Combination(point.row, point.labels, point.labels, (place,)) for place, point in enumerate(axis.points)]
-    return Axis(axis.kind, points)
+def _as_variants(axis: Axis, keep_index: bool) -> Axis:
+    no_index: dict[str, Any] = {} if keep_index else {"index": (), "frame_index": ()}
+    points = [
+        replace(point, variant=point.labels, variant_key=(place,), input_key=(), **no_index)
+        for place, point in enumerate(axis.points)
+    ]
+    return Axis(axis.kind, points, axis.levels if keep_index else ())
 
 
 def _renamed(axis: Axis, old: str, new: str) -> Axis:

@@ -18,10 +18,16 @@ class RowMemory:
         self._turns: OrderedDict[Hashable, Turn] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
+    def copy(self) -> "RowMemory":
+        copy = RowMemory()
+        with self._lock:
+            copy._turns = self._turns.copy()
+        return copy
+
     def find(self, turn: Turn, files: Signature) -> Turn | None:
         """A finished turn that asked the same of the same files. `Turn.repeats` decides whether it still stands."""
         with self._lock:
-            return self._turns.get(_key(turn, files))
+            return self._turns.get(_key(turn, files)) if self._turns else None
 
     def keep(self, turn: Turn, files: Signature) -> None:
         key = _key(turn, files)

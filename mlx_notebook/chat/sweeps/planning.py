@@ -50,10 +50,7 @@ def plan_sweep(history: History, grid: Grid, recipe: Recipe, grader: Grader, min
         rows += _plan_samples(history, grid, recipe, inputs, len(rows))
     for row in rows:
         row.scores = dict.fromkeys(grader.scores)
-    if not any(row.turn for row in rows):
-        # It is then the cell that is wrong, and not a row.
-        stopped = ChatError("Every row of the earlier sweep was stopped. Run it again first.")
-        raise next((row.feed.error for row in rows if row.feed.error), stopped)
+    _refuse_if_hopeless(rows)
     outline = Outline(
         columns=grid.columns,
         samples=grid.samples,
@@ -108,6 +105,17 @@ def _unplanned(history: History, grid: Grid, inputs: Combination, index: int, er
     if grid.has_prompts:
         inputs.row.setdefault(PROMPT, None)
     return SweepRow(index, inputs, Reply(feed, history.name, 0, "", resolve({})), feed, None)
+
+
+def _refuse_if_hopeless(rows: list[SweepRow]) -> None:
+    """Raise if a wording, or the whole sweep, has no row to send. The mistake is then the cell's, and not a row's."""
+    working = {row.inputs.template for row in rows if row.turn}
+    for row in rows:
+        if row.inputs.template not in working and (error := row.feed.error):
+            wording = f"In the prompt {row.inputs.labels[PROMPT]!r:.60}: " if row.inputs.template is not None else ""
+            raise type(error)(f"{wording}{error}")
+    if not working:
+        raise ChatError("Every row of the earlier sweep was stopped. Run it again first.")
 
 
 def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str], grader: Grader) -> set[Any]:

@@ -54,6 +54,7 @@ class SweepRun:
         self.scored: list[SweepRow] = [] if grader else list(rows)  # in the order that they ended
         self.on_scored: Callable[[], None] = lambda: None
         self.memory = RowMemory()  # To reuse another run's rows, put its memory here before starting.
+        self._earlier = RowMemory()
         self.whole = Feed()  # ends when every row is graded
         self._grader = grader
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
@@ -80,6 +81,8 @@ class SweepRun:
         self.whole.when_done(callback)
 
     def start(self, history: History) -> None:
+        # A row never reuses one of its own run, since which of two equal rows ended first is down to chance.
+        self._earlier = self.memory.copy()
         history.pending.add(self)
         history.runtime.pending.add(self)
         for row in self.rows:
@@ -129,6 +132,7 @@ class SweepRun:
 
     def _row_ended(self, row: SweepRow) -> None:
         if row.turn and row.feed.finished:
+            row.reused = row.turn.reused
             self.memory.keep(row.turn, self._files[row.turn.model])
         self._ended.put(row)
         if row in self._taken:
@@ -147,9 +151,8 @@ class SweepRun:
 
     def _send(self, row: SweepRow, turn: Turn) -> None:
         def offer_earlier_reply() -> None:
-            if earlier := self.memory.find(turn, self._files[turn.model]):
+            if earlier := self._earlier.find(turn, self._files[turn.model]):
                 turn.succeed(earlier, None)
-                row.reused = turn.repeats(earlier)
 
         try:
             if previous := self._previous(row):
@@ -172,6 +175,7 @@ class SweepRun:
             self.scored.append(row)
             self.on_scored()
         grader.close()
+        self._earlier = RowMemory()
         self.memory.trim(len(self.rows))
         self.whole.push(Finished("end"))
 

@@ -74,6 +74,11 @@ def test_a_row_fails_or_stops_with_the_one_that_it_follows_however_soon_that_end
     assert "follows failed: It broke" in table.error[1] and len(engine.calls) == 4
 
 
+def test_a_failed_reply_among_named_values_fails_only_its_row(engine):
+    first = mn.Session("m").sweep("{{ x }}", {"x": ["a", "FAIL"]})
+    assert mn.Session("m").sweep("{{ r }}", {"r": first}).to_pandas().error.notna().tolist() == [False, True]
+
+
 def test_awaiting_a_sweep_lets_the_loop_run(engine):
     engine.manual = True
     runs = mn.Session("m").sweep("{{ x }}", {"x": [1]}, expect=lambda reply, row: True)
@@ -96,7 +101,7 @@ def test_a_session_computes_only_the_rows_that_are_new(engine):
 
     assert sent(["a", "b"]) == ["a", "b"]
     assert sent(["b"]) == sent(["b", "a"], expect=lambda reply, row: True) == []
-    assert sent(["c", "a", "b"]) == ["c"]
+    assert sent(["c", "a", "b"]) == ["c"] and sent(["d", "d"]) == ["d", "d"]
     assert sent(["a"], max_tokens=9) == sent(["a"], system="s") == ["a"]
     assert sent(["a"], seed="random") == sent(["a"], seed="random") == ["a"]
     session.add("user", "new")
@@ -129,6 +134,6 @@ def test_rows_behind_a_pending_turn_are_reused_only_if_it_says_the_same(engine):
         engine.manual, before = False, len(engine.calls)
         runs = session.sweep("row")
         engine.calls[-1].finish(answer)
-        runs.to_pandas()
-        counts.append(len(engine.calls) - before)
-    assert counts == [1, 0, 1]
+        has_timing = runs.to_pandas(details=True).time_to_first_token.notna().all()
+        counts.append((len(engine.calls) - before, has_timing))
+    assert counts == [(1, True), (0, False), (1, True)]

@@ -49,6 +49,7 @@ def graded(texts=("yes",), **options):
         (np.bool_(True), True, None),
         (re.match("a", "a"), True, None),
         (["a", "b"], True, None),
+        (np.array([True]), True, None),
         (3, True, None),
         (1.0, True, None),
         ("", False, None),

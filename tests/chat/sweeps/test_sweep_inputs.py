@@ -55,6 +55,19 @@ def test_an_index_that_only_counts_is_not_shown_but_still_lines_variants_up(engi
     assert table.b.tolist() == [f"{word}!" for word in WORDS]
 
 
+def test_a_series_keeps_its_index_beside_samples_or_a_longer_list_but_not_beside_a_table(engine):
+    words = pd.Series(["a", "b"], index=[5, 3])
+    assert sweep("{{ x }}", {"x": words}, samples=2, temp=1).to_pandas().index.tolist() == [5, 5, 3, 3]
+    assert sweep("{{ x }}", {"y": range(3), "x": words}).to_pandas().index.tolist() == [5, 3] * 3
+    assert sweep("q", [{"y": 1}]).then("{{ x }}", {"x": words}).to_pandas().index.tolist() == [0, 1]
+
+
+def test_a_wording_that_fails_on_every_row_is_refused_rather_than_scored(engine):
+    with pytest.raises(mn.ChatError, match="In the prompt 'typo': There is no variable 'txet'"):
+        sweep({"fine": "{{ text }}", "typo": "{{ txet }}"}, {"text": ["a", "b"]})
+    assert not engine.calls
+
+
 def test_an_input_has_one_key_across_variants_samples_orders_and_libraries(engine):
     columns = {"word": WORDS, "n": [1, 2, 3, 2]}
     first = inputs(sweep(["{{ word }}", "{{ n }}"], pd.DataFrame(columns), samples=2, temp=1))

@@ -93,6 +93,7 @@ def test_a_sweep_waits_for_its_parent_and_compiles_its_template_once(engine):
         ({"each": {"x": []}}, "x is empty"),
         ({"each": pd.DataFrame({"x": []})}, "is empty"),
         ({"each": {"x": "abc"}}, "must be a list"),
+        ({"each": pl.LazyFrame({"x": [1]})}, "collect"),
         ({"each": [1, 2]}, "NAME="),
         ({"each": {"x": itertools.count()}}, "more than 20,000"),
         ({"each": {"x": range(200), "y": range(200)}}, "40,000 rows, and the limit is 20,000"),
