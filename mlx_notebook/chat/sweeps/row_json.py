@@ -1,6 +1,7 @@
 """One row of a saved sweep: its inputs, its request, its reply and its grades."""
 
 import json
+import math
 from array import array
 from dataclasses import dataclass, replace
 from os.path import commonprefix
@@ -171,7 +172,8 @@ def dumps(value: Any) -> str:
 
 
 def typed(record: Json, key: str, kind: Any) -> Any:
-    if not isinstance(value := record[key], kind):
+    """The value under `key`. Raises ValueError unless it is of that type, and finite if it is a float."""
+    if not isinstance(value := record[key], kind) or (isinstance(value, float) and not math.isfinite(value)):
         raise ValueError(f'"{key}" cannot be {value!r:.40}')
     return value
 

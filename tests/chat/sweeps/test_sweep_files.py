@@ -141,6 +141,7 @@ def test_another_file_is_neither_loaded_nor_replaced(engine, path, text):
         (lambda file: file.update(version=2), "format 2.*Upgrade"),
         (lambda file: file["rows"].pop(), "3 of its 4 rows"),
         (lambda file: file["rows"][1].update(passed="no"), 'row 1, is damaged \\("passed"'),
+        (lambda file: file["rows"][1].update(scores={"logprob": float("nan")}), "cannot be nan"),
         (lambda file: file["rows"][2].pop("text"), "row 2, is damaged \\('text' is missing"),
         (lambda file: file["rows"][0].update(value={"$os.system": ["true"]}), "row 0, is damaged"),
         (lambda file: file["rows"][0].update(options=-1), "row 0, is damaged"),
