@@ -71,6 +71,10 @@ class SweepRun:
         return self.outline.warnings + (self._grader.warnings if self._grader else [])
 
     @property
+    def check_uses_value(self) -> bool:
+        return self._grader is not None and "value" in self._grader.mentions
+
+    @property
     def done(self) -> bool:
         return self.whole.ending is not None
 

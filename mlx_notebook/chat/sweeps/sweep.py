@@ -12,10 +12,13 @@ from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.chat.streaming import until
 from mlx_notebook.chat.sweeps import frames, sweep_file
 from mlx_notebook.chat.sweeps.axes import named_axis, sweep_axis, table_axis
+from mlx_notebook.chat.sweeps.comparison import Comparison
+from mlx_notebook.chat.sweeps.confusion import confusion_frame
 from mlx_notebook.chat.sweeps.from_python import start_sweep
 from mlx_notebook.chat.sweeps.grid import Axis
 from mlx_notebook.chat.sweeps.memory import RowMemory
 from mlx_notebook.chat.sweeps.run import SweepRun
+from mlx_notebook.chat.sweeps.summary import summary_frame
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 
@@ -89,6 +92,20 @@ class Sweep(Sequence[Reply]):
     def load(path: str | os.PathLike[str]) -> "Sweep":
         """Open a saved sweep. It needs no model, and runs nothing."""
         return Sweep(sweep_file.load(path))
+
+    def summary(self) -> Any:
+        """A DataFrame with a row for each variant: its rows, pass rate and mean scores, with intervals. It waits."""
+        return summary_frame(self._run)
+
+    def compare(self, before: "Sweep | None" = None) -> Comparison:
+        """Compare row by row with an earlier sweep on the same inputs, or else the second variant with the first."""
+        if not isinstance(before, Sweep | None):
+            raise ChatError(f"compare takes an earlier Sweep, not {type(before).__name__}. Bind one with -o.")
+        return Comparison(self._run, None if before is None else before._run)
+
+    def confusion(self, column: Any) -> Any:
+        """A DataFrame of counts, with that input's values down and replies across, for each variant. It waits."""
+        return confusion_frame(self._run, column)
 
     def __repr__(self) -> str:
         run = self._run

@@ -1,0 +1,130 @@
+import pandas as pd
+import pytest
+from statsmodels.stats.contingency_tables import mcnemar
+from support.markup import parse, tags, text_of
+
+import mlx_notebook as mn
+
+# The scripted engine echoes, so each prompt's replies are one column. 24 and 25 pass, with 12 fixed and 11 broken.
+TABLE = pd.DataFrame(
+    {"n": range(60), "old": ["yes"] * 24 + ["no"] * 36, "new": ["no"] * 11 + ["yes"] * 25 + ["no"] * 24},
+    index=pd.Index([f"t{n}" for n in range(60)], name="ticket"),
+)
+PROMPTS = {"old": "{{ old }}", "new": "{{ new }}"}
+
+
+def says_yes(reply, row):
+    return reply.text == "yes"
+
+
+def sweep(template, table=TABLE, expect=says_yes, **options):
+    return mn.Session("m").sweep(template, table, expect=expect, **options)
+
+
+def figures(comparison):
+    return comparison.fixed, comparison.broken, comparison.difference, comparison.interval, comparison.p_value
+
+
+def test_two_variants_are_compared_row_by_row(engine):
+    comparison = sweep(PROMPTS).compare()
+    assert (comparison.fixed, comparison.broken, comparison.difference) == (12, 11, 1 / 60)
+    assert comparison.p_value == pytest.approx(mcnemar([[13, 11], [12, 24]]).pvalue)
+    assert comparison.interval == pytest.approx((-0.142, 0.174), abs=1e-3)
+    changed = comparison.to_pandas()
+    assert changed.index.equals(TABLE.index[TABLE.old != TABLE.new]) and changed.index.name == "ticket"
+    assert changed.loc["t30", ["n", "change", "reply_before", "reply_after"]].tolist() == [30, "fixed", "no", "yes"]
+    assert changed.change.value_counts().to_dict() == {"fixed": 12, "broken": 11}
+    assert [name for name in dir(comparison) if name[0] != "_"] == [
+        *("broken", "difference", "fixed", "interval", "p_value", "to_pandas")
+    ]
+
+
+def test_an_earlier_sweep_is_paired_by_input_and_not_by_position(engine):
+    shuffled = TABLE.sample(frac=1, random_state=0)[["new", "old", "n"]]
+    comparison = sweep("{{ new }}", shuffled).compare(sweep("{{ old }}"))
+    assert figures(comparison) == figures(sweep(PROMPTS).compare())
+    assert comparison.to_pandas().index.equals(shuffled.index[shuffled.old != shuffled.new])
+
+
+def test_sweeps_with_the_same_variants_are_paired_within_each(engine):
+    before = sweep({"a": "{{ old }}", "b": "{{ new }}"})
+    comparison = sweep({"b": "{{ new }}", "a": "yes"}).compare(before)
+    assert (comparison.fixed, comparison.broken, set(comparison.to_pandas().prompt)) == (36, 0, {"a"})
+    assert "rests on 60 inputs" in repr(comparison)
+
+
+def test_more_samples_of_the_same_inputs_make_a_difference_no_surer(engine):
+    few = TABLE.iloc[20:28]
+    once, often = (sweep(PROMPTS, few, samples=samples, temp=1).compare() for samples in (1, 10))
+    assert (once.fixed, often.fixed) == (4, 40)
+    assert (often.p_value, *often.interval) == pytest.approx((0.125, *once.interval))
+    assert "That could be chance (p = 0.12). Rows of one input count together" in repr(often)
+
+
+def test_samples_of_a_single_input_are_independent(engine):
+    comparison = sweep(["no", "yes"], None, samples=8, temp=1).compare()
+    assert comparison.p_value == pytest.approx(2 / 2**8) and "It is better" in repr(comparison)
+
+
+def test_stopped_rows_are_left_out_of_pairs_and_that_is_said(engine):
+    engine.manual = True
+    runs = sweep(["a{{ n }}", "b{{ n }}"], [{"n": n} for n in range(4)])
+    for call in engine.calls:
+        if reply := {"a0": "no", "b0": "yes", "a1": "yes", "b2": "yes", "a3": "no", "b3": "no"}.get(call.contents[-1]):
+            call.finish(reply)
+    runs.cancel()
+    comparison = runs.compare()
+    assert (comparison.fixed, comparison.broken, comparison.difference) == (1, 0, 0.5)
+    assert "This leaves out 2 pairs with a stopped row." in repr(comparison)
+    nothing = sweep(PROMPTS)
+    nothing.cancel()
+    with pytest.raises(mn.ChatError, match="No input finished on both sides"):
+        nothing.compare()
+
+
+def test_an_error_is_a_failure_and_is_named(engine):
+    comparison = sweep(["yes", "{{ word }}"], [{"word": "yes"}, {"word": "FAIL"}]).compare()
+    assert comparison.broken == 1 and "An error accounts for 1 of the changes." in repr(comparison)
+    assert comparison.to_pandas().error_after.tolist() == ["It broke. Try again."]
+
+
+@pytest.mark.parametrize(
+    ("compare", "message"),
+    [
+        (lambda: sweep("a").compare(), "one variant"),
+        (lambda: sweep(["a", "b", "c"]).compare(), "3 variants, of prompt, and a comparison takes two"),
+        (lambda: sweep(PROMPTS, expect=None).compare(), "This sweep has no check"),
+        (lambda: sweep("a").compare(sweep("a", expect=None)), "The earlier sweep has no check"),
+        (lambda: sweep("a").compare(sweep("a", TABLE[2:])), "0 rows only in the earlier one and 2 only in this.*n='0'"),
+        (lambda: sweep("a").compare(sweep("a", TABLE.assign(old="x"))), "different inputs: 60 rows"),
+        (lambda: sweep("a").compare(sweep(PROMPTS)), "different variants"),
+        (lambda: sweep("a").compare(sweep("a", samples=2, temp=1)), "2 samples of each input and this one has 1"),
+        (lambda: sweep("a").compare(TABLE), "takes an earlier Sweep, not DataFrame"),
+    ],
+)
+def test_what_cannot_be_paired_is_refused(engine, compare, message):
+    with pytest.raises(mn.ChatError, match=message):
+        compare()
+
+
+def test_it_shows_as_a_table_in_which_text_stays_text(engine):
+    table = [{"<i>change</i>": "<script>$1$", "change": n, "text": "<b>\x1b[2J" * 30} for n in range(70)]
+    score = {"length": lambda reply, row: len(reply.text) + row["change"] * (reply.text == "yes")}
+    comparison = sweep({"<u>": "{{ text }}", "b": "yes"}, table, score=score).compare()
+    page = parse(comparison._repr_html_())
+    assert not tags(page) & {"script", "b", "i", "u"} and "<b>\x1b[2J" * 30 in text_of(page)
+    measures, rows = ([[text_of(cell) for cell in row] for row in table.iter("tr")] for table in page.iter("table"))
+    assert measures == [
+        ["measure", "prompt=<u>", "prompt=b", "difference"],
+        ["passed", "0% (0 of 70)", "100% (70 of 70)", "+100 points (95% interval +92 to +100)"],
+        ["mean length", "210", "37.5", "-172.5 (95% interval -177.4 to -167.6)"],
+    ]
+    assert rows[0] == ["row", "change", "<i>change</i>", "change_input", "text", "before", "after"] and len(rows) == 51
+    assert "Not shown: 20 more changed rows" in repr(comparison) and "\x1b" not in repr(comparison)
+    assert comparison.to_pandas().change_input.tolist() == list(range(70))
+
+
+def test_a_warning_about_the_check_comes_first(engine):
+    assert repr(sweep(PROMPTS, expect=lambda reply, row: reply.text).compare()).startswith(
+        "Warning: The check gave text"
+    )
