@@ -6,7 +6,9 @@
  * @typedef {{thinking?: string, answer?: HtmlDelta}} TextDelta
  * @typedef {{phase: string, label: string, share?: number, notice?: string}} Status
  * @typedef {{note: string, footer: string}} Ending
- * @typedef {{rates?: string, rows?: string[][], cards?: TextDelta[], notes?: [number, string][]}} SweepDelta
+ * @typedef {string | [preview: string, textNumber: number]} SweepCell
+ * @typedef {{rank: number, cells: SweepCell[]}} SweepRow
+ * @typedef {{rates?: string, rows?: SweepRow[], texts?: Record<number, string>, cards?: TextDelta[], notes?: [number, string][]}} SweepDelta
  * @typedef {{number: number, keyframe?: boolean, status?: Status, ending?: Ending} & TextDelta & SweepDelta} Message
  */
 export {};

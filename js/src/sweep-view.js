@@ -26,14 +26,16 @@ export class SweepView {
    * @param {import("./protocol.js").SweepDelta} delta
    * @param {boolean} keyframe
    */
-  apply({ rates, rows, cards = [], notes = [] }, keyframe) {
+  apply({ rates, rows, texts = {}, cards = [], notes = [] }, keyframe) {
     if (rates !== undefined) this.#rates.replaceChildren(parse(rates));
-    if (rows) this.#table?.add(rows);
+    if (rows) this.#table?.add(rows, texts);
     cards.forEach((delta, at) => this.#cards[at].view.apply(delta, keyframe));
     for (const [at, note] of notes) this.#cards[at].note.replaceChildren(parse(note));
   }
 
-  /** On this page the whole table stays, with its sorting and its filter.
+  /**
+   * Put the live table into the saved output, so that this page keeps every row, the sorting and the filter.
+   *
    * @param {HTMLElement} saved
    */
   handOver(saved) {

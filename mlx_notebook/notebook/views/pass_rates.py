@@ -1,88 +1,97 @@
-"""A sweep's pass rate for each variant, with how far chance alone could move it."""
+"""What stands above a sweep's rows: warnings, each variant's pass rate and scores, and what their difference means."""
 
-import math
 from html import escape
-from typing import Any
 
-from mlx_notebook.chat.sweeps.run import SweepRow
-from mlx_notebook.formatting import clip
+from mlx_notebook.chat.sweeps import figures
+from mlx_notebook.chat.sweeps.labels import Variants
+from mlx_notebook.chat.sweeps.pairs import compare_variants
+from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.sweeps.run import SweepRun
+from mlx_notebook.chat.sweeps.statistics import Estimate
+from mlx_notebook.chat.sweeps.summary import VariantSummary, summarise
+from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.views import html
+from mlx_notebook.protocol.errors import ChatError
 
-Z_95 = 1.96
 MAX_VARIANTS = 24
 
 
-def wilson_interval(passed: int, total: int) -> tuple[float, float]:
-    """95%. Unlike the normal approximation, it stays honest for few rows and near 0 or 1."""
-    rate, weight = passed / total, Z_95**2 / total
-    middle = (rate + weight / 2) / (1 + weight)
-    spread = Z_95 * math.sqrt(rate * (1 - rate) / total + weight / (4 * total)) / (1 + weight)
-    return max(middle - spread, 0.0), min(middle + spread, 1.0)
-
-
-def show_value(value: Any, limit: int) -> str:
-    """Never an object's address, which would differ on the next run."""
-    if value is None:
-        return ""
-    text = value.__name__ if hasattr(value, "__qualname__") else str(value)
-    return clip(f"<{type(value).__name__}>" if " at 0x" in text and not isinstance(value, str) else text, limit)
-
-
-def label_of(cells: dict[Any, Any]) -> str:
-    return ", ".join(f"{name}={show_value(value, 40)}" for name, value in cells.items())
-
-
 class PassRates:
-    def __init__(self, rows: list[SweepRow]) -> None:
-        # By position, as two long prompts may begin alike and so share a label.
-        self._labels = {row.inputs.variant_key: label_of(row.inputs.variant) or "all rows" for row in rows}
-        self._counts = {key: [0, 0] for key in self._labels}
+    """The figures for the rows that have ended. Variants are compared only once every row has."""
 
-    def count(self, row: SweepRow) -> None:
-        if row.passed is not None:
-            counts = self._counts[row.inputs.variant_key]
-            counts[0] += row.passed
-            counts[1] += 1
+    def __init__(self, run: SweepRun, variants: Variants, ended: list[SweepRow]) -> None:
+        is_measured = run.has_check or run.score_names
+        summaries = [each for each in summarise(run, variants, ended) if is_measured and (each.rows or each.stopped)]
+        self._warnings = [f"Warning: {warning}" for warning in run.warnings]
+        self._shown = [(variants.name(each.key), each) for each in summaries[:MAX_VARIANTS]]
+        self._remarks = []
+        if more := len(summaries[MAX_VARIANTS:]):
+            self._remarks.append(f"Not shown: {plural(more, 'more variant')}. summary() has all.")
+        if run.has_check and len(ended) == len(run.rows):
+            self._remarks += _paired_result(run) if len(variants.values) == 2 else _overlap(summaries)
 
     def as_text(self) -> list[str]:
-        return [f"{label}: {_figures(passed, total)}" for label, passed, total in self._shown()] + self._remarks()
+        lines = [f"{name}: {line}" for name, summary in self._shown for line in _lines(summary)]
+        return [*self._warnings, *lines, *self._remarks]
 
     def as_html(self) -> str:
+        warnings = "".join(html.note(warning, "notice") for warning in self._warnings)
         bars = "".join(
-            f"<div>{escape(label)}</div>{_bar(passed, total)}<div>{_figures(passed, total)}</div>\n"
-            for label, passed, total in self._shown()
+            f"<div>{escape(name)}</div>{_bar(summary.pass_rate)}"
+            f"<div>{''.join(f'<div>{escape(line)}</div>' for line in _lines(summary))}</div>\n"
+            for name, summary in self._shown
         )
-        grid = "display:grid;grid-template-columns:auto minmax(80px,260px) auto;justify-content:start"
-        remarks = "".join(f'<div style="{html.MUTED};margin-bottom:6px">{text}</div>\n' for text in self._remarks())
-        return bars and f'<div style="{grid};gap:4px 12px;align-items:center;margin:6px 0">\n{bars}</div>\n{remarks}'
-
-    def _scored(self) -> list[tuple[str, int, int]]:
-        return [(self._labels[key], passed, total) for key, (passed, total) in self._counts.items() if total]
-
-    def _shown(self) -> list[tuple[str, int, int]]:
-        return self._scored()[:MAX_VARIANTS]
-
-    def _remarks(self) -> list[str]:
-        ranked = sorted(((passed, total) for _, passed, total in self._scored()), key=lambda c: -c[0] / c[1])
-        remarks = [f"{len(ranked) - MAX_VARIANTS} more variants are not shown."] if len(ranked) > MAX_VARIANTS else []
-        if len(ranked) > 1 and wilson_interval(*ranked[0])[0] <= wilson_interval(*ranked[1])[1]:
-            remarks.append("The best two intervals overlap, so the difference may be chance.")
-        return remarks
+        has_bars = any(summary.pass_rate for _, summary in self._shown)
+        grid = f"display:grid;grid-template-columns:auto {'160px' if has_bars else '0'} auto;justify-content:start"
+        remarks = "".join(f'<div style="margin-bottom:6px">{escape(remark)}</div>\n' for remark in self._remarks)
+        return warnings + (bars and f'<div style="{grid};gap:4px 12px;margin:6px 0">\n{bars}</div>\n') + remarks
 
 
-def _figures(passed: int, total: int) -> str:
-    low, high = wilson_interval(passed, total)
-    return f"{passed / total:.0%} passed ({passed} of {total}; 95% interval {low:.0%} to {high:.0%})"
+def _lines(summary: VariantSummary) -> list[str]:
+    if not summary.rows:
+        return ["Every row was stopped."]
+    lines = []
+    if (rate := summary.pass_rate) and rate.interval:
+        counts = f"{round(rate.mean * rate.count):,} of {rate.count:,}"
+        if summary.inputs < summary.rows:
+            counts += f" samples of {plural(summary.inputs, 'input')}"
+        low, high = rate.interval
+        lines.append(f"{figures.percent(rate.mean)} passed ({counts}; 95% interval {low:.0%} to {high:.0%})")
+    for name, score in summary.scores.items():
+        if score:
+            over = f"{score.count:,} of {summary.rows:,} rows; " if score.count < summary.rows else ""
+            lines.append(f"mean {name} {figures.number(score.mean)} ({over}{figures.mean_interval(score)})")
+        else:
+            lines.append(f"No row has a value for {name}.")
+    if summary.stopped:
+        lines.append(f"This covers {summary.rows:,} of {summary.rows + summary.stopped:,} rows. The rest were stopped.")
+    return lines
 
 
-def _bar(passed: int, total: int) -> str:
-    low, high = wilson_interval(passed, total)
-    ink = "var(--jp-ui-font-color0,#000)"
+def _paired_result(run: SweepRun) -> list[str]:
+    try:
+        return [compare_variants(run).sentences()]
+    except ChatError as error:  # The sweep was stopped before any input had finished in both variants.
+        return [str(error)]
+
+
+def _overlap(summaries: list[VariantSummary]) -> list[str]:
+    rates = sorted((each.pass_rate for each in summaries if each.pass_rate), key=lambda rate: -rate.mean)
+    best = [rate.interval for rate in rates[:2] if rate.interval]
+    overlap = len(best) == 2 and best[0][0] <= best[1][1]
+    return ["The best two intervals overlap, so the difference may be chance."] if overlap else []
+
+
+def _bar(rate: Estimate | None) -> str:
+    """The rate as a bar, and its interval as whiskers. An untrusted notebook drops any colour that is a variable."""
+    if not (rate and rate.interval):
+        return "<div></div>"
+    low, high = rate.interval
+    whiskers = f"position:absolute;top:3px;height:8px;left:{low:.1%};width:{high - low:.1%};box-sizing:border-box"
     return (
-        '<div class="mlxn-bar" aria-hidden="true" style="position:relative;height:14px;'
-        'background:var(--jp-layout-color2,#eee)">'
-        f'<div style="width:{passed / total:.1%};height:100%;background:{html.TONES["plain"]};opacity:.65"></div>'
-        f'<div style="position:absolute;top:3px;bottom:3px;left:{low:.1%};right:{1 - high:.1%};'
-        f"border:solid {ink};border-width:0 2px;"
-        f'background:linear-gradient({ink},{ink}) center/100% 2px no-repeat"></div></div>'
+        '<div class="mlxn-bar" aria-hidden="true" '
+        'style="position:relative;height:14px;margin-top:3px;background-color:rgba(128,128,128,0.2)">'
+        f'<div style="width:{rate.mean:.1%};height:100%;background-color:rgba(33,150,243,0.65)"></div>'
+        f'<div style="{whiskers};border-left:2px solid;border-right:2px solid">'
+        '<div style="margin-top:3px;border-top:2px solid"></div></div></div>'
     )

@@ -4,15 +4,23 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mlx_notebook.chat.sweeps.run import SweepRow
+from mlx_notebook.chat.sweeps.cell_table import Cell
+from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates
 from mlx_notebook.notebook.views.reply_output import renderer
 from mlx_notebook.notebook.views.reply_stream import TextStream, status_of
-from mlx_notebook.notebook.views.sweep_output import SweepOutput
+from mlx_notebook.notebook.views.sweep_cards import card_note
+from mlx_notebook.notebook.views.sweep_output import SweepOutput, footnote
+from mlx_notebook.notebook.views.sweep_rows import RANKS, result_of
+
+# The rates take a pass over every row, so they are made again only once the rows have grown by this factor.
+RATES_GROWTH = 1.02
 
 
 class SweepStream:
+    """Sends each row once, and each long text once however many rows hold it."""
+
     kind = "sweep"
 
     def __init__(self, final: SweepOutput, hint: str) -> None:
@@ -20,12 +28,13 @@ class SweepStream:
         self._hint = hint
         self.work = self._run = final.run
         self.heading = final.heading
-        self._rates = PassRates(self._run.rows)
         self._cards = [
             TextStream(row.feed, renderer(row.turn.options, final.format) if row.turn else html.plain)
-            for row in (self._run.rows if final.has_cards else [])
+            for row in (self._run.rows if final.cards else [])
         ]
-        self._sent = 0
+        self._sent = self._rated = 0  # how many rows the page has, and how many its rates cover
+        self._rates = PassRates(self._run, final.variants, []).as_html()
+        self._text_numbers: dict[str, int] = {}
         self._status: dict[str, Any] = {}
         self._first_sent = self._run.first_sent
 
@@ -36,16 +45,20 @@ class SweepStream:
             row.feed.watch(callback)
 
     def setup(self) -> dict[str, Any]:
-        cards = self._final.cards([TextStream.skeleton()] * len(self._cards)) if self._cards else ""
-        body = f'<div class="mlxn-rates"></div><div class="mlxn-rows">{cards}</div>'
-        return {"html": html.frame(self.heading, body), "hint": self._hint, "columns": self._final.columns}
+        final = self._final
+        cards = final.cards.around([TextStream.skeleton()] * len(self._cards)) if final.cards else ""
+        body = f'<div class="mlxn-rates">{self._rates}</div><div class="mlxn-rows">{cards}</div>'
+        body += footnote(final.row_cells.inputs.note())
+        return {"html": html.frame(self.heading, body), "hint": self._hint, "columns": final.row_cells.columns}
 
     def delta(self, last: bool) -> dict[str, Any]:
         rows = self._run.scored[self._sent :]
         self._sent += len(rows)
-        for row in rows:
-            self._rates.count(row)
-        delta = self._results(rows) if rows else {}
+        delta = self._results(rows, self._text_numbers) if rows else {}
+        if last or (rows and self._sent >= self._rated * RATES_GROWTH):
+            self._rated = self._sent
+            rates = PassRates(self._run, self._final.variants, self._run.scored[: self._sent])
+            delta["rates"] = self._rates = rates.as_html()
         if any(cards := [card.delta(last) for card in self._cards]):
             delta["cards"] = cards
         if (status := self._progress()) != self._status:
@@ -53,19 +66,30 @@ class SweepStream:
         return delta
 
     def whole(self) -> dict[str, Any]:
-        cards = [card.whole() for card in self._cards]
-        return self._results(self._run.scored[: self._sent]) | {"cards": cards, "status": self._status}
+        # Going through the rows in the same order gives each text the number that it had before.
+        results = self._results(self._run.scored[: self._sent], {})
+        return results | {"rates": self._rates, "cards": [card.whole() for card in self._cards], "status": self._status}
 
     def ending(self) -> dict[str, Any]:
         return {"note": "", "footer": html.note(self._hint, "plain")}
 
-    def _results(self, rows: list[SweepRow]) -> dict[str, Any]:
+    def _results(self, rows: list[SweepRow], text_numbers: dict[str, int]) -> dict[str, Any]:
+        """The rows, with those of their long texts that are not yet in `text_numbers`, which gains them."""
         if self._cards:
-            return {
-                "rates": self._rates.as_html(),
-                "notes": [[row.index, self._final.card_note(row)] for row in rows],
-            }
-        return {"rates": self._rates.as_html(), "rows": [self._final.cells(row) for row in rows]}
+            return {"notes": [[row.index, card_note(row)] for row in rows]}
+        texts = {}
+
+        def packed(cell: Cell) -> str | list[Any]:
+            if not cell.whole:
+                return cell.preview
+            if cell.whole not in text_numbers:
+                text_numbers[cell.whole] = len(text_numbers)
+                texts[str(text_numbers[cell.whole])] = cell.whole
+            return [cell.preview, text_numbers[cell.whole]]
+
+        cells = self._final.row_cells.cells
+        table = [{"rank": RANKS[result_of(row)], "cells": [*map(packed, cells(row))]} for row in rows]
+        return {"rows": table, "texts": texts}
 
     def _progress(self) -> dict[str, Any]:
         first, total = self._first_sent.feed, len(self._run.rows)

@@ -201,13 +201,15 @@ def test_a_sweeps_saved_output_is_bounded_and_the_same_every_time(notebook):
     notebook.run("rows = [{'text': f'<b>{n}', 'label': f'<b>{n - n % 2}'} for n in range(100)]")
     cell = '%%chat --each rows --each p={"bare": "", "noisy": "x"} --expect "reply.text == label" -o runs\n{{ p }}{{ text }}'
     text, html = notebook.run(cell), notebook.text(kind="text/html")
-    assert text.split("\n")[1:5] == [
+    assert text.split("\n")[1:6] == [
         "p=bare: 50% passed (50 of 100; 95% interval 40% to 60%)",
         "p=noisy: 0% passed (0 of 100; 95% interval 0% to 4%)",
+        "Against p=bare, p=noisy fixed 0 rows and broke 50 of 100: -50 points (95% interval -59 to -39). "
+        "It is worse, and that is unlikely to be chance (p < 0.001).",
         "row | text | label | p | reply | result",
-        "0 | <b>0 | <b>0 | bare | <b>0 | pass",
+        "1 | <b>0 | <b>0 | noisy | x<b>0 | fail",
     ]
-    assert html.count("<tr>") == 51 and "<b>" not in html and "may be chance" not in text
+    assert html.count("<tr>") == 51 and "<b>" not in html
     assert (notebook.run(cell), notebook.text(kind="text/html")) == (text, html)
     assert notebook.shell.user_ns["runs"].pass_rate == 0.25
 

@@ -1,0 +1,71 @@
+"""A sweep's rows as the cells of a table, and which of them a saved output holds."""
+
+import itertools
+from collections import defaultdict
+
+from mlx_notebook.chat.sweeps import figures
+from mlx_notebook.chat.sweeps.cell_table import Cell, CellTable, cell
+from mlx_notebook.chat.sweeps.input_columns import InputColumns
+from mlx_notebook.chat.sweeps.labels import Variants
+from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.sweeps.run import SweepRun
+from mlx_notebook.console import wording
+from mlx_notebook.notebook.views import html
+
+MAX_SAVED_ROWS = 50
+# Rows are listed by the rank of their result, so that failures come first.
+RANKS = {"error": 0, "fail": 0, "cut short": 1, "pass": 2, "done": 2, "stopped": 3}
+
+
+def result_of(row: SweepRow) -> str:
+    if row.error:
+        return "error"
+    if row.stopped:
+        return "stopped"
+    if row.passed is not None:
+        return "pass" if row.passed else "fail"
+    return "cut short" if row.reply.finish_reason == "length" else "done"
+
+
+def explanation(row: SweepRow) -> str:
+    """The row's error, or else its check's reason and whether its reply was cut short."""
+    if row.error:
+        return str(row.error)
+    cut_short = wording.ending(row.feed) if row.reply.finish_reason == "length" else ""
+    return "\n".join(filter(None, (row.reason, cut_short)))
+
+
+def saved_rows(rows: list[SweepRow]) -> list[SweepRow]:
+    """At most MAX_SAVED_ROWS, by rank. Where not all of a rank fit, each variant and result gets an equal share."""
+    places: dict[object, itertools.count[int]] = defaultdict(itertools.count)
+    results = {row: result_of(row) for row in rows}
+    turns = {row: next(places[row.inputs.variant_key, results[row]]) for row in rows}
+    chosen = sorted(rows, key=lambda row: (RANKS[results[row]], turns[row]))[:MAX_SAVED_ROWS]
+    return sorted(chosen, key=lambda row: (RANKS[results[row]], row.index))
+
+
+class RowCells:
+    """Each row as its number, inputs, reply and scores. The last two cells are its result and why."""
+
+    def __init__(self, run: SweepRun, variants: Variants) -> None:
+        self.shows_seed = any(row.turn and row.turn.random_seed for row in run.rows) or run.samples > 1
+        self._scores = run.score_names
+        results = [*["seed"] * self.shows_seed, "reply", *self._scores, "result", "why"]
+        self.inputs = InputColumns(run, variants, ["row", *results])
+        self.columns = ["row", *self.inputs.names, *results]
+
+    def cells(self, row: SweepRow) -> list[Cell]:
+        result = result_of(row)
+        return [
+            Cell(str(row.index)),
+            *self.inputs.cells(row),
+            *[Cell(str(row.reply.seed))] * self.shows_seed,
+            cell(row.reply.partial_text),
+            *(Cell("" if (score := row.scores[name]) is None else figures.number(score)) for name in self._scores),
+            Cell(result, colour=html.TONES["failed"] if RANKS[result] == 0 else ""),
+            cell(explanation(row)),
+        ]
+
+    def table(self, rows: list[SweepRow]) -> CellTable:
+        width = len(self.columns) - (not any(map(explanation, rows)))
+        return CellTable(self.columns[:width], [self.cells(row)[:width] for row in rows])
