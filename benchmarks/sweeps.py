@@ -1,12 +1,16 @@
-"""Sweeps against mlx-lm's batching, at scale, and the cost of a constraint."""
+"""Sweeps against mlx-lm's batching, at scale, and the costs of a constraint and of --among."""
 
+import functools
+import itertools
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
+from support.hub_models import SMOL
 from support.tiny import write_model
 
 import mlx_notebook as mn
@@ -16,6 +20,17 @@ from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
 STORY = {"type": "object", "properties": {"story": {"type": "string", "minLength": 600}}, "required": ["story"]}
+LABELS = [
+    "card arrival",
+    "lost or stolen card",
+    "exchange rate",
+    "top up failed",
+    "refund not showing up",
+    "change pin",
+    "pending transfer",
+    "terminate account",
+]
+MESSAGES = ["Where is the card that I ordered?", "My top-up did not go through.", "How do I close my account?"]
 
 
 def against_batch_generate() -> None:
@@ -49,6 +64,39 @@ def constraint_cost() -> None:
     )
 
 
+def among_cost() -> None:
+    """Processor time, which other programs on the machine disturb less than they do the time on the clock."""
+    mn.configure(drafts=None)
+    instruction = f"Label a bank customer's message as one of: {', '.join(LABELS)}. Answer with the label only."
+    session, numbers = mn.Session(SMOL, system=instruction), itertools.count(1000)
+
+    def new_messages(count: int) -> list[str]:
+        return [f"{next(numbers)}: {MESSAGES[index % len(MESSAGES)]}" for index in range(count)]
+
+    def alone(option: str) -> None:
+        for message in new_messages(3):
+            forget_caches()
+            finish([session.send(message, once=True, **{option: LABELS})])
+
+    def after_prefix(option: str) -> None:
+        for message in new_messages(3):
+            finish([session.send(message, once=True, **{option: LABELS})])
+
+    def in_sweep(option: str) -> None:
+        finish(session.sweep("{{ message }}", {"message": new_messages(24)}, **{option: LABELS}))
+
+    def processor_seconds(work: Callable[[str], None], option: str) -> float:
+        began = time.process_time()
+        work(option)
+        return time.process_time() - began
+
+    alone("choice")
+    for name, work in (("alone", alone), ("a short row, prefix cached", after_prefix), ("24 rows", in_sweep)):
+        among, choice = medians(*(functools.partial(processor_seconds, work, flag) for flag in ("among", "choice")))
+        detail = f"{among:.2f} s and {choice:.2f} s of processor time"
+        report(f"8 labels, --among / --choice, {name}", among / choice, detail, at_most=3)
+
+
 def at_scale(model: str) -> None:
     mn.unload()
     session = mn.Session(model, system="A shared instruction. " * 10)
@@ -72,6 +120,7 @@ def at_scale(model: str) -> None:
 def main() -> None:
     assert ask("Warm up", max_tokens=2, schema=STORY).text
     constraint_cost()
+    among_cost()
     against_batch_generate()
     with tempfile.TemporaryDirectory() as folder:
         at_scale(write_model(Path(folder)))

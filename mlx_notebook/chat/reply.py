@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Number
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import Resolved
@@ -16,6 +16,7 @@ from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token
 from mlx_notebook.protocol.request import Options
+from mlx_notebook.protocol.scores import softmax
 
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
@@ -120,7 +121,7 @@ class Reply:
         """A constrained reply, parsed. Raises if it was cut short."""
         options, text, ending = self._resolved.options, self.text, self._feed.ending
         if not options.constrained:
-            raise ChatError("Only a reply with a schema, regex or choice has a value. Use .text.")
+            raise ChatError("Only a reply with a schema, regex, choice or among has a value. Use .text.")
         if not isinstance(ending, Finished):
             raise ChatError("The reply was cancelled, so it has no value. Send it again.")
         if ending.cause != "end":
@@ -133,6 +134,15 @@ class Reply:
             return schema_class.model_validate_json(text) if schema_class else json.loads(text)
         except ValueError as error:
             raise ChatError(f"The reply does not validate: {one_line(error)}. Its text is in .text.") from None
+
+    @property
+    def probs(self) -> dict[str, float]:
+        """Each text of `among`, in the order given, with its share of the probability. The shares add up to 1."""
+        if not (texts := self._resolved.options.among):
+            _ = self.text  # A reply that failed raises its own error, which says more.
+            raise ChatError("Only a reply with among has probs. Use .tokens for each token's log probability.")
+        _ = self.value  # This raises unless the reply finished.
+        return dict(zip(texts, softmax(cast(Finished, self._feed.ending).scores), strict=True))
 
     def stream(self) -> Pieces:
         """The answer in pieces, from its start, for `for` or `async for`. It raises at its end if the reply failed."""

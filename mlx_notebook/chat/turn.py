@@ -6,7 +6,7 @@ from typing import Any
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.declarations import STICKY
-from mlx_notebook.chat.options.resolution import resolve, with_settings
+from mlx_notebook.chat.options.resolution import for_turn, resolve
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
@@ -43,10 +43,11 @@ class Turn:
         session: str | None = None,
         background: bool = False,
     ) -> None:
-        settings = with_settings(past.settings, given)
+        settings = for_turn(past.settings, given)
         self.resolved = resolved = resolve(settings)
         name = settings.get("model") or runtime.router.default_model()
-        self._backend = runtime.router.route([Feature.RANDOM_SEED] if resolved.random_seed else [])
+        needs = {Feature.RANDOM_SEED: resolved.random_seed, Feature.SCORES: bool(resolved.options.among)}
+        self._backend = runtime.router.route(feature for feature, is_needed in needs.items() if is_needed)
         self.model = ModelSpec(name, settings.get("revision"), settings.get("adapter_path"))
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages

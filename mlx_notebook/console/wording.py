@@ -39,6 +39,8 @@ def waiting(progress: Progress) -> str:
             return f"Waiting for {progress.detail}"
         case "prefill":
             return f"Reading the prompt: {progress.done:,} of {progress.total:,} tokens"
+        case "score":
+            return f"Scoring: {progress.done:,} of {progress.total:,} texts"
 
 
 def ending(feed: Feed) -> str:

@@ -18,6 +18,7 @@ class Feature(Enum):
 
     DEFAULT_MODEL = "choose a model for you"
     RANDOM_SEED = "use a random seed"
+    SCORES = "score texts, as --among does"
     TOKEN_LABELS = "spell out token ids"
 
 

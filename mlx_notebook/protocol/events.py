@@ -5,6 +5,7 @@ from typing import Literal
 
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.request import Cause
+from mlx_notebook.protocol.scores import Scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class Token:
 class Progress:
     """Why there is no text yet."""
 
-    stage: Literal["turn", "download", "load", "queue", "prefill"]
+    stage: Literal["turn", "download", "load", "queue", "prefill", "score"]
     detail: str = ""
     done: int = 0
     total: int = 0
@@ -59,8 +60,9 @@ class Finished:
     cause: Cause
     revision: str | None = None  # the Hub commit that answered
     spacing: tuple[str, ...] = ()  # as in Reasoning
-    margin: float = 0.0  # for a verified reply, the largest margin of any of its tokens
+    margin: float = 0.0  # for a verified reply, the largest margin of any of its tokens or scores
     source: Literal["generated", "replayed", "verified"] = "generated"
+    scores: Scores = ()  # one for each text of `among`
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,11 @@ from datetime import date
 from typing import Any, Literal
 
 from mlx_notebook.protocol.messages import Message
+from mlx_notebook.protocol.scores import Scores
 
 MAX_QUEUE = 1024
+# Chat templates use either of two names for the reasoning switch, so both are set.
+NO_REASONING: dict[str, Any] = {"enable_thinking": False, "thinking": False}
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,11 @@ class Options:
     schema: str | None = None  # as JSON text, which keeps the order of properties that the reply must follow
     regex: str | None = None
     choice: tuple[str, ...] = ()
+    among: tuple[str, ...] = ()  # different texts, of which the likeliest is the reply; nothing is sampled or cut
 
     @property
     def constrained(self) -> bool:
-        return self.schema is not None or self.regex is not None or bool(self.choice)
+        return self.schema is not None or self.regex is not None or bool(self.choice or self.among)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Expected:
     prompt_ids: tuple[int, ...]
     token_ids: tuple[int, ...]
     tolerance: float
+    scores: Scores = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What protocol/backend.py promises, checked on every back end. Add a new one to `KINDS`."""
 
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
@@ -119,6 +120,18 @@ def test_a_prefill_leads_the_text_and_is_none_of_its_tokens(subject):
     exchange = subject.ask(prefill="xy")
     assert exchange.of(Started)[0].lead == "xy"
     assert exchange.text == "xy" + "".join(token.text for token in exchange.tokens)
+
+
+@pytest.mark.parametrize("prefill", ["", "no"])
+def test_among_gives_a_score_for_each_text_and_answers_with_the_likeliest(subject, prefill):
+    texts = ("yes", "no", "not at all")
+    subject.backend.capabilities.require(Feature.SCORES)
+    exchange = subject.ask("no", among=texts, prefill=prefill, regex=None, max_tokens=None)
+    scores = dict(zip(texts, exchange.ending.scores, strict=True))
+    assert exchange.ending.cause == "end" and exchange.text == max(scores, key=scores.get)
+    assert exchange.text == prefill + "".join(token.text for token in exchange.tokens)
+    assert [-math.inf < score < 0 for score in scores.values()] == [not prefill, True, True]
+    assert subject.ask().ending.scores == ()
 
 
 def test_a_repeated_request_gets_the_same_reply_which_may_be_reused(subject):

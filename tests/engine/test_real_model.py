@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 import pytest
 from support import needs
-from support.tiny import assert_matches_cold
+from support.tiny import assert_matches_cold, cold_logprobs
 
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
@@ -41,6 +41,18 @@ def test_greedy_replies_equal_mlx_lms(smol, theirs, prompt):
     assert [token.id for token in reply.tokens] == [step.token for step in steps]
     assert reply.text == "".join(step.text for step in steps).rstrip("\ufffd")
     assert reply.finish_reason == steps[-1].finish_reason
+
+
+def test_among_agrees_with_teacher_forcing(smol, theirs):
+    network, tokenizer = theirs
+    texts = ["Paris", "Paris, of course", "The capital of France is Paris.", "東京"]
+    reply = mn.complete(user("What is the capital of France?"), model=smol, among=texts)
+    spelt = [tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False) for text in texts]
+    expected = np.array([cold_logprobs(network, reply.prompt_ids, ids).sum() for ids in spelt])
+    shares = expected - np.logaddexp.reduce(expected)
+    np.testing.assert_allclose(np.log(list(reply.probs.values())), shares, atol=1e-3, rtol=0)
+    assert reply.value == texts[2] and [token.id for token in reply.tokens] == spelt[2]
+    assert_matches_cold(network, reply.prompt_ids, reply.tokens)
 
 
 def test_every_turn_sees_the_tokenizers_own_prompt_and_computes_only_what_is_new(smol, theirs):

@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import checked, resolve
@@ -16,7 +17,7 @@ from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.protocol.backend import Capabilities, EngineSettings, Feature
 from mlx_notebook.protocol.messages import from_json
 from mlx_notebook.protocol.request import ModelSpec, Request
-from support.tiny import write_model
+from support.tiny import assert_matches_cold, cold_logprobs, write_model
 
 TODAY = date(2031, 3, 4)
 
@@ -93,6 +94,17 @@ def ids(feed):
 
 def text(feed):
     return "".join(feed.text)
+
+
+def assert_scores_match_cold(network, folder, feed, texts):
+    """Compare an `among` reply with teacher forcing, in which each text and the end token follow the whole prompt."""
+    tokenizer = files_of(folder).tokenizer
+    spelt = [tokenizer.encode(each, add_special_tokens=False, split_special_tokens=True) for each in texts]
+    expected = [cold_logprobs(network, feed.prompt_ids, [*each, tokenizer.eos_token_id]).sum() for each in spelt]
+    assert feed.finished, feed.ending
+    np.testing.assert_allclose(feed.ending.scores, expected, atol=1e-3, rtol=0)
+    assert ids(feed) == [*spelt[np.argmax(expected)], tokenizer.eos_token_id]
+    assert_matches_cold(network, feed.prompt_ids, feed.tokens)
 
 
 def make_model_want(monkeypatch, script):

@@ -1,5 +1,6 @@
 """An engine with no model. It echoes the last message, or leaves each request for the test to finish."""
 
+import math
 import re
 import threading
 import time
@@ -19,6 +20,7 @@ from mlx_notebook.protocol.events import (
     Started,
     Token,
 )
+from mlx_notebook.protocol.scores import likeliest
 from mlx_notebook.storage.model_folders import is_named
 
 
@@ -53,12 +55,22 @@ class Call:
             self.say(text)
         self.emit(Finished(cause))
 
+    def score(self, scores):
+        """Finish an `among` request with one log probability for each text."""
+        options = self.request.options
+        self.emit(Delta(options.prefill))
+        self.say(options.among[likeliest(scores)].removeprefix(options.prefill))
+        self.emit(Finished("end", scores=tuple(scores)))
+
     def fail(self, message="It broke. Try again."):
         self.emit(Failed(ChatError(message)))
 
     def echo(self, pause):
         """A word a token. Text before `|||` is reasoning, the word FAIL fails the reply, and a stop ends it."""
         self.emit(Progress("prefill", done=1, total=2))
+        if self.request.options.among and "FAIL" not in self.contents[-1]:
+            self.score(list(map(self._score_of, self.request.options.among)))
+            return
         thinking, _, answer = self.contents[-1].rpartition("|||")
         limit = self.request.options.max_tokens
         words = [(word, part is thinking) for part in (thinking, answer) for word in re.findall(r"\s*\S+", part)]
@@ -79,6 +91,12 @@ class Call:
                     return
             self.say(word, is_thinking)
         self.finish(cause="max_tokens" if limit and len(words) > limit else "end")
+
+    def _score_of(self, text):
+        """-10, and 1 more for each time that the last message has the text."""
+        if not text.startswith(self.request.options.prefill):
+            return -math.inf
+        return min(self.contents[-1].count(text) - 10.0, 0.0)
 
 
 class ScriptedEngine:

@@ -6,6 +6,7 @@ in `to_events`. The file keeps any further key of an entry, and any further item
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from typing import Any, get_args
 from mlx_notebook.protocol.events import Alternative, Delta, Event, Finished, Started, Token
 from mlx_notebook.protocol.messages import to_json
 from mlx_notebook.protocol.request import Cause, Options, Request
+from mlx_notebook.protocol.scores import Scores
 
 Json = dict[str, Any]
 _DEFAULTS = asdict(Options())
@@ -41,11 +43,14 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
     started = next(event for event in events if isinstance(event, Started))
     finished = next(event for event in events if isinstance(event, Finished))
     deltas = [event for event in events if isinstance(event, Delta)]
+    # JSON has no infinity, so a text that was ruled out has null.
+    scores = [score if math.isfinite(score) else None for score in finished.scores]
     return {
         "request": described,
         "text": "".join(delta.text for delta in deltas),
         "thinking": "".join(delta.thinking for delta in deltas),
         "finish": finished.cause,
+        **({"scores": scores} if scores else {}),
         "spacing": list(finished.spacing),
         "weights": weights(finished.revision, fingerprint),
         "prompt_ids": list(started.prompt_ids),
@@ -71,7 +76,12 @@ def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
         yield Delta(token=token)
     yield Delta(entry["text"], entry["thinking"])
     revision = entry["weights"].get("revision")
-    yield Finished(entry["finish"], revision, tuple(entry["spacing"]), finished.margin, finished.source)
+    spacing = tuple(entry["spacing"])
+    yield Finished(entry["finish"], revision, spacing, finished.margin, finished.source, scores_of(entry))
+
+
+def scores_of(entry: Json) -> Scores:
+    return tuple(-math.inf if score is None else score for score in entry.get("scores", ()))
 
 
 def tokens_of(entry: Json) -> list[Token]:
@@ -94,6 +104,7 @@ def is_whole(entry: Any) -> bool:
             and isinstance(entry["request"]["options"], dict)
             and len(entry["request"]["messages"]) > 0
             and all(isinstance(each["role"] + each["content"], str) for each in entry["request"]["messages"])
+            and _has_its_scores(entry)
             and entry["finish"] in get_args(Cause)
             and all(map(_is_id, entry["prompt_ids"]))
             and len(entry["tokens"]) > 0
@@ -102,6 +113,14 @@ def is_whole(entry: Any) -> bool:
         )
     except (KeyError, TypeError, IndexError):
         return False
+
+
+def _has_its_scores(entry: Json) -> bool:
+    """Whether it has one score for each text of `among`, which for most entries is none."""
+    scores = entry.get("scores", [])
+    numbers = [score for score in scores if score is not None]
+    is_complete = len(scores) == len(entry["request"]["options"].get("among", ()))
+    return is_complete and bool(numbers) == bool(scores) and all(map(math.isfinite, numbers))
 
 
 def _is_id(value: Any) -> bool:

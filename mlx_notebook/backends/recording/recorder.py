@@ -43,7 +43,7 @@ class Recorder:
         """`today` dates a new file. `engine` is called only when a request needs the model."""
         self.mode = _choose_mode(mode)
         self.path = Path(path).expanduser().resolve()
-        features = frozenset() if self.mode == "replay" else frozenset([Feature.TOKEN_LABELS])
+        features = frozenset([Feature.SCORES] if self.mode == "replay" else [Feature.SCORES, Feature.TOKEN_LABELS])
         self.capabilities = Capabilities(features, REFUSALS)
         self._engine, self._tolerance = engine, tolerance
         self._file = RecordingFile(self.path, today)

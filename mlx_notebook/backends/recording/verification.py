@@ -32,7 +32,8 @@ def verify(
     reply that may yet fail. Otherwise `emit` gets the ending.
     """
     model = at_commit(request.model, recorded["weights"].get("revision"))
-    expected = Expected(tuple(recorded["prompt_ids"]), tuple(token[0] for token in recorded["tokens"]), tolerance)
+    token_ids = tuple(token[0] for token in recorded["tokens"])
+    expected = Expected(tuple(recorded["prompt_ids"]), token_ids, tolerance, entry.scores_of(recorded))
     events: list[Event] = []
 
     def fail(problem: object, remedy: str = "If that is intended") -> None:

@@ -16,6 +16,7 @@ from mlx_notebook.protocol.errors import ChatError
 
 Check = Callable[[Any], Any]
 MAX_SEED = 2**63 - 1
+MAX_AMONG = 1000
 
 
 def check_value(label: str, value: Any, check: Check) -> Any:
@@ -99,6 +100,18 @@ def choices(value: Any) -> tuple[str, ...]:
     if not (choices := texts(value)):
         raise ValueError("at least one text")
     return choices
+
+
+def among(value: Any) -> tuple[str, ...]:
+    """Each text once, so that a table's column of labels can be given as it is."""
+    different = tuple(dict.fromkeys(map(str, choices(value))))
+    if len(different) > MAX_AMONG:
+        raise ValueError(f"at most {MAX_AMONG:,} different texts")
+    try:
+        "".join(different).encode()
+    except UnicodeEncodeError:
+        raise ValueError("valid Unicode") from None
+    return different
 
 
 def seed(value: Any) -> int | str:

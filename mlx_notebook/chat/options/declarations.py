@@ -91,6 +91,8 @@ _DECLARED: tuple[Option, ...] = (
     _constraint("schema", "EXPR", "reply in JSON that fits a JSON Schema dict or a pydantic model", checks.schema),
     _constraint("regex", "PATTERN", "reply with text that matches", checks.text),
     _constraint("choice", "TEXT", "reply with one of the choices", checks.choices, repeats=True),
+    _constraint("among", "TEXT", "score each text as the whole reply, and answer with the likeliest", checks.among,
+                repeats=True),
 
     _cell("role", "ROLE", "add the body as a system, user or assistant message, and generate nothing",
           checks.one_of(ROLES), choices=ROLES),

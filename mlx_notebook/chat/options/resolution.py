@@ -9,10 +9,15 @@ from typing import Any
 from mlx_notebook.chat.options.checks import check_value
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
-from mlx_notebook.protocol.request import Options
+from mlx_notebook.protocol.request import NO_REASONING, Options
 
 _NAME_OF_ALIAS = {option.alias: name for name, option in OPTIONS.items() if option.alias}
 _CONSTRAINTS = in_groups(Group.CONSTRAINT)
+# `among` samples nothing, cuts nothing and leaves no place for reasoning. These are the values that ask for none.
+_UNUSED_BY_AMONG = {
+    name: getattr(Options(), name)
+    for name in ("temp", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "max_tokens", "stop")
+} | {"think": False}
 
 
 def main_name(name: str) -> str:
@@ -48,6 +53,18 @@ def with_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> di
     return {**settings, **changes}
 
 
+def for_turn(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A turn's settings. With `among`, a default that cannot apply is left out, and such an option is refused."""
+    if "among" in given:
+        if unused := [name for name, neutral in _UNUSED_BY_AMONG.items() if given.get(name, neutral) != neutral]:
+            raise ChatError(
+                f"among scores each text whole and takes the likeliest, so {' and '.join(unused)} would have no "
+                f"effect. Remove {'it' if len(unused) == 1 else 'them'}, or use choice."
+            )
+        defaults = {name: value for name, value in defaults.items() if _UNUSED_BY_AMONG.get(name, value) == value}
+    return with_settings(defaults, given)
+
+
 @dataclass(frozen=True)
 class Resolved:
     options: Options
@@ -60,8 +77,7 @@ def resolve(given: Mapping[str, Any]) -> Resolved:
     if len(constraints := [name for name in _CONSTRAINTS if name in given]) > 1:
         raise ChatError(f"{' and '.join(constraints)} cannot both constrain one reply. Keep one.")
     values = {field.name: given[field.name] for field in fields(Options) if field.name in given}
-    # Chat templates use either of two names for the reasoning switch, so both are set.
-    thinking = dict.fromkeys(("enable_thinking", "thinking"), given["think"]) if "think" in given else {}
+    thinking = dict.fromkeys(NO_REASONING, given["think"]) if "think" in given else {}
     values["template_args"] = {**thinking, **given.get("template_arg", {})}
     if random_seed := given.get("seed") == "random":
         values["seed"] = secrets.randbelow(2**31)

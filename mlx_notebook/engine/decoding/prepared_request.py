@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from mlx_notebook.engine.decoding.constraints import Constraint
+from mlx_notebook.engine.decoding.scoring import Scoring
 from mlx_notebook.engine.decoding.verification import check_prompt
 from mlx_notebook.engine.loading.model_files import ModelFiles
-from mlx_notebook.engine.text.detokenizer import Detokenizer
+from mlx_notebook.engine.text.candidates import candidates, way_to_answer, without_reasoning
+from mlx_notebook.engine.text.detokenizer import PROMPT_END_TOKENS, Detokenizer
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.request import Cause, Request
 
@@ -21,6 +23,7 @@ class PreparedRequest:
     detokenizer: Detokenizer
     lead: tuple[str, str]  # the reasoning and the answer that --prefill supplies
     constraint: Constraint | None = None
+    scoring: Scoring | None = None  # only for --among, which scores texts and generates nothing
     branch_points: set[int] = field(default_factory=set)  # where later prompts are likely to leave this one
     # Decoding runs one pass ahead, so a reply's end token enters the cache. The next turn's prompt may have another
     # token there, and a cache that cannot be trimmed would then be useless, so it is fed the template's token instead.
@@ -29,6 +32,20 @@ class PreparedRequest:
 
 def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     """Call it on the model's thread. Raises ChatError if the template, the context or a constraint refuses."""
+    template = files.template
+    if request.options.among:
+        request = without_reasoning(request)
+    prepared = _for_scoring(files, request) if request.options.among else _for_generating(files, request)
+    if files.needs_checkpoints:
+        prepared.branch_points = template.branch_points(request, prepared.prompt)
+        if (turn_end := template.turn_end) is not None:
+            prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {turn_end}, turn_end)
+    if request.expected:
+        check_prompt(files.vocabulary, request.expected.prompt_ids, prepared.prompt)
+    return prepared
+
+
+def _for_generating(files: ModelFiles, request: Request) -> PreparedRequest:
     options, template = request.options, files.template
     templated = template.prompt(request)
     prompt = templated + template.encode_prefill(options.prefill)
@@ -41,13 +58,25 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
         detokenizer.keep_leading_space()
         prepared.constraint = Constraint(files.grammars.matcher(options), template, sorted(files.vocabulary.end_ids))
         prepared.constraint.begin(detokenizer.reasoning, template.encode_prefill(lead[1]))
-    if files.needs_checkpoints:
-        prepared.branch_points = template.branch_points(request, prompt)
-        if (turn_end := template.turn_end) is not None:
-            prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {turn_end}, turn_end)
-    if request.expected:
-        check_prompt(files.vocabulary, request.expected.prompt_ids, prompt)
     return prepared
+
+
+def _for_scoring(files: ModelFiles, request: Request) -> PreparedRequest:
+    options, template, vocabulary = request.options, files.template, files.vocabulary
+    templated = template.prompt(request)
+    prompt_end = vocabulary.text(templated[-PROMPT_END_TOKENS:])
+    opening, start = way_to_answer(template.reasoning, prompt_end, options.prefill)
+    space = "" if opening else template.answer_space
+    prompt = templated + template.encode_prefill(opening) + (template.encode_text(space + start) if start else [])
+    scoring = Scoring(request, candidates(template, vocabulary, options.among, start, "" if start else space))
+    if scoring.longest > _room_for_reply(files, len(prompt), None):
+        raise ChatError(
+            f"The prompt is {len(prompt)} tokens and the longest --among text is {scoring.longest}, but the context "
+            f"of {files.spec.name} is {files.context}. Shorten one of them."
+        )
+    detokenizer = Detokenizer(vocabulary, template.reasoning, templated, ())
+    thinking, _ = detokenizer.begin(opening)
+    return PreparedRequest(request, prompt, scoring.longest, "end", detokenizer, (thinking, start), scoring=scoring)
 
 
 def _room_for_reply(files: ModelFiles, prompt_tokens: int, max_tokens: int | None) -> int:

@@ -2,20 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_notebook.engine.decoding import verification
 from mlx_notebook.engine.decoding.drafts import Drafter
 from mlx_notebook.engine.decoding.prepared_request import PreparedRequest
 from mlx_notebook.engine.decoding.sampling import Sampler, log_probabilities, to_numpy
+from mlx_notebook.engine.decoding.scoring import Scoring
 from mlx_notebook.engine.kv.row_cache import RowCache
 from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.text.candidates import Candidate
 from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
 from mlx_notebook.protocol.events import Alternative, Delta, Ending, Failed, Finished, Progress, Token
 from mlx_notebook.protocol.request import Cause, Expected
+from mlx_notebook.protocol.scores import Scores
 
 
 def fails_alone(method: Callable[..., None]) -> Callable[..., None]:
@@ -70,6 +74,11 @@ class Row:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.prepared.prompt)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it will join a batch. A row that is verified or scored knows its tokens, and ends in prefill."""
+        return not (self.request.expected or self.prepared.scoring)
 
     @functools.cached_property
     def drafter(self) -> Drafter:
@@ -129,6 +138,21 @@ class Row:
             self.ending = None
             raise RecordingError(f"The recorded reply does not end where it should, at token {self.generated}.")
 
+    def score(self, scoring: Scoring, logits: list[mx.array]) -> None:
+        """Take the logits of its next texts. After the last of them, report the likeliest as the reply."""
+        scoring.take(logits)
+        if scoring.waiting:
+            self.report(Progress("score", done=scoring.count - len(scoring.waiting), total=scoring.count))
+            return
+        if expected := self.request.expected:
+            self._margin = verification.check_scores(self.request.options.among, scoring.scores, expected)
+        (answer, rows), scoring.answer = cast(tuple[Candidate, np.ndarray], scoring.answer), None
+        if expected and tuple(answer.ids) != expected.token_ids:
+            raise RecordingError("The recorded reply's tokens are not those of the text with the highest score.")
+        for id, piece, row in zip(answer.ids, answer.pieces, rows, strict=True):
+            self.emit(Delta(piece, token=self._token(id, piece, row)))
+        self._finish("end", tuple(scoring.scores))
+
     def release(self) -> None:
         """Drop its MLX arrays now. They must be freed on the engine's thread, and another thread may keep the row."""
         self.cache = self._drawn = self.leader = None
@@ -139,19 +163,23 @@ class Row:
 
     def _accept(self, id: int, logits: mx.array) -> None:
         prepared, vocabulary = self.prepared, self.files.vocabulary
-        logprob, likeliest = log_probabilities(to_numpy(logits), id)
-        top = tuple(Alternative(other, vocabulary.label(other), value) for other, value in likeliest)
-        self.tokens.append(prepared.end_stand_ins.get(id, id))
         own_text, thinking, text = prepared.detokenizer.add(id)
+        token = self._token(id, own_text, to_numpy(logits))
+        self.tokens.append(prepared.end_stand_ins.get(id, id))
         if prepared.constraint:
             prepared.constraint.advance(id, prepared.detokenizer.reasoning)
-        self.emit(Delta(text, thinking, Token(id, own_text, logprob, top)))
+        self.emit(Delta(text, thinking, token))
         if id in vocabulary.end_ids:
             self._finish("end")
         elif prepared.detokenizer.stops.stopped or self.generated == prepared.limit:
             self._finish(prepared.limit_cause)
 
-    def _finish(self, cause: Cause) -> None:
+    def _token(self, id: int, text: str, logits: np.ndarray) -> Token:
+        logprob, likeliest = log_probabilities(logits, id)
+        top = tuple(Alternative(other, self.files.vocabulary.label(other), value) for other, value in likeliest)
+        return Token(id, text, logprob, top)
+
+    def _finish(self, cause: Cause, scores: Scores = ()) -> None:
         detokenizer, files = self.prepared.detokenizer, self.files
         thinking, text = detokenizer.flush()
         if thinking or text:
@@ -162,4 +190,5 @@ class Row:
             files.revision,
             tuple(spacing) if files.template.inlines_reasoning and any(spacing) else (),
             self._margin,
+            scores=scores,
         )

@@ -18,6 +18,7 @@ PENALTY_WINDOW = 20  # the number of last tokens that the repetition penalty cov
 ALTERNATIVES = 5
 # Further decimals of a log probability would differ from run to run, and would only lengthen recordings.
 DECIMALS = 5
+INVALID_NUMBERS = "The model produced invalid numbers (NaN or infinity). Check its weights."
 
 
 def gumbel_noise(seed: int, turn: int, position: int, size: int) -> np.ndarray:
@@ -82,7 +83,7 @@ def log_probabilities(logits: np.ndarray, id: int) -> tuple[float, list[tuple[in
     """The log probability of the token `id`, and the likeliest few tokens with theirs, likeliest first."""
     top = float(logits.max())
     if not math.isfinite(top):
-        raise ChatError("The model produced invalid numbers (NaN or infinity). Check its weights.")
+        raise ChatError(INVALID_NUMBERS)
     total = top + math.log(np.exp(logits - top).sum())
     # Cut the logits into as many parts as there are alternatives. Every part has a logit at or above the lowest of
     # the parts' maxima, so the likeliest tokens are all at or above it too, and only those few need ranking.

@@ -8,7 +8,8 @@ from mlx_notebook.engine.decoding.sampling import Sampler, cutoff
 from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.text.vocabulary import Vocabulary
 from mlx_notebook.protocol.errors import RecordingError
-from mlx_notebook.protocol.request import Options
+from mlx_notebook.protocol.request import Expected, Options
+from mlx_notebook.protocol.scores import likeliest
 
 CONTEXT_TOKENS = 12
 
@@ -64,6 +65,29 @@ def check_prompt(vocabulary: Vocabulary, recorded: tuple[int, ...], prompt: list
             f"The chat template or tokenizer has changed: from token {at + 1} the prompt was "
             f"{vocabulary.text(recorded[around])!r} and is now {vocabulary.text(prompt[around])!r}."
         )
+
+
+def check_scores(texts: tuple[str, ...], scores: list[float], expected: Expected) -> float:
+    """The margin of an `--among` reply. Raises RecordingError if it is past the tolerance.
+
+    It is the most that any score has moved, or the lead of the likeliest text over the recorded one if that is more.
+    """
+    recorded, tolerance = expected.scores, expected.tolerance
+    # A text that is ruled out scores -inf on both sides, and the difference of those is not a number.
+    moves = [0.0 if now == then else abs(now - then) for now, then in zip(scores, recorded, strict=True)]
+    if (move := max(moves)) > tolerance:
+        at = moves.index(move)
+        raise RecordingError(
+            f"The score of {texts[at]!r:.80} drifts: the recording has {recorded[at]:.2f} and the model now gives "
+            f"{scores[at]:.2f}, a margin of {move:.2f} (tolerance {tolerance:g})."
+        )
+    chosen, preferred = likeliest(recorded), likeliest(scores)
+    if (lead := scores[preferred] - scores[chosen]) > tolerance:
+        raise RecordingError(
+            f"The reply drifts: the recording has {texts[chosen]!r:.80} and the model now prefers "
+            f"{texts[preferred]!r:.80}, by a margin of {lead:.2f} (tolerance {tolerance:g})."
+        )
+    return max(move, lead)
 
 
 def drift_error(

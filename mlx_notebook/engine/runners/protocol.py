@@ -73,3 +73,13 @@ class Runner(Protocol):
         The spans are one row's, or a prefill group's, or one token for each row of a batch in the batch's order.
         A pass that needs logits may still be running on return. One that needs none has finished.
         """
+
+    def forward_branches(self, row: Row, branches: list[list[int]]) -> list[mx.array]:
+        """Run several continuations of a row that is in no batch, and leave its cache as it was.
+
+        Returns for each branch the logits after each of its tokens, shaped (position, vocabulary). The branches
+        share a pass if the model allows it, and it may still be running on return.
+        """
+
+    def branch_bytes(self, shared: int, own: int) -> int:
+        """The most that each branch of `own` tokens holds during that pass, after a row of `shared` tokens."""

@@ -13,19 +13,30 @@ from mlx_notebook.protocol.request import Expected
 # Up to this many of a prompt's last tokens run in the pass that gives its logits. A runner may compute logits for all
 # of them, which for so few costs less than a second pass.
 FINAL_PASS = 32
-# Verification holds a vocabulary's worth of logits for every token of a pass, so its passes are kept short.
-MAX_VERIFY_CHUNK = 256
+# Verifying and scoring hold a vocabulary's worth of logits for every token of a pass, so their passes are kept short.
+MAX_LOGITS = 256
 
 
 def tokens_to_goal(row: Row) -> int:
-    """The tokens to compute before the row reaches its next mark, or else the end of its prompt."""
-    return min((mark for mark in row.marks if mark > row.fed), default=len(row.tokens)) - row.fed
+    """The tokens to compute before the row reaches its next mark, or else its reply's first token."""
+    return min((mark - row.fed for mark in row.marks if mark > row.fed), default=tokens_left(row))
+
+
+def tokens_left(row: Row) -> int:
+    """The rest of the row's prompt, and of any texts that it scores."""
+    return len(row.tokens) - row.fed + (scoring.tokens_left if (scoring := row.prepared.scoring) else 0)
+
+
+def has_only_texts_left(row: Row) -> bool:
+    """Whether the row scores texts, and all of its prompt is computed but the last token, which runs with them."""
+    return bool(row.prepared.scoring) and row.fed == len(row.tokens) - 1
 
 
 def advance(row: Row, model: LoadedModel, store: KVStore, chunk: int) -> int:
     """Run the row's next pass, and return how many tokens it held."""
     start, last = row.fed, len(row.tokens) - 1
-    end = min(start + chunk, last) if len(row.tokens) - start > FINAL_PASS else len(row.tokens)
+    is_final = len(row.tokens) - start <= FINAL_PASS and not row.prepared.scoring
+    end = len(row.tokens) if is_final else min(start + chunk, last)
     if not model.runner.trims:
         # A checkpoint can be taken only where a pass ends.
         end = min(end, start + tokens_to_goal(row))
@@ -65,13 +76,14 @@ def advance_group(rows: list[Row], model: LoadedModel) -> int:
 
 
 def _may_join_a_group(row: Row) -> bool:
-    """A group's pass neither stops at marks nor checks recorded tokens."""
-    return not row.request.expected and all(mark <= row.fed for mark in row.marks)
+    """A group's pass neither stops at marks nor checks recorded tokens, nor scores texts."""
+    has_prompt_to_read = not has_only_texts_left(row) if row.prepared.scoring else row.decodes
+    return has_prompt_to_read and all(mark <= row.fed for mark in row.marks)
 
 
 def _verify(row: Row, runner: Runner, expected: Expected) -> None:
     """Feed recorded tokens as if they had been drawn, and check each."""
-    recorded = expected.token_ids[row.generated : -1][: MAX_VERIFY_CHUNK - 1]
+    recorded = expected.token_ids[row.generated : -1][: MAX_LOGITS - 1]
     # An id outside the vocabulary would read past the embeddings. It fails its check before its stand-in matters.
     forced = [id if 0 <= id < runner.vocabulary_size else 0 for id in recorded]
     (logits,) = runner.forward([Span(row, row.tokens[row.fed :] + forced, logit_count=len(forced) + 1)])

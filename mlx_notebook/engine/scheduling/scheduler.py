@@ -14,6 +14,7 @@ from mlx_notebook.engine.scheduling import prefill, reuse
 from mlx_notebook.engine.scheduling.admission import MEMORY_REMEDY, Admission
 from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
+from mlx_notebook.engine.scheduling.scoring_pass import score_some
 from mlx_notebook.engine.scheduling.state import SchedulerState
 from mlx_notebook.protocol.backend import EngineSettings, Status
 from mlx_notebook.protocol.errors import as_chat_error
@@ -100,29 +101,31 @@ class Scheduler(SchedulerState):
             row = rows[0] if self._steps % 4 == 0 else row
             model = self.models[row.files]
             chunk = model.chunk_size(seconds)
-            if spent and spent + min(len(row.tokens) - row.fed, chunk) / chunk > 1:
+            if spent and spent + min(prefill.tokens_left(row), chunk) / chunk > 1:
                 break
             spent += self._advance(row, prefill.group(row, rows, model, chunk), model, chunk) / chunk
 
     def _advance(self, row: Row, group: list[Row], model: LoadedModel, chunk: int) -> int:
         """Run one prefill pass, for the group if there is one and else for the row. Returns the tokens computed."""
-        generated = row.generated
+        generated, scoring = row.generated, row.prepared.scoring if prefill.has_only_texts_left(row) else None
         try:
+            if scoring:
+                return score_some(row, scoring, self, chunk)
             count = prefill.advance_group(group, model) if group else prefill.advance(row, model, self.store, chunk)
         except Exception as error:
+            doing = "Scoring the texts" if scoring else "Reading the prompt"
             for member in group or [row]:
-                member.ending = Failed(as_chat_error(error, "Reading the prompt", MEMORY_REMEDY))
+                member.ending = Failed(as_chat_error(error, doing, MEMORY_REMEDY))
             return 0
-        # A row that is being verified never decodes: it stays here until all its recorded tokens are checked.
-        if group or (row.generated > generated and not row.ending and not row.request.expected):
-            for member in group or [row]:
+        for member in group or [row]:
+            if member.decodes and (group or (row.generated > generated and not row.ending)):
                 self.prefilling.remove(member)
                 self.ready.append(member)
         return count
 
     def _join(self) -> None:
         """Put each ready row in a batch. A sweep's rows wait for the rest of their wave, to join all at once."""
-        wave_is_open = any(row.background and not row.ending for row in self.prefilling)
+        wave_is_open = any(row.background and row.decodes and not row.ending for row in self.prefilling)
         for row in [row for row in self.ready if not (row.background and wave_is_open)]:
             # A row may take more room in a batch than alone. If the budget cannot pay for that, it decodes apart.
             spare = self.budget - self.reserved_bytes() + self.row_bytes(row)

@@ -51,8 +51,10 @@ class SchedulerState:
         return sum(alone) + sum(batch.reserved_bytes() for batch in self.batches)
 
     def row_bytes(self, row: Row) -> int:
-        """What a row needs while it is in no batch."""
-        return self.models[row.files].runner.cache_bytes(len(row.tokens))
+        """What a row needs while it is in no batch. One that scores texts needs room for a branch too."""
+        runner, scoring = self.models[row.files].runner, row.prepared.scoring
+        branch = runner.branch_bytes(len(row.tokens), scoring.longest) if scoring else 0
+        return runner.cache_bytes(len(row.tokens)) + branch
 
     def fit_store(self) -> None:
         """Give the store whatever part of the budget the running rows leave."""

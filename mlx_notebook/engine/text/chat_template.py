@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from datetime import date
+from itertools import pairwise
 from typing import Any
 
 import jinja2
@@ -82,6 +83,7 @@ class ChatTemplate:
         if self._render_answer("") is None:
             self._empty_answer = " "
         self.turn_end = self._token_after_an_answer()
+        self.eos: int | None = self._tokenizer.eos_token_id
 
     def prompt(self, request: Request) -> list[int]:
         """The conversation's tokens, ready for a reply. Raises ChatError if any message is refused or dropped."""
@@ -127,6 +129,23 @@ class ChatTemplate:
         parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         encoded = (self._encode_within(part, part not in markers) for part in parts if part)
         return [id for ids in encoded for id in ids]
+
+    def encode_text(self, text: str) -> list[int]:
+        """Encode part of an answer, in which nothing is a control token or a reasoning marker."""
+        ids = self._encode_within(text, split_special_tokens=True)
+        if self._control_tokens.keys().isdisjoint(ids):
+            return ids
+        # A tokenizer always matches an added token that is not marked as special, unless its spelling is cut.
+        cuts = [0, *(match.end() for match in self._control_text.finditer(text)), len(text)]
+        return [id for start, end in pairwise(cuts) for id in self._encode_within(text[start:end], True)]
+
+    @functools.cached_property
+    def answer_space(self) -> str:
+        """The space with which the model starts an answer, as many on SentencePiece do, or else nothing."""
+        answered = self._render_answer("A") or []
+        prompt = self._render([Message.of("user", "Q")], {"pinned_date": []}, tokenize=True) if answered else []
+        spaced = [*prompt, *self.encode_text(" A")]
+        return " " if answered[: len(spaced)] == spaced else ""
 
     def _encode_within(self, text: str, split_special_tokens: bool) -> list[int]:
         """Encode text that continues other text, without the space that some tokenizers add at a text's start."""
@@ -180,10 +199,14 @@ class ChatTemplate:
         return [*self._tokenizer.encode(first, add_special_tokens=False), *later]
 
     @functools.cached_property
+    def _control_tokens(self) -> dict[int, str]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        return {id: token.content for id, token in added if token.special or token.content[0] in "<["}
+
+    @functools.cached_property
     def _control_text(self) -> re.Pattern[str]:
         """Matches the first character wherever a text spells a control token."""
-        added = self._tokenizer.added_tokens_decoder.values()
-        texts = [token.content for token in added if token.special or token.content[0] in "<["]
+        texts = self._control_tokens.values()
         return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).")
 
     def _shape(self, message: Message) -> dict[str, Any]:

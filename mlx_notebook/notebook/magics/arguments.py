@@ -66,8 +66,8 @@ class Arguments:
                     given[name] = texts if option.repeats else texts[0]
                 elif name == "system":
                     given["system"] = ""  # An empty value means no system prompt, and not the session's.
-                elif name == "choice":
-                    raise ChatError("--choice was given an empty value. Give at least one text.")
+                elif name in ("choice", "among"):
+                    raise ChatError(f"{option.flag} was given an empty value. Give at least one text.")
         if "schema" in given:
             # With these names, a schema that was pasted as JSON is valid Python too.
             json_words = {"true": True, "false": False, "null": None}

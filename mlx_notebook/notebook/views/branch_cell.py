@@ -27,7 +27,8 @@ def branch_cell(session: str, turn: Turn, defaults: Mapping[str, Any]) -> tuple[
 
 def _options(turn: Turn, defaults: Mapping[str, Any]) -> Iterator[tuple[str, str | float]]:
     yield from turn.sticky.items()
-    defaults = asdict(Options()) | dict(defaults)
+    # With --among, the user's defaults do not apply, so no flag is needed to undo one.
+    defaults = asdict(Options()) | ({} if turn.options.among else dict(defaults))
     for key, value in asdict(turn.options).items():
         if key == "template_args":
             yield from (("template_arg", f"{name}={json.dumps(item)}") for name, item in value.items())

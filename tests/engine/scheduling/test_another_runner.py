@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 import pytest
-from support.by_hand import ByHand, ids, request_for
+from support.by_hand import ByHand, assert_scores_match_cold, ids, request_for
 from support.tiny import VOCABULARY, assert_matches_cold, reference
 
 from mlx_notebook.chat.feed import Feed
@@ -83,6 +83,13 @@ class RecomputingRunner:
             results.append([logits[at] for at in range(-span.logit_count, 0)])
         return results
 
+    def forward_branches(self, row, branches):
+        self.passes.append(list(map(len, branches)))
+        return [self.network(mx.array([row.cache.tokens + branch]))[0, -len(branch) :] for branch in branches]
+
+    def branch_bytes(self, shared, own):
+        return own
+
 
 @pytest.fixture
 def runner(tiny, monkeypatch):
@@ -112,6 +119,12 @@ def test_its_own_byte_counts_decide_when_a_row_must_pause(tiny, runner):
     engine.run()
     for feed in feeds:
         assert_matches_cold(runner.network, feed.prompt_ids, feed.tokens)
+
+
+def test_texts_are_scored_on_it(tiny, runner):
+    feed = ByHand().ask(tiny, "Hi", among=["a", "bcd"])
+    assert runner.passes == [[len(feed.prompt_ids) - 1], [4, 2]]
+    assert_scores_match_cold(runner.network, tiny, feed, ["a", "bcd"])
 
 
 def test_drafts_and_verification_work_on_it(tiny, runner):

@@ -99,6 +99,20 @@ def test_all_the_templates_are_covered(model_with):
     assert found == REASONING
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
+def test_among_scores_its_texts_where_the_answer_goes(model_with, name):
+    folder, (opening, closing) = model_with(name), REASONING[name] or ("\0", "")
+    after_question = prompt_text(folder, "Which?", among=["yes", "no"]).rpartition("Which?")[2]
+    if name == "gpt-oss":
+        assert after_question.endswith("assistant<|channel|>final<|message|>")
+    else:
+        assert closing in after_question.partition(opening)[2] or opening not in after_question
+    feed = ByHand().ask(folder, "Which?", among=["yes"])
+    assert ("".join(feed.text), feed.thinking) == ("yes", [])
+    assert files_of(folder).vocabulary.label(feed.tokens[-1].id) == "<|done|>"
+
+
 @pytest.mark.parametrize("think", [True, False])
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow

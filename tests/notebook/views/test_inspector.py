@@ -31,6 +31,14 @@ def test_a_reply_replayed_from_a_released_recording_offers_only_allowed_branches
     assert notebook.outputs[None][0]["metadata"] == {"mlx_notebook": {"compared": False}} and not engine.calls
 
 
+def test_the_branches_of_an_among_reply_lead_to_its_texts_whatever_the_defaults(notebook):
+    notebook.run("%config ChatMagics.max_tokens = 1")
+    notebook.run("%%chat -m m --among this --among others\nthis")
+    notebook.run("%chat inspect")
+    ((_, (same, other)),) = branches(notebook)
+    assert notebook.run(same).endswith("this") and notebook.run(other).endswith("others")
+
+
 def test_no_branch_is_too_long_to_run(notebook):
     notebook.run(f"%%chat -m m\n{('x' * 999 + ' ') * 21}")
     notebook.run("%chat inspect")

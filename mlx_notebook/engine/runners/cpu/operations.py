@@ -50,6 +50,15 @@ def _to_numpy(pair: KeysAndValues) -> attention.Pair:
     return np.asarray(pair[0]), np.asarray(pair[1])
 
 
+def after_prefix(prefix: KeysAndValues, own: KeysAndValues) -> KeysAndValues:
+    """A prefix that all rows share, followed by each row's own keys and values. The result is lazy."""
+    keys, values = (
+        mx.concatenate([mx.broadcast_to(first, (len(rest), *first.shape[1:])), rest], axis=2)
+        for first, rest in zip(prefix, own, strict=True)
+    )
+    return keys, values
+
+
 class Operations:
     def __init__(self, kernels: ctypes.CDLL) -> None:
         self._kernels = kernels
@@ -68,14 +77,8 @@ class Operations:
             self._local.active, self._local.joined = False, None
 
     def after_prefix(self, prefix: KeysAndValues, own: KeysAndValues) -> KeysAndValues:
-        """The shared prefix followed by each row's own keys and values.
-
-        The result is lazy. If the model passes it straight to attention, that reads the parts, and nothing is copied.
-        """
-        keys, values = (
-            mx.concatenate([mx.broadcast_to(first, (len(rest), *first.shape[1:])), rest], axis=2)
-            for first, rest in zip(prefix, own, strict=True)
-        )
+        """As the function. If the model passes the result straight to attention, that reads the parts uncopied."""
+        keys, values = after_prefix(prefix, own)
         self._local.joined = _Joined((keys, values), prefix, own)
         return keys, values
 

@@ -6,7 +6,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.tuning import tuning
-from mlx_notebook.engine.runners.mlx_lm import joint_prefill
+from mlx_notebook.engine.runners.mlx_lm import forking, joint_prefill
 from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
 from mlx_notebook.engine.runners.mlx_lm.cache_traits import CacheTraits
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import LayerCaches, evaluate, flatten
@@ -56,6 +56,21 @@ class MlxLmRunner:
         for span in spans:
             cache_of(span.row).length += span.length
         return [[logits[index, at] for at in range(-span.logit_count, 0)] for index, span in enumerate(spans)]
+
+    def forward_branches(self, row: Row, branches: list[list[int]]) -> list[mx.array]:
+        batches, results = self._traits.batches, []
+        for together in [branches] if batches else [[branch] for branch in branches]:
+            # Padding on the right changes nothing before it, in any kind of layer, and the forked cache is dropped.
+            width = max(map(len, together))
+            tokens = mx.array([branch + [0] * (width - len(branch)) for branch in together])
+            logits = self.run_network(tokens, forking.fork(cache_of(row).layers, len(together), batches))
+            mx.async_eval(logits)
+            results += [logits[index, : len(branch)] for index, branch in enumerate(together)]
+        return results
+
+    def branch_bytes(self, shared: int, own: int) -> int:
+        # Only the tuned CPU path has attention that reads a prefix apart from the rest, and so needs no copy of it.
+        return self._traits.row_bytes(own if self._traits.is_plain and tuning().is_on else shared + own)
 
     def run_network(self, tokens: mx.array, layers: LayerCaches) -> mx.array:
         """Lazy logits, shaped (row, position, vocabulary), for tokens shaped (row, position)."""
