@@ -68,7 +68,7 @@ def test_a_model_that_cannot_batch_is_interleaved_and_status_says_so(tmp_path):
     for feed in feeds:
         assert_matches_cold(reference(folder), feed.prompt_ids, feed.tokens)
     assert mn.Session(folder).send("Hi", **WORDS).text
-    assert "cannot batch" in status_report(mn.status())
+    assert "cannot batch" in status_report(mn.status(), "off")
 
 
 def test_quantised_weights_load(tmp_path):
