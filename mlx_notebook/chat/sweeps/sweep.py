@@ -95,17 +95,20 @@ class Sweep(Sequence[Reply]):
 
     def summary(self) -> Any:
         """A DataFrame with a row for each variant: its rows, pass rate and mean scores, with intervals. It waits."""
-        return summary_frame(self._run)
+        return summary_frame(self._finished())
 
     def compare(self, before: "Sweep | None" = None) -> Comparison:
         """Compare row by row with an earlier sweep on the same inputs, or else the second variant with the first."""
         if not isinstance(before, Sweep | None):
             raise ChatError(f"compare takes an earlier Sweep, not {type(before).__name__}. Bind one with -o.")
-        return Comparison(self._run, None if before is None else before._run)
+        comparison = Comparison(self._run, None if before is None else before._run)
+        for sweep in filter(None, (before, self)):
+            sweep._finished()
+        return comparison
 
     def confusion(self, column: Any) -> Any:
         """A DataFrame of counts, with that input's values down and replies across, for each variant. It waits."""
-        return confusion_frame(self._run, column)
+        return confusion_frame(self._finished(), column)
 
     def __repr__(self) -> str:
         run = self._run

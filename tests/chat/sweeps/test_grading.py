@@ -89,6 +89,12 @@ def test_a_result_that_is_no_verdict_keeps_pythons_truth_and_is_warned_of(engine
         runs.to_pandas()
 
 
+@pytest.mark.parametrize("read", [mn.Sweep.summary, mn.Sweep.compare, mn.Sweep.to_pandas, lambda r: r.confusion("x")])
+def test_every_way_to_read_the_results_warns(engine, read):
+    with pytest.warns(UserWarning, match="gave text"):
+        read(mn.Session("m").sweep(["a", "b"], {"x": [1]}, expect=lambda reply, row: "no"))
+
+
 def test_a_check_that_only_asserts_is_warned_of_and_its_message_is_the_reason(engine):
     def check(reply, row):
         if reply.text != "yes":
