@@ -70,9 +70,12 @@ def pytest_runtest_teardown(item: Any) -> None:
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     journal = config.stash.get(_journal, None)
     records = [json.loads(line) for line in journal.read_text().splitlines()] if journal else []
-    if not records:
+    # nbval shows nothing of a cell that passes, so this is the only place where CI's reader sees a sweep's warning.
+    for warning in (record["text"] for record in records if record["event"] == "warning"):
+        terminalreporter.write_line(f"mlx_notebook: warning: {warning}", yellow=True)
+    events = Counter(record["event"] for record in records if record["event"] != "warning")
+    if not events:
         return
-    events = Counter(record["event"] for record in records)
     summary = f"mlx_notebook: {events['replayed']} replies replayed, {events['verified']} verified"
     if events["verified"]:
         summary += f" (largest margin {max(record.get('margin', 0) for record in records):.2f})"

@@ -146,3 +146,17 @@ def test_nbval_fails_a_reply_saved_while_streaming_or_stopped_or_stale(tmp_path)
         cell.update(execution_count=1, outputs=[saved[name]])
     nbformat.write(notebook, path)
     assert {list(sources)[number - 1] for number in failed_cells(nbval(path))} == {"streaming", "stopped", "stale"}
+
+
+@pytest.mark.slow
+def test_a_sweeps_warning_reaches_cis_output_and_fails_no_notebook(tmp_path):
+    in_python = "import mlx_notebook as mn\nmn.Session('m').sweep('Python', expect=lambda reply, row: 0.5).pass_rate"
+    path = write_notebook(tmp_path / "n.ipynb", SETUP, "%%chat --expect reply.text\nA cell", in_python)
+    refreshed = run_module("mlx_notebook", "refresh", path)
+    result = nbval(path)
+    for each in (refreshed, result):
+        assert each.returncode == 0, each.stdout
+        assert (
+            "begins 'A cell': The check gave text" in each.stdout
+            and "'Python': The check gave a fraction" in each.stdout
+        )

@@ -36,14 +36,15 @@ def refresh(name: str, regenerate: bool) -> str:
     if read_text(path) != before:
         raise ChatError(f"{name} was edited while it ran, so nothing was written. Run refresh again.")
     try:
-        recordings = _rewrite_recordings(records)
+        recordings = _rewrite_recordings([record for record in records if record["event"] != "warning"])
         write_atomically(path, nbformat.writes(notebook) + "\n")
     except OSError as error:
         raise ChatError(f"Cannot write {error.filename}: {error.strerror}. Check its permissions.") from None
     events = Counter(record["event"] for record in records)
     counts = f"{events['generated']} generated, {events['replayed']} reused"
     summary = f"Refreshed {name}: {counts}.{recordings}" if recordings else f"Refreshed {name}. It has no recording."
-    return f"{summary}\n{IF_OPEN}"
+    warnings = [f"Warning: {record['text']}" for record in records if record["event"] == "warning"]
+    return "\n".join([*warnings, summary, IF_OPEN])
 
 
 def _run(notebook: Any, path: Path, regenerate: bool) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """A Backend that answers from a recording where it can, and asks the engine where it may."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -223,12 +222,9 @@ class Recorder:
         return RecordingError("\n".join(lines))
 
     def _journal(self, record: dict[str, Any], used: entry.Json | None = None) -> None:
-        """Tell the pytest plugin or `refresh`, if one of them started this kernel."""
-        if journal := os.environ.get(environment.JOURNAL):
-            if self._refresh:
-                record |= {"file": str(self.path), "date": self.today.isoformat(), "entry": used}
-            with suppress(FileNotFoundError), open(journal, "ab", buffering=0) as file:
-                file.write(json.dumps(record).encode() + b"\n")
+        if self._refresh:
+            record |= {"file": str(self.path), "date": self.today.isoformat(), "entry": used}
+        environment.write_to_journal(record)
 
 
 def _choose_mode(asked: str | None) -> str:

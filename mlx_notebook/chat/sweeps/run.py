@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlx_notebook.backends.recording.environment import write_to_journal
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.reply import Reply, feed_of
@@ -18,6 +19,7 @@ from mlx_notebook.chat.sweeps.grid import PREVIOUS, IndexLevel
 from mlx_notebook.chat.sweeps.memory import RowMemory
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.turn import Turn
+from mlx_notebook.formatting import clip, inert
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.storage.model_folders import is_named, signature
@@ -179,9 +181,17 @@ class SweepRun:
             self.scored.append(row)
             self.on_scored()
         grader.close()
+        self._report_to_ci()
         self._earlier = RowMemory()
         self.memory.trim(len(self.rows))
         self.whole.push(Finished("end"))
+
+    def _report_to_ci(self) -> None:
+        opening = clip(" ".join(next(row.prompt for row in self.rows if row.turn).split()), 60)
+        for warning in self.warnings:
+            text = f"In the sweep that begins {opening!r}: {warning}"
+            with suppress(OSError):  # A full disk must not keep the sweep from ending.
+                write_to_journal({"event": "warning", "text": inert(text)})
 
 
 def follow(feed: Feed, previous: Reply) -> None:
