@@ -35,7 +35,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, since every pytest run and every `--help` imports this package.
+    # Every pytest run and every `--help` imports this package, so the API is imported only on first use.
     if name in __all__:
         return getattr(importlib.import_module("mlx_notebook.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

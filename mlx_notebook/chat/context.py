@@ -20,11 +20,11 @@ class Entry:
     messages: tuple[Message, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # sticky options, which hold from here on
     turn: Turn | None = None  # generates the answer to `messages`
-    behind: Turn | None = None  # the turn that was pending when this was added, and that it is lost with
+    behind: Turn | None = None  # the turn that was pending when Python wrote this, and that it is lost with
 
     @staticmethod
     def of_turn(turn: Turn) -> "Entry":
-        return Entry(turn.messages, turn.sticky, turn, turn.past.pending)
+        return Entry(turn.messages, turn.sticky, turn)
 
     @staticmethod
     def written(message: Message, settings: Mapping[str, Any], behind: Turn | None = None) -> "Entry":
@@ -33,8 +33,10 @@ class Entry:
             return Entry(settings={**settings, "system": message.text})
         return Entry((message,), settings, behind=behind)
 
-    def same_as(self, other: "Entry") -> bool:
+    def same_as(self, other: "Entry | None") -> bool:
         """Whether the model would see no difference between the two."""
+        if other is None or other is self:
+            return other is self
         return (self.turn, self.messages, self.settings) == (other.turn, other.messages, other.settings)
 
     @property
@@ -54,7 +56,8 @@ class Entry:
     @property
     def lost(self) -> bool:
         """Whether it will never be committed, because its turn or the one before was cancelled or failed."""
-        return any(turn and turn.feed.lost for turn in (self.turn, self.behind))
+        turn = self.turn or self.behind
+        return turn is not None and turn.lost
 
 
 # Entries that leave a history, each with what stays in its place.
@@ -131,7 +134,7 @@ class Context:
         return replace(self, entries=tuple(filter(None, (drop.get(entry, entry) for entry in self.entries))))
 
     def before(self, turn: int) -> "Context":
-        """Without that turn and all that follows it."""
+        """The conversation without that turn and all that follows it."""
         answers = itertools.accumulate(entry.answer_count for entry in self.entries)
         kept = (entry for entry, count in zip(self.entries, answers, strict=True) if count < turn)
         return replace(self, entries=tuple(kept))

@@ -7,7 +7,6 @@ from mlx_notebook.chat.context import Context, Drop, Entry
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
 
 
@@ -95,10 +94,3 @@ class History:
         self.latest = None
         if self.observer:
             self.observer.restarted(self, drop)
-
-
-def would_drop_turns(name: str | None) -> ChatError:
-    """The error for a fork into a session that is not empty."""
-    return ChatError(
-        f"{name} already has turns, which --from would drop. Name a new session, or run `%chat reset {name}` first."
-    )

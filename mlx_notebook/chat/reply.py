@@ -27,7 +27,7 @@ by_identity: ContextVar["list[Reply] | None"] = ContextVar("by_identity", defaul
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
-    cached_tokens: int  # those of the prompt's that were not computed
+    cached_tokens: int  # the prompt's tokens that came from the cache
     completion_tokens: int  # the end token included
 
 
@@ -93,7 +93,7 @@ class Reply:
 
     @property
     def finish_reason(self) -> Literal["stop", "length", "cancelled"] | None:
-        """None if it failed."""
+        """How the reply ended, or None if it failed."""
         ending = self._feed.wait()
         if isinstance(ending, Finished):
             return "stop" if ending.cause in ("end", "stop") else "length"

@@ -32,7 +32,7 @@ class Past:
 
 
 class Turn:
-    """Making one checks it and changes nothing. `start` sends it."""
+    """A turn is checked when it is made, and changes nothing until `start` sends its first step."""
 
     def __init__(
         self,
@@ -75,6 +75,13 @@ class Turn:
     @property
     def done(self) -> bool:
         return self.feed.ending is not None
+
+    @property
+    def lost(self) -> bool:
+        """Whether it was stopped or failed, or is about to go with the turn before it, which was."""
+        if self.feed.ending:
+            return self.feed.lost
+        return self.past.pending is not None and self.past.pending.feed.lost
 
     def repeats(self, other: "Turn") -> bool:
         """Whether `other` finished on the request that this turn makes, and the back end still stands by its reply."""

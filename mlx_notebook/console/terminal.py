@@ -9,41 +9,42 @@ from mlx_notebook.formatting import clip, inert
 
 
 def aside(text: str, end: str = "\n") -> None:
+    """Print something that is not the answer: dimmed, on standard error."""
     text = inert(text)
     print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end=end, file=sys.stderr, flush=True)
 
 
 def stream(feed: Feed) -> None:
     """Print until the reply ends. An interrupt cancels it, and is raised again."""
-    thought = said = 0
-    shown = None
+    thinking_shown = text_shown = 0
+    progress = None
     try:
         while True:
             with feed.changed:
                 while (len(feed.thinking), len(feed.text), feed.progress, feed.ending) == (
-                    thought,
-                    said,
-                    shown,
+                    thinking_shown,
+                    text_shown,
+                    progress,
                     None,
                 ):
                     feed.changed.wait()
-                thinking, text, ended = feed.thinking[thought:], feed.text[said:], feed.ending
-                shown = feed.progress
-            if not thought and not said:
-                _show_status(wording.waiting(shown) if shown and not (thinking or text) else "")
+                thinking, text, ended = feed.thinking[thinking_shown:], feed.text[text_shown:], feed.ending
+                progress = feed.progress
+            if not thinking_shown and not text_shown:
+                _show_status(wording.waiting(progress) if progress and not (thinking or text) else "")
             if thinking:
                 aside("".join(thinking), end="")
-            if text and not said and (thought or thinking):
+            if text and not text_shown and (thinking_shown or thinking):
                 aside("")
             print(inert("".join(text)), end="", flush=True)
-            thought, said = thought + len(thinking), said + len(text)
+            thinking_shown, text_shown = thinking_shown + len(thinking), text_shown + len(text)
             if ended:
                 break
     except KeyboardInterrupt:
         feed.cancel()
         raise
     finally:
-        if thought or said:
+        if thinking_shown or text_shown:
             print(flush=True)
         else:
             _show_status("")

@@ -10,7 +10,8 @@ from mlx_notebook.protocol.errors import ChatError, did_you_mean
 MAX_LINE = 20_000
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _EXPRESSION = _FLAT = rf"""(?:{_STRING}|[^'"{{}}])"""
-for _ in range(6):  # levels of dict literal, whose braces do not end the tag
+# A dict's braces do not end a Jinja tag, so allow for dicts nested up to six deep.
+for _ in range(6):
     _EXPRESSION = rf"(?:{_FLAT}|\{{{_EXPRESSION}*\}})"
 _TAG = re.compile(rf"""\{{\{{{_EXPRESSION}*\}}\}}|\{{%(?:{_STRING}|[^'"])*?%\}}""", re.DOTALL)
 _IN_BRACKETS = re.compile(rf"{_STRING}|\\.|.", re.DOTALL)
@@ -24,6 +25,7 @@ class Parsed:
 
 
 def split(line: str) -> list[str]:
+    """Cut a line at white space that is outside quotes, brackets and Jinja tags, and remove the quotes."""
     if len(line) > MAX_LINE:
         raise ChatError(
             f"The line is over {MAX_LINE:,} characters. Put long text in a variable, and write {{{{ it }}}}."
@@ -59,7 +61,10 @@ def split(line: str) -> list[str]:
 
 
 def _after_brackets(line: str, start: int, unclosed: set[int]) -> int | None:
-    """None for a bracket that never closes. It is an ordinary character, and is noted to save rescanning."""
+    """The position after the bracket that closes the one at `start`, or None if there is none.
+
+    A bracket that never closes is an ordinary character. It is added to `unclosed`, so that it is scanned only once.
+    """
     opened = []
     for piece in _IN_BRACKETS.finditer(line, start):
         if piece[0] in _CLOSERS:
@@ -73,6 +78,7 @@ def _after_brackets(line: str, start: int, unclosed: set[int]) -> int | None:
 
 
 def parse(line: str, flags: Mapping[str, Option], help_name: str) -> Parsed:
+    """Sort a line into words and flags' values. `help_name` is the magic whose help an error points to."""
     parsed = Parsed()
     units = iter(split(line))
     for unit in units:

@@ -31,10 +31,10 @@ def of_type(kind):
 def test_loading_the_extension_imports_nothing_heavy_and_starts_no_thread():
     kernel = Kernel()
     try:
+        kernel.run("import sys, threading; before = set(threading.enumerate())")
         assert kernel.run("%load_ext mlx_notebook") == []
-        kernel.run("import sys, threading")
         assert kernel.value("{'mlx', 'mlx_lm', 'transformers'} & set(sys.modules)") == "set()"
-        assert "mlx_notebook" not in kernel.value("threading.enumerate()")
+        assert kernel.value("set(threading.enumerate()) - before") == "set()"
     finally:
         kernel.close()
 

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from os.path import commonprefix
 
 from mlx_notebook.backends.recording.entry import Json
+from mlx_notebook.protocol.messages import ROLES
 
 MAX_CHANGES = 8
 CONTEXT_WORDS = 4
@@ -15,6 +16,7 @@ MAX_WIDTH = 200
 MAX_COMPARED_WORDS = 5000  # Matching takes quadratic time, so a longer stretch is shown as one change.
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 WORD = re.compile(r"[^\s\u2e80-\u9fff]{1,30} ?|.", re.DOTALL)
+INHERITED = "Its own message is as recorded, so this only follows from a change in the system prompt or a cell above."
 
 Field = tuple[str, str]  # These are a label, such as "user" or "temp", and its text.
 
@@ -33,7 +35,14 @@ def diff_with_nearest(wanted: Json, recorded: Iterable[Json]) -> str:
         return "The recording is empty."
     changes = list(_changes(old, new))
     more = [f"… and {len(changes) - MAX_CHANGES} more"] if len(changes) > MAX_CHANGES else []
-    return "\n".join(["--- nearest recorded request", "+++ this request", *changes[:MAX_CHANGES], *more])
+    is_inherited = old[-1] == new[-1] and _own_fields(old) == _own_fields(new)
+    lead = [INHERITED] if is_inherited else []
+    return "\n".join([*lead, "--- nearest recorded request", "+++ this request", *changes[:MAX_CHANGES], *more])
+
+
+def _own_fields(fields: list[Field]) -> list[Field]:
+    """The model and the options, without the messages."""
+    return [field for field in fields if not field[0].startswith(ROLES)]
 
 
 def _fields(request: Json) -> list[Field]:

@@ -73,7 +73,7 @@ class Call:
     @property
     def lost(self) -> bool:
         """Whether its turn was stopped or failed, or is about to go with one that was."""
-        return self.turn is not None and Entry.of_turn(self.turn).lost
+        return isinstance(self.work, Turn) and self.work.lost
 
     @property
     def branches(self) -> tuple[Branch, ...]:

@@ -47,13 +47,17 @@ class Conversation:
 
     def continues(self, basis: Context) -> bool:
         """Whether a turn that was made from `basis` would be made from the same here."""
-        mine = (item for item in reversed(self._items) if isinstance(item, Entry))
-        for entry, theirs in itertools.zip_longest(mine, reversed(basis.entries)):
-            if not (entry and theirs and entry.same_as(theirs)):
+        theirs = reversed(basis.entries)
+        for item in reversed(self._items):
+            if isinstance(item, Entry):
+                if not item.same_as(next(theirs, None)):
+                    return False
+                if item.turn:
+                    # That turn passed this same test on its way in, so all that is before it matches too.
+                    break
+        else:
+            if next(theirs, None):
                 return False
-            if entry.turn:
-                # That turn passed this same test on its way in, so all that is before it matches too.
-                break
         return self._start.base == basis.base
 
     def gaps_before(self, turn: int | None) -> tuple[Gap, ...]:

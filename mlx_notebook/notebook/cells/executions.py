@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from mlx_notebook.chat.feed import ONLY_THE_WAIT_ENDED
 from mlx_notebook.notebook.cells.cell import Cell
+from mlx_notebook.notebook.cells.cell_run import CellRun
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.page import Page, read_page
-from mlx_notebook.notebook.cells.places import CellRun, Place
+from mlx_notebook.notebook.cells.place import Place
 
 Audience = Literal["live", "headless", "terminal"]
 

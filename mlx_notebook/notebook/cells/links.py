@@ -8,6 +8,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.protocol.messages import to_json
@@ -38,12 +39,12 @@ class Link:
 
 
 def source_digest(source: str) -> str:
-    return _digest(source.strip())
+    return _hash(source.strip())
 
 
 def extended(conversation: str, entry: str) -> str:
     """The digest of a conversation with one more entry."""
-    return _digest([conversation, entry])
+    return _hash(conversation + entry)
 
 
 def context_digest(context: Context) -> str:
@@ -53,9 +54,16 @@ def context_digest(context: Context) -> str:
     return digest
 
 
+# Each reply's link covers every entry above it, so an entry's own digest is worked out only once.
+_entry_digests: WeakKeyDictionary[Entry, str] = WeakKeyDictionary()
+
+
 def _entry_digest(entry: Entry) -> str:
-    return _digest([dict(entry.settings), list(map(to_json, entry.all_messages))])
+    if (digest := _entry_digests.get(entry)) is None:
+        content = [dict(entry.settings), list(map(to_json, entry.all_messages))]
+        digest = _entry_digests[entry] = _hash(json.dumps(content, sort_keys=True))
+    return digest
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]

@@ -7,6 +7,7 @@ from mlx_notebook.chat.context import Drop, Entry
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.runtime import Runtime
+from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells import marks
 from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
 from mlx_notebook.notebook.cells.order import CellOrder
@@ -25,6 +26,7 @@ class Notebook:
 
     def __init__(self, runtime: Runtime) -> None:
         self.lock = runtime.history_lock
+        self._pending = runtime.pending
         self.order = CellOrder()
         self.running = _Running()
         self._histories: dict[History, None] = {}
@@ -74,13 +76,12 @@ class Notebook:
                 work.fail(error)
             return reading
 
-    def update_if_lost(self, entry: Entry) -> None:
-        """Have the notebook read again if this entry's turn is stopped or fails.
+    def update_if_lost(self, turn: Turn) -> None:
+        """Have the notebook read again if this turn is stopped or fails.
 
         Call this before any turn is queued behind it, so that such a turn is refused before it can be cancelled.
         """
-        if entry.turn:
-            entry.turn.when_done(lambda: self._turn_ended(entry))
+        turn.when_done(lambda: self._turn_ended(turn))
 
     def cut_what_is_stale(self, history: History, reading: Reading) -> None:
         """After a cell has changed a session, end the stale work below it. Python's stale turns go for good."""
@@ -147,7 +148,8 @@ class Notebook:
             last.calls.append(call)
         else:
             last.followers.append(call)
-        self.update_if_lost(entry)
+        if entry.turn:
+            self.update_if_lost(entry.turn)
 
     def undone(self, history: History, drop: Drop) -> None:
         self._detach_readers(history, drop)
@@ -172,11 +174,13 @@ class Notebook:
         self._start_at_top(history, kept)
         self.update()
 
-    def _turn_ended(self, entry: Entry) -> None:
-        with self.lock:
-            # A turn that went with the one before it changes nothing more, and a long chain must not read each time.
-            if entry.lost and not (entry.behind and entry.behind.feed.lost):
-                self.update()
+    def _turn_ended(self, turn: Turn) -> None:
+        if not turn.lost:
+            return
+        # A whole chain of turns may be going. Reading for its first and its last is enough, and keeps it quick.
+        is_first = not (turn.past.pending and turn.past.pending.lost)
+        if is_first or not any(isinstance(work, Turn) and work.lost and not work.done for work in self._pending):
+            self.update()
 
     def _start_at_top(self, history: History, without: Entry | None) -> None:
         context = history.context().without({without: None} if without else {})

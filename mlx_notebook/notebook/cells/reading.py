@@ -88,14 +88,14 @@ class Reading:
         conversation.latest = call.turn or conversation.latest
         if call.entry:
             return self._read_entry(cell, call, call.entry)
-        gaps = dict.fromkeys(gap for branch in call.reads for gap in self._gaps_in(branch))
+        gaps = dict.fromkeys(gap for branch in call.reads for gap in self.gaps_in(branch))
         return Standing(tuple(gaps), stale=not all(map(self._still_holds, call.reads)))
 
     def _start(self, cell: Cell, call: Call, start: Branch) -> None:
         conversation = self.conversations[call.history]
         self._drop(cell, call, conversation.context().entries)
         context = self.branch(start.history, start.before) if start.history else start.context
-        conversation.restart(context, self._gaps_in(start))
+        conversation.restart(context, self.gaps_in(start))
         conversation.ends_in_cell = call.by_python and not (context.entries or context.base)
 
     def _read_dropped(self, cell: Cell, call: Call) -> Standing:
@@ -130,7 +130,7 @@ class Reading:
             if maker := self._makers.get((call.history, entry)):
                 self.standings[maker].dropped_by = cell, call
 
-    def _gaps_in(self, branch: Branch) -> tuple[Gap, ...]:
+    def gaps_in(self, branch: Branch) -> tuple[Gap, ...]:
         return self.conversations[branch.history].gaps_before(branch.before) if branch.history else ()
 
     def _still_holds(self, branch: Branch) -> bool:

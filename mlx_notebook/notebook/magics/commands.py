@@ -18,7 +18,7 @@ from mlx_notebook.console import wording
 from mlx_notebook.formatting import clip, inert, plural
 from mlx_notebook.notebook import line_grammar
 from mlx_notebook.notebook.cells.executions import Execution
-from mlx_notebook.notebook.cells.places import Place
+from mlx_notebook.notebook.cells.place import Place
 from mlx_notebook.notebook.magics.arguments import Variables, session_name
 from mlx_notebook.notebook.views.html import Bundle
 from mlx_notebook.notebook.views.inspector import inspection

@@ -9,6 +9,7 @@ from support.tiny import FAMILIES, TEMPLATE, write_model, write_tokenizer
 
 import mlx_notebook as mn
 from mlx_notebook.backends.recording.file import RecordingFile
+from mlx_notebook.chat.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.runners.cpu.tuning import Tuning
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
@@ -38,6 +39,8 @@ def model(tmp_path):
 def run(path, mode, model):
     mn.record(path, mode)
     replies = [mn.Session(model).send("A shared question", **options) for options in REQUESTS]
+    if mode == "verify":
+        assert all(reply.error or feed_of(reply).ending.source == "verified" for reply in replies)
     return [reply.error or reply.text for reply in replies]
 
 
@@ -116,7 +119,8 @@ def test_format_1_verifies(smol):
     mn.record(REPOSITORY / "tests/fixtures/recording-v1.jsonl", "verify")
     session = mn.Session(smol, system="Be brief.")
     session.send("What is the capital of France?", temp=0.7, top_k=20, seed=3, max_tokens=12, stop="!")
-    assert session.send("Is it in Europe?", choice=["Yes", "No"]).value == "Yes"
+    reply = session.send("Is it in Europe?", choice=["Yes", "No"])
+    assert (reply.value, feed_of(reply).ending.source) == ("Yes", "verified")
     runtime.shut_down()
 
 

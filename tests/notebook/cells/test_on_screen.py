@@ -303,3 +303,10 @@ def test_a_saved_reply_is_not_marked_for_what_a_new_kernel_cannot_know(notebook,
     for cell in page.order:
         assert saved_marks(page) == ""
         page.run(cell)
+
+
+def test_cells_that_were_stopped_with_the_one_above_say_only_that(notebook, engine):
+    page, engine.manual = chats(notebook, "ABCD"), True
+    page.run_all()
+    engine.calls[0].cancel()
+    assert page.stale() == "" and all("Stopped" in page.text(cell) for cell in page.order)

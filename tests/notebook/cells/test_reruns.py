@@ -281,3 +281,12 @@ def test_misses_that_only_follow_from_a_cell_above_say_so(notebook):
     for source in ("%%chat\nq", "%%chat --each x=[1]\nq", "%%chat new\n{{ first }}", "%%chat typo\nq"):
         error = notebook.run_headless(source)
         assert isinstance(error, mn.RecordingError) and "only" in str(error).partition(".")[0]
+
+
+def test_a_miss_says_when_the_change_is_in_a_written_message_above(notebook):
+    notebook.run("%config ChatMagics.model = 'm'\n%chat record r.jsonl --mode auto")
+    for source in ("%%chat --role user\nold notes", "%%chat --once\nq", "%chat record r.jsonl --mode replay"):
+        notebook.run_headless(source)
+    assert "only follows" not in str(notebook.run_headless("%%chat --once\nanother q"))
+    notebook.run_headless("%%chat new --role user\nnew notes")
+    assert "only follows from a change" in str(notebook.run_headless("%%chat new --once\nq"))

@@ -73,7 +73,8 @@ def test_markup_and_prices_stay_text(text):
 )
 def test_nothing_loads_or_runs(text):
     page = Tags(render_markdown(text))
-    assert "img" not in page.names
+    assert not {"img", "script", "svg", "iframe", "object", "embed", "link"} & set(page.names)
+    assert not [name for name, _ in page.attributes if name in ("onload", "onerror")]
     assert not [value for name, value in page.attributes if name == "src" or "javascript:" in value or "url(" in value]
 
 

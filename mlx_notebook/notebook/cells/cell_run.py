@@ -1,11 +1,9 @@
-"""Where a magic acts on a conversation: at its cell's place in the notebook, or, with no cell, at the end."""
+"""One run of a cell, whose magics act at that cell's place in the notebook."""
 
 from collections import deque
-from collections.abc import Mapping
-from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.history import History, would_drop_turns
+from mlx_notebook.chat.history import History
 from mlx_notebook.chat.pending import PendingWork, Work
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.turn import Turn
@@ -15,77 +13,10 @@ from mlx_notebook.notebook.cells.conversation import Conversation, Gap
 from mlx_notebook.notebook.cells.links import Link
 from mlx_notebook.notebook.cells.marks import refusal_for
 from mlx_notebook.notebook.cells.notebook import Notebook
+from mlx_notebook.notebook.cells.place import Given, Messages, Place, basis_of
+from mlx_notebook.notebook.cells.reading import Reading
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.messages import Message
-
-Messages = tuple[Message, ...]
-Given = Mapping[str, Any]
-
-
-class Place:
-    """The end of each conversation. A magic in a terminal or in a user's thread acts here, as Python does."""
-
-    def context(self, history: History) -> Context:
-        """The conversation that a question asked here would continue."""
-        return history.context()
-
-    def shown(self, history: History) -> Context:
-        """The conversation that commands such as `history` and `save` report."""
-        return history.context()
-
-    def latest(self, history: History) -> Turn | None:
-        """The last turn that was asked, committed or not."""
-        return history.latest or history.context().last_turn
-
-    def has(self, history: History) -> bool:
-        """Whether the session has been made by the time that the notebook gets here."""
-        return True
-
-    def will_make(self, history: History) -> None:
-        """Note that a session is new, and is about to get its first call here."""
-
-    def work_above(self, pending: PendingWork) -> list[Work]:
-        return list(pending)
-
-    def ask(self, history: History, fork: Branch | None, messages: Messages, given: Given) -> tuple[Call, Turn]:
-        with history.runtime.history_lock:
-            turn = self._basis(history, fork).plan_turn(history.runtime, messages, given, history.name)
-            history.start(turn)
-            if fork:
-                history.replace(fork.context)
-            history.append(Entry.of_turn(turn))
-        return Call(history, work=turn), turn
-
-    def add(self, history: History, fork: Branch | None, message: Message, settings: Given) -> Call:
-        with history.runtime.history_lock:
-            if fork:
-                history.replace(self._basis(history, fork))
-            history.add(message, settings)
-        return Call(history)
-
-    def ask_once(self, history: History, branch: Branch, messages: Messages, given: Given) -> tuple[Call, Turn]:
-        turn = branch.context.plan_turn(history.runtime, messages, given, history.name)
-        history.start(turn)
-        return Call(history, work=turn), turn
-
-    def sweep(self, history: History, branches: tuple[Branch, ...], run: SweepRun) -> Call:
-        run.start(history)
-        return Call(history, work=run)
-
-    def undo(self, history: History, count: int) -> None:
-        history.undo(count)
-
-    def reset(self, history: History) -> None:
-        history.reset()
-
-    def load(self, history: History, context: Context) -> None:
-        history.replace(context)
-
-    def _basis(self, history: History, fork: Branch | None) -> Context:
-        context = self.context(history)
-        if fork and context.turn_count:
-            raise would_drop_turns(history.name)
-        return Context(fork.context.base, fork.context.entries, history.name) if fork else context
 
 
 class CellRun(Place):
@@ -152,22 +83,20 @@ class CellRun(Place):
 
     def ask(self, history: History, fork: Branch | None, messages: Messages, given: Given) -> tuple[Call, Turn]:
         with self._notebook.lock:
-            basis = self._basis(history, fork)
-            gaps = self._above(fork.history if fork and fork.history else history).gaps_before(
-                fork.before if fork else None
-            )
+            above = self._read_above(history)
+            basis = basis_of(above.conversations[history].context(), fork)
+            gaps = above.gaps_in(fork or Branch(basis, history))
             turn = self._renewed(history, basis.plan_turn(history.runtime, messages, given, history.name), gaps)
-            entry = Entry.of_turn(turn)
-            call = Call(history, start=fork, basis=basis, entry=entry, work=turn)
-            self._put(call)
-            self._notebook.update_if_lost(entry)
+            call = self._put(Call(history, start=fork, basis=basis, entry=Entry.of_turn(turn), work=turn), above)
+            self._notebook.update_if_lost(turn)
             self._start(call, turn)
         return call, turn
 
     def add(self, history: History, fork: Branch | None, message: Message, settings: Given) -> Call:
         with self._notebook.lock:
-            self._basis(history, fork)
-            return self._put(Call(history, start=fork, entry=Entry.written(message, settings)))
+            above = self._read_above(history)
+            basis_of(above.conversations[history].context(), fork)
+            return self._put(Call(history, start=fork, entry=Entry.written(message, settings)), above)
 
     def ask_once(self, history: History, branch: Branch, messages: Messages, given: Given) -> tuple[Call, Turn]:
         with self._notebook.lock:
@@ -217,9 +146,12 @@ class CellRun(Place):
         return self.cell.replaced[0] if self.cell.replaced else None
 
     def _above(self, history: History) -> Conversation:
+        return self._read_above(history).conversations[history]
+
+    def _read_above(self, history: History) -> Reading:
         with self._notebook.lock:
             self._notebook.adopt(history)
-            return self._notebook.read(until=self.cell).conversations[history]
+            return self._notebook.read(until=self.cell)
 
     def _renewed(self, history: History, turn: Turn, gaps: tuple[Gap, ...]) -> Turn:
         """The last run's own turn if this one repeats it, so that the replies below it still follow."""
@@ -237,10 +169,9 @@ class CellRun(Place):
             self._notebook.drop_below(self.cell, call.history)
             self._put(call)
 
-    def _put(self, call: Call) -> Call:
+    def _put(self, call: Call, above: Reading | None = None) -> Call:
         cell, notebook = self.cell, self._notebook
-        notebook.adopt(call.history)
-        call.link = self._link(call)
+        call.link = self._link(call, above or self._read_above(call.history))
         old = cell.replaced.popleft() if cell.replaced else None
         call.finished_before = old.last_finished if old else None
         cell.calls.append(call)
@@ -253,11 +184,11 @@ class CellRun(Place):
             self._withdraw(old)
         return call
 
-    def _link(self, call: Call) -> Link | None:
-        branches = call.branches or (Branch(self.context(call.history), call.history),)
+    def _link(self, call: Call, above: Reading) -> Link | None:
+        branches = call.branches or (Branch(above.branch(call.history, None), call.history),)
         if len(branches) > 1 or not (call.entry or call.reads) or not (parent := branches[0].history):
             return None
-        after_cells = self._above(parent).ends_in_cell and branches[0].before is None
+        after_cells = above.conversations[parent].ends_in_cell and branches[0].before is None
         return Link(self.source, branches[0].context, after_cells, call.entry, call.history.name)
 
     def _start(self, call: Call, turn: Turn) -> None:
