@@ -1,6 +1,7 @@
 """Running a sweep's check and scores on each row, and noticing results that cannot have been meant."""
 
 import asyncio
+import contextvars
 import inspect
 import math
 import numbers
@@ -95,7 +96,7 @@ class Grader:
         result = function(row.reply, dict(row.inputs.row))
         # Awaiting a Reply would give its text, which would hide the mistake of returning one.
         if inspect.isawaitable(result) and not isinstance(result, Reply):
-            result = self._runner.run(_awaited(result))
+            result = self._runner.run(_awaited(result), context=contextvars.copy_context())
         return result
 
     def _check(self, row: SweepRow, expect: RowFunction) -> None:

@@ -46,7 +46,8 @@ def in_function(function: Any) -> set[Any]:
 def left_in_braces(text: str, names: Mapping[str, Any]) -> set[str]:
     """Those of `names` that rendered text still holds as `{{ name }}` or `{name}`."""
     words = (word for tag in _BRACED.finditer(text) for word in re.findall(r"(?<![\w.])\w+", tag[tag.lastindex or 0]))
-    return {word for word in words if word in names}
+    found = {word for word in words if word in names}
+    return found - {"row"} or found  # In row["text"], it is the column that is worth naming.
 
 
 def _in_code_alone(code: CodeType) -> set[Any]:

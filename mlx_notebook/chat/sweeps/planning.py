@@ -15,7 +15,7 @@ from mlx_notebook.chat.sweeps import mentions
 from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import PREVIOUS, PROMPT, Combination, Grid
 from mlx_notebook.chat.sweeps.run import Outline, SweepRow, SweepRun, follow
-from mlx_notebook.chat.templating.render import render
+from mlx_notebook.chat.templating.render import names_in, render
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
@@ -23,6 +23,7 @@ from mlx_notebook.protocol.events import Failed
 
 Variables = Mapping[str, Any]
 ONLY_THE_PROMPT = "{{ prompt }}"  # the body that an empty one stands for, where there are prompts
+_READ_ONCE = ("each", "prompts", "then")  # the flags that make the rows, and so cannot see their variables
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def plan_sweep(history: History, grid: Grid, recipe: Recipe, grader: Grader, min
         has_check=grader.expect is not None,
         has_previous=grid.has_previous,
         score_names=list(grader.scores),
-        warnings=_unexpanded(grid, rows),
+        warnings=_expanded_too_soon(grid, recipe) + _unexpanded(grid, rows),
         source=recipe.source | ({"prompts": wordings} if wordings else {}),
     )
     return SweepRun(rows, outline, grader, min_pass)
@@ -122,7 +123,7 @@ def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str], grader: Grade
     def mentioned(templates: list[str]) -> set[Any]:
         return set().union(*(mentions.in_template(template, grid.columns) for template in templates))
 
-    names = mentioned([text for texts in recipe.source.values() for text in texts])
+    names = mentioned([text for name, texts in recipe.source.items() if name not in _READ_ONCE for text in texts])
     if grid.has_prompts and PROMPT not in names:
         raise ChatError(
             "Nothing uses {{ prompt }}, so every one of the prompts would send the same. "
@@ -132,6 +133,17 @@ def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str], grader: Grade
     if PROMPT in inner and PROMPT in grid.renamed:
         names.add(grid.renamed[PROMPT])
     return (names | inner) & set(grid.columns)
+
+
+def _expanded_too_soon(grid: Grid, recipe: Recipe) -> list[str]:
+    """Warnings of wordings typed into --each, whose braces took a notebook's variable in place of the row's."""
+    names = set().union(*map(names_in, recipe.source.get("each", [])))
+    return [
+        f"{{{{ {name} }}}} in --each is the notebook's variable, and not each row's. "
+        "Give wordings to compare with --prompts."
+        for name in grid.columns
+        if name in names
+    ]
 
 
 def _unexpanded(grid: Grid, rows: list[SweepRow]) -> list[str]:

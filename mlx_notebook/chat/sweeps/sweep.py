@@ -32,9 +32,12 @@ class Sweep(Sequence[Reply]):
 
     def __init__(self, run: SweepRun, history: History | None = None, has_view: bool = False) -> None:
         self._run = run
-        self._has_warned = has_view  # A cell's view shows the warnings itself.
+        self._has_view = has_view  # A cell's view shows the warnings itself.
+        self._warned: set[str] = set()
         self._history = history or History(default_runtime, Context({}))  # whose work a sweep from `then` is
         self._then_memory = RowMemory()
+        # With a minimum the sweep has been waited for, and its results may never be read.
+        self._warn(run.outline.warnings if run.min_pass is None else run.warnings)
 
     @overload
     def __getitem__(self, index: int) -> Reply: ...
@@ -122,13 +125,17 @@ class Sweep(Sequence[Reply]):
         return f"<Sweep {plural(len(self), 'row')}, {state}>"
 
     def _finished(self) -> SweepRun:
-        """Wait for the run. The first member that reads its results issues its warnings, from the user's line."""
+        """The run, once it is done and its warnings have been issued."""
         self._run.wait()
-        if not self._has_warned:
-            self._has_warned = True
-            for text in self._run.warnings:
-                warnings.warn(text, SweepWarning, stacklevel=3)
+        self._warn(self._run.warnings)
         return self._run
+
+    def _warn(self, texts: list[str]) -> None:
+        """Issue each warning once. It points at the user's line if that is two calls above this one's caller."""
+        for text in () if self._has_view else texts:
+            if text not in self._warned:
+                self._warned.add(text)
+                warnings.warn(text, SweepWarning, stacklevel=4)
 
 
 def axes_from(each: Any) -> list[Axis]:

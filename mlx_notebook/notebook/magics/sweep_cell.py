@@ -50,7 +50,11 @@ def plan_cell(
 
 def _axes(arguments: Arguments, variables: Variables) -> list[Axis]:
     axes = [earlier_axis(evaluate(text, variables, "--then")) for text in arguments.texts("then", variables)]
-    for text in arguments.texts("each", variables):
+    try:
+        texts = arguments.texts("each", variables)
+    except ChatError as error:
+        raise type(error)(f"{error} --each cannot see a row's variables: for wordings, use --prompts.") from None
+    for text in texts:
         if named := _NAMED.fullmatch(text):
             axes.append(named_axis(named[1], evaluate(named[2], variables, "--each")))
         else:

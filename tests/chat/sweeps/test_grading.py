@@ -95,6 +95,11 @@ def test_every_way_to_read_the_results_warns(engine, read):
         read(mn.Session("m").sweep(["a", "b"], {"x": [1]}, expect=lambda reply, row: "no"))
 
 
+def test_a_minimum_that_is_met_by_a_doubtful_check_warns(engine):
+    with pytest.warns(UserWarning, match="gave text"):
+        mn.Session("m").sweep("q", expect=lambda reply, row: "no", min_pass=1)
+
+
 def test_a_check_that_only_asserts_is_warned_of_and_its_message_is_the_reason(engine):
     def check(reply, row):
         if reply.text != "yes":
@@ -130,8 +135,12 @@ def test_a_check_can_compare_the_reply_itself_and_is_warned_where_that_cannot_wo
     assert [row.passed for row in graded(["a", "b"], expect=lambda reply, row: reply == "a").rows] == [True, False]
     assert "cannot equal 1" in str(graded([1], expect=lambda reply, row: reply == row["x"]).rows[0].error)
     other = mn.Session("m").send("yes")
-    for check in (lambda reply, row: reply in {"yes", "no"}, lambda reply, row: reply == other):
-        assert "by identity" in graded(expect=check).warnings[0]
+
+    async def later(reply, row):
+        return reply == other
+
+    for check in (lambda reply, row: reply in {"yes", "no"}, later):
+        assert "For 2 rows, a reply was compared" in graded(["yes", "no"], expect=check).warnings[0]
 
 
 @pytest.mark.parametrize("expect", [None, lambda reply, row: True])

@@ -94,9 +94,9 @@ def test_common_cells_keep_their_type_and_others_become_text_with_a_warning(engi
     loaded = reloaded(mn.Session("m").sweep("q", {"x": CELLS}), path)
     assert [repr(row.inputs.row["x"]) for row in loaded._run.rows] == list(map(repr, CELLS))
     assert not loaded._run.warnings
-    loaded = reloaded(mn.Session("m").sweep("q", {"x": [Fraction(1, 3), Count(n=1)]}), path)
     with pytest.warns(UserWarning, match="type Fraction were saved as text"):
-        assert loaded.to_pandas().x.tolist() == ["1/3", {"n": 1}]
+        loaded = reloaded(mn.Session("m").sweep("q", {"x": [Fraction(1, 3), Count(n=1)]}), path)
+    assert loaded.to_pandas().x.tolist() == ["1/3", {"n": 1}]
 
 
 @pytest.mark.parametrize("index", INDEXES, ids=lambda index: str(index.dtype))

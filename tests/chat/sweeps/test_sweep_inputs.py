@@ -121,9 +121,9 @@ def test_a_column_named_prompt_stays_reachable_beside_prompts(engine):
     ],
 )
 @pytest.mark.parametrize("place", [{"template": "{{ p }}"}, {"template": "q", "system": "{{ p }}"}])
-def test_a_variable_left_in_braces_is_warned_of(engine, wording, warns, place):
-    warnings = sweep(each={"text": ["a", "b"], "p": [wording]}, **place)._run.warnings
-    assert bool(warnings) == warns and all("In 2 rows" in text and "--prompts" in text for text in warnings)
+def test_a_variable_left_in_braces_is_warned_of(engine, recwarn, wording, warns, place):
+    mn.Session("m").sweep(each={"text": ["a", "b"], "p": [wording]}, **place)
+    assert [(str(each.message)[:9], each.filename) for each in recwarn] == [("In 2 rows", __file__)] * warns
 
 
 def test_used_columns_are_those_of_the_prompt_options_check_and_scores(engine):

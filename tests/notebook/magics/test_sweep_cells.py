@@ -42,6 +42,16 @@ def test_prompts_can_be_written_in_the_flag_and_scores_see_the_rows_names(notebo
     assert run.used_columns == {"text", "label", "prompt"}
 
 
+def test_a_wording_in_each_that_takes_the_notebooks_variable_for_the_rows_is_warned_of(notebook):
+    notebook.run("text = 'left over'")
+    run = run_of(notebook, '%%chat --each rows --each p=["Say {{ text }}"] -o runs\n{{ p }}')
+    assert run.rows[0].prompt == "Say left over" and "is the notebook's variable" in notebook.text()
+
+
+def test_prompts_need_no_body(notebook):
+    assert run_of(notebook, "%%chat --each rows --prompts ['{{ label }}'] -o runs").rows[1].prompt == "c"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -51,6 +61,7 @@ def test_prompts_can_be_written_in_the_flag_and_scores_see_the_rows_names(notebo
         ("--each rows --expect reply.text.isdigit", "Call it"),
         ("--prompts ['a'] --raw", "contradict"),
         ("--prompts ['a', 'b']", "Nothing uses"),
+        ('--each rows --each p=["Say {{ text }}"]', "use --prompts"),
         ("--then rows", "then takes a Sweep"),
         ("--then rows --from other", "contradict"),
     ],
