@@ -93,3 +93,12 @@ def test_a_few_variants_stream_side_by_side(lab):
     assert len({card.bounding_box()["y"] for card in lab.live(1).locator(".mlxn-card").all()}) == 1
     lab.run(3)
     expect(lab.final(1).locator(".mlxn-card strong")).to_have_text(["x", "y", "z"])
+
+
+def test_the_page_keeps_every_row_of_a_sweep_that_blocked_run_all(lab):
+    lab.create("blocked.ipynb", scripted_setup(0.7), "%%chat --each n=range(140) --wait\n{{ n }}", "print('next')")
+    lab.run_all()
+    expect(lab.output(2)).to_have_text("next")
+    lab.run(2, "print('later')")  # By its end, the kernel has answered the reports that queued behind the sweep.
+    expect(lab.output(2)).to_have_text("later")
+    expect(lab.final(1).locator("tbody tr")).to_have_count(140, timeout=3000)

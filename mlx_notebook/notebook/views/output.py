@@ -81,7 +81,9 @@ class Output:
                 self._page_has_had_it = True
                 is_wrong = (place.get("mark") or {}).get("text") != (self._mark and self._mark.text)
             if is_wrong:
-                self._publish(update=True)
+                # A report that queued behind a busy cell is out of date. Under the output's own display id, JupyterLab
+                # would draw it again and lose a sweep's live table. The extension changes only what differs.
+                self._publish(update=True, display_id="mlx_notebook")
 
     def cleared(self) -> None:
         with self.lock:
@@ -91,14 +93,14 @@ class Output:
         """Call a function so that the messages that it sends belong to this output's cell."""
         self._context.copy().run(function, *args, **kwargs)
 
-    def _publish(self, update: bool) -> None:
+    def _publish(self, update: bool, display_id: str | None = None) -> None:
         bundle = self._placeholder or self._finished()
         if self.id is None:
             self._publisher.publish(bundle.data, bundle.metadata)
             return
         # JupyterLab forgets display ids when a page is reloaded or a cell is moved. The extension goes by the cell.
         whereabouts = {"cell": self._cell_id, "insert": not self._page_has_had_it}
-        transient = {"display_id": self.id, "mlx_notebook": whereabouts}
+        transient = {"display_id": display_id or self.id, "mlx_notebook": whereabouts}
         self.in_cell(self._publisher.publish, bundle.data, bundle.metadata, transient=transient, update=update)
 
     def _finished(self) -> Bundle:
