@@ -32,6 +32,8 @@ _NOT_TEXT = (
     "No row passed, yet for {{rows}} the reply spells the value of {column}, which is not text. "
     "Convert one side before comparing."
 )
+# A check that uses one of these does not compare the reply's text with a number as it stands.
+_CONVERSIONS = {"int", "float", "str", "len", "loads", "literal_eval", "Decimal", "Fraction"}
 
 
 class Grader:
@@ -118,6 +120,8 @@ class Grader:
         # None is also how a regular expression says that it found nothing.
         if verdict is None and not row.reason and not self.mentions & {"search", "match", "fullmatch"}:
             self._doubts_if_none_passes[_ONLY_NONE] += 1
+        if self.mentions & _CONVERSIONS or not isinstance(row.value, str | None):
+            return
         for column, value in row.inputs.row.items():
             if column in self.mentions and isinstance(value, numbers.Number) and str(value) == row.reply.text.strip():
                 self._doubts_if_none_passes[_NOT_TEXT.format(column=column)] += 1

@@ -118,7 +118,8 @@ def test_a_verdict_that_is_yet_to_be_awaited_is_an_error(engine):
 
 def test_text_compared_with_a_number_is_warned_of(engine):
     assert "value of x, which is not text" in graded([1, 2], expect=lambda r, row: r.text == row["x"]).warnings[0]
-    assert not graded([1, 2], expect=lambda r, row: int(r.text) == row["x"]).warnings
+    assert not graded([1, 2], expect=lambda r, row: int(r.text) == row["x"] + 1).warnings
+    assert not graded([1, 2], schema={"type": "integer"}, expect=lambda r, row: r.value > row["x"]).warnings
 
 
 def test_a_reply_compares_as_its_text_or_its_value_and_still_hashes_by_identity(engine):
