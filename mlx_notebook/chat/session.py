@@ -86,6 +86,7 @@ class Session:
         expect: RowFunction | None = None,
         score: Mapping[str, RowFunction] | None = None,
         min_pass: float | None = None,
+        calibrate: bool = False,
         **options: Any,
     ) -> Sweep:
         """Send a Jinja template once for each row, and leave the session unchanged.
@@ -104,7 +105,7 @@ class Session:
             return history_of(session).context()
 
         axes = axes_from(each) if then is None else [earlier_axis(then), *axes_from(each)]
-        options |= {"samples": samples, "expect": expect, "score": score, "min_pass": min_pass}
+        options |= {"samples": samples, "expect": expect, "score": score, "min_pass": min_pass, "calibrate": calibrate}
         run = start_sweep(self._history, self._row_memory, parent if then is None else None, template, axes, **options)
         return Sweep(run, self._history)
 

@@ -11,7 +11,7 @@ from mlx_notebook.protocol.request import Request
 
 
 class Step:
-    """Writes a back end's events to its turn's feed."""
+    """Sends its request, and reads what the model said from its turn's feed."""
 
     def __init__(self, request: Request, feed: Feed) -> None:
         self.request = request
@@ -25,12 +25,12 @@ class Step:
         reasoning = Reasoning(thinking, spacing) if thinking or spacing else None
         return Message.of("assistant", "".join(feed.text), reasoning)
 
-    def send(self, backend: Backend, draft: tuple[int, ...], notify: Callable[[str], None]) -> None:
-        """Submit the request. `draft` is a guess at the reply's tokens, and `notify` hears the back end's notices."""
+    def send(self, backend: Backend, feed: Feed, draft: tuple[int, ...], notify: Callable[[str], None]) -> None:
+        """Submit the request, with `draft` as a guess at its reply. `feed` gets the events, and `notify` notices."""
 
         def receive(event: Event) -> None:
-            self._feed.push(event)
+            feed.push(event)
             if isinstance(event, Notice):
                 notify(event.text)
 
-        self._feed.on_cancel(backend.submit(replace(self.request, draft=draft), receive))
+        feed.on_cancel(backend.submit(replace(self.request, draft=draft), receive))

@@ -57,6 +57,8 @@ class Turn:
         self.steps: list[Step] = []
         self.reused = False  # whether its reply is a copy of an earlier turn's
         self.feed = Feed()
+        # The back end writes to this one. It differs only in a calibrated sweep, which derives `feed` from it.
+        self.raw_feed = self.feed
         self.reply = Reply(self.feed, session, past.answer_count + 1, name, resolved)
         self._runtime = runtime
         self._today = runtime.router.today
@@ -85,7 +87,7 @@ class Turn:
 
     def repeats(self, other: "Turn") -> bool:
         """Whether `other` finished on the request that this turn makes, and the back end still stands by its reply."""
-        feed = other.feed
+        feed = other.raw_feed
         is_same = feed.finished and bool(self.steps) and self._identity() == other._identity()
         return is_same and self._backend.would_repeat(self.steps[0].request, "".join(feed.text), feed.tokens)
 
@@ -107,10 +109,10 @@ class Turn:
         self._runtime.pending.add(self)
 
     def cancel(self, note: str = "") -> None:
-        self.feed.cancel(note)
+        self.raw_feed.cancel(note)
 
     def fail(self, error: ChatError) -> None:
-        self.feed.abort(Failed(error))
+        self.raw_feed.abort(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
         if not self.steps and is_named(self.model, model):
@@ -149,11 +151,11 @@ class Turn:
 
     def _send(self) -> None:
         previous, self._previous = self._previous, None
-        self.feed.restart_clock()
+        self.raw_feed.restart_clock()
         if previous and self.repeats(previous):
             self.reply.earlier = tuple(reply for reply in self.reply.earlier if reply is not previous.reply)
             self.reused = True
-            self.feed.repeat(previous.feed)
+            self.raw_feed.repeat(previous.raw_feed)
             return
         draft = tuple(token.id for token in previous.feed.tokens) if previous and previous.model == self.model else ()
-        self.steps[-1].send(self._backend, draft, self._runtime.notify)
+        self.steps[-1].send(self._backend, self.raw_feed, draft, self._runtime.notify)

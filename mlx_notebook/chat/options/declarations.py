@@ -113,6 +113,7 @@ _DECLARED: tuple[Option, ...] = (
     _sweep("prompts", "EXPR", "compare a dict or list of templates; each is `{{ prompt }}` in turn", checks.text),
     _sweep("then", "EXPR", "continue each row's conversation of an earlier sweep", checks.text),
     _sweep("samples", "N", "draw N replies for each row, with seeds from --seed up", number(1, whole=True)),
+    _sweep("calibrate", None, "with --among: subtract each text's mean score over a variant's rows before choosing"),
     _sweep("expect", "EXPR", "a row passes if this is true; it sees `reply`, `row` and the row's names", checks.text),
     _sweep("score", "NAME=EXPR", "a number for each row, over the same names as --expect", checks.texts, repeats=True),
     _sweep("min_pass", "RATE", "wait, and fail the cell if less than this share passes", number(0, 1)),

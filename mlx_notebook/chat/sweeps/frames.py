@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mlx_notebook.chat.reply import options_of
 from mlx_notebook.chat.sweeps.cells import Cells, fields_of
 from mlx_notebook.chat.sweeps.grading import RESULT_COLUMNS
 from mlx_notebook.chat.sweeps.grid import input_name
@@ -70,4 +71,6 @@ def _expanded(rows: list[SweepRow]) -> list[Cells]:
 
 
 def _fields(row: SweepRow) -> Mapping[Any, Any]:
+    if row.feed.finished and options_of(row.reply).among:
+        return row.reply.probs
     return row.value if isinstance(row.value, Mapping) else fields_of(row.value) or {}

@@ -6,7 +6,7 @@ from typing import Any
 from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.options.declarations import OPTIONS
-from mlx_notebook.chat.options.resolution import checked, main_name
+from mlx_notebook.chat.options.resolution import checked, checked_value, main_name
 from mlx_notebook.chat.sweeps.axes import prompts_axis
 from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import Axis, Grid
@@ -29,6 +29,7 @@ def start_sweep(
     expect: Any = None,
     score: Any = None,
     min_pass: float | None = None,
+    calibrate: bool | None = None,
     **options: Any,
 ) -> SweepRun:
     """Plan and start a sweep. It waits only if there is a `min_pass`. `parent` is as in `Recipe`."""
@@ -39,15 +40,17 @@ def start_sweep(
         template, prompts = "", template
     if prompts is not None:
         template, axes = template or ONLY_THE_PROMPT, [*axes, prompts_axis(prompts)]
+    calibrate = calibrate is not None and checked_value("calibrate", calibrate)
     grader = Grader(expect, score)
     written = {"template": template, **options, "expect": expect, "score": list(grader.scores) or None}
+    written["calibrate"] = calibrate or None
     recipe = Recipe(
         text=lambda variables: render(template, variables),
         options=lambda variables: checked({key: _rendered(key, value, variables) for key, value in options.items()}),
         parent=parent,
         source={key: _as_texts(value) for key, value in written.items() if value is not None},
     )
-    run = plan_sweep(history, Grid(axes, samples), recipe, grader, min_pass)
+    run = plan_sweep(history, Grid(axes, samples), recipe, grader, min_pass, calibrate)
     run.memory = memory
     run.start(history)
     run.check_min_pass()

@@ -12,6 +12,7 @@ from mlx_notebook.chat.messages import question
 from mlx_notebook.chat.options.resolution import checked_value, resolve
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps import mentions
+from mlx_notebook.chat.sweeps.calibration import Calibration
 from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import PREVIOUS, PROMPT, Combination, Grid
 from mlx_notebook.chat.sweeps.run import Outline, SweepRow, SweepRun, follow
@@ -37,7 +38,9 @@ class Recipe:
     variables: Variables = field(default_factory=dict)  # those beyond the row's own
 
 
-def plan_sweep(history: History, grid: Grid, recipe: Recipe, grader: Grader, min_pass: Any) -> SweepRun:
+def plan_sweep(
+    history: History, grid: Grid, recipe: Recipe, grader: Grader, min_pass: Any, calibrate: bool
+) -> SweepRun:
     """Plan every row with the variables of this moment. Nothing is sent, and one bad row stops no other."""
     if min_pass is not None:
         min_pass = checked_value("min_pass", min_pass)
@@ -63,7 +66,10 @@ def plan_sweep(history: History, grid: Grid, recipe: Recipe, grader: Grader, min
         warnings=_expanded_too_soon(grid, recipe) + _unexpanded(grid, rows),
         source=recipe.source | ({"prompts": wordings} if wordings else {}),
     )
-    return SweepRun(rows, outline, grader, min_pass)
+    run = SweepRun(rows, outline, grader, min_pass)
+    if calibrate:
+        Calibration(run)  # The rows' feeds keep it alive.
+    return run
 
 
 def _plan_samples(history: History, grid: Grid, recipe: Recipe, inputs: Combination, first: int) -> list[SweepRow]:
@@ -73,6 +79,8 @@ def _plan_samples(history: History, grid: Grid, recipe: Recipe, inputs: Combinat
         context = recipe.parent(variables) if recipe.parent else inputs.conversation or Context({})
         messages, given = question(recipe.text(variables)), recipe.options(variables)
         turns = [context.plan_turn(history.runtime, messages, given, history.name, background=True)]
+        if grid.samples > 1 and turns[0].options.among:
+            raise ChatError("among gives the same answer every time. Remove samples, and read the reply's probs.")
         for seed in range(turns[0].options.seed + 1, turns[0].options.seed + grid.samples):
             turns.append(context.plan_turn(history.runtime, messages, given | {"seed": seed}, history.name, True))
     except ChatError as error:

@@ -30,5 +30,10 @@ class SweepRow:
     reused: bool = False  # whether its reply came from an earlier run
 
     @property
+    def raw_feed(self) -> Feed:
+        """What the back end says of it. That is `feed` itself, unless the sweep is calibrated."""
+        return self.turn.raw_feed if self.turn else self.feed
+
+    @property
     def stopped(self) -> bool:
         return isinstance(self.feed.ending, Cancelled)

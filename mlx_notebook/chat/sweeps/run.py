@@ -92,7 +92,8 @@ class SweepRun:
         history.pending.add(self)
         history.runtime.pending.add(self)
         for row in self.rows:
-            row.feed.when_done(functools.partial(self._row_ended, row))
+            row.raw_feed.when_done(functools.partial(self._request_ended, row))
+            row.feed.when_done(functools.partial(self._ended.put, row))
         # Grading has a thread of its own, so that a check may wait for a judge model.
         grading = [self._grade_rows, self._grader]
         name = "mlx_notebook sweep"
@@ -103,12 +104,12 @@ class SweepRun:
     def cancel(self, note: str = "") -> None:
         self._unsent.clear()
         for row in self.rows:
-            row.feed.cancel(note)
+            row.raw_feed.cancel(note)
 
     def fail(self, error: ChatError) -> None:
         self._unsent.clear()
         for row in self.rows:
-            row.feed.abort(Failed(error))
+            row.raw_feed.abort(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
         waiting = [row for row in self.rows if (previous := self._previous(row)) and not previous.done]
@@ -136,11 +137,10 @@ class SweepRun:
     def _previous(self, row: SweepRow) -> Reply | None:
         return row.inputs.row[PREVIOUS] if self.has_previous else None
 
-    def _row_ended(self, row: SweepRow) -> None:
-        if row.turn and row.feed.finished:
+    def _request_ended(self, row: SweepRow) -> None:
+        if row.turn and row.raw_feed.finished:
             row.reused = row.turn.reused
             self.memory.keep(row.turn, self._files[row.turn.model])
-        self._ended.put(row)
         if row in self._taken:
             self._send_next()
 

@@ -83,7 +83,7 @@ class Sweep(Sequence[Reply]):
         """A row for each reply, under the input table's index: its inputs, its results and its scores. It waits.
 
         `details` adds the check's reason, the prompt, the model, usage and timing. `expand` adds a column for
-        each field of a schema.
+        each field of a schema, or for each text of `among` with its share of the probability.
         """
         return frames.to_frame(self._finished(), details, expand)
 

@@ -43,9 +43,8 @@ def plan_cell(
         source={"template": [body], **arguments.written},
         variables=variables,
     )
-    return plan_sweep(
-        history, grid, recipe, _grader(arguments, grid, variables), arguments.value("min_pass", variables)
-    )
+    grader, min_pass = _grader(arguments, grid, variables), arguments.value("min_pass", variables)
+    return plan_sweep(history, grid, recipe, grader, min_pass, "calibrate" in arguments)
 
 
 def _axes(arguments: Arguments, variables: Variables) -> list[Axis]:
