@@ -51,7 +51,7 @@ class Reading:
     def mark(self, cell: Cell, call: Call) -> marks.Mark | None:
         """What the output of a call that has been read should say."""
         standing = self.standings[call]
-        if call.lost:
+        if call.lost or call.refusal:
             return None  # Its output already says that it is not in the history.
         if standing.stale:
             return marks.STALE

@@ -30,7 +30,6 @@ def answer(messages):
 
 
 def finish(call):
-    call.ended = True
     call.finish(answer([(message.role, message.text) for message in call.request.messages]))
 
 
@@ -74,7 +73,7 @@ class Editor:
         self.checked = 0
 
     def running(self):
-        return [call for call in self.engine.calls if not (call.cancelled or hasattr(call, "ended"))]
+        return [call for call in self.engine.calls if not call.ended]
 
     def pick(self):
         cell = self.random.choice(self.page.order)
@@ -117,7 +116,6 @@ class Editor:
 
     def fail(self):
         for call in self.running()[:1]:
-            call.ended = True
             call.fail()
 
     def start_run_all(self):
