@@ -55,7 +55,7 @@ def test_any_entry_reads_back_exactly(system, question, reply):
 
 
 def test_further_keys_and_marks_are_kept(path):
-    entry = entry_for("Q \ud800") | {"scores": {"Yes": -0.5}}
+    entry = entry_for("Q \ud800") | {"later": {"Yes": -0.5}}
     entry["request"]["messages"][0]["thinking"] = "hm"
     write(path, [entry])
     assert read(path) == by_question([entry])

@@ -9,7 +9,7 @@ def request(question, system=RULES, **more):
 
 
 def changes(wanted, *recorded):
-    return diff_with_nearest(wanted, recorded).split("\n")[2:]
+    return diff_with_nearest(wanted, recorded).partition("+++ this request\n")[2].split("\n")
 
 
 def test_one_changed_word_is_shown_with_its_neighbours_against_the_same_row():
