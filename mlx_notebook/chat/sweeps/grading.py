@@ -77,7 +77,7 @@ class Grader:
             try:
                 row.value = row.reply.value
             except BaseException as error:
-                row.error = _described(error, "The schema")
+                row.error, row.rejected = _described(error, "The schema"), True
         if row.error and self.expect:
             row.passed = False
         if row.error or not row.feed.finished:

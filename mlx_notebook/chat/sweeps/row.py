@@ -27,6 +27,7 @@ class SweepRow:
     scores: dict[str, float | None] = field(default_factory=dict)
     value: Any = None  # the reply's, if it has one
     error: ChatError | None = None
+    rejected: bool = False  # whether its error is only that a constrained reply has no valid value
     reused: bool = False  # whether its reply came from an earlier run
 
     @property

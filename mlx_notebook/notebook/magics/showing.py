@@ -64,7 +64,8 @@ class Showing:
             raise _explained(call.refusal, call)
         # One failed row is a result of the sweep. The cell itself fails if every row does, or if a recording does.
         errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
-        if not errors and all(row.error for row in run.rows):
+        # Saved notebooks may show nothing but replies with no valid value, so those count only if a check needs one.
+        if not errors and all(row.error and (run.check_uses_value or not row.rejected) for row in run.rows):
             errors = [row.error for row in run.rows if row.error]
         if errors:
             raise _explained(errors[0], call, f"{len(errors)} of {len(run.rows)} rows failed. The first: ")

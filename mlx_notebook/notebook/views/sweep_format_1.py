@@ -27,12 +27,7 @@ def text_in_format_1(heading: str, run: SweepRun, shows_seed: bool) -> str:
 
 def _without_value_error(row: SweepRow) -> SweepRow:
     """In 0.1.0, a constrained reply with no valid value was an error only to a check that asked for the value."""
-    if row.error and row.feed.finished and row.turn and row.turn.options.constrained:
-        try:
-            _ = row.reply.value
-        except Exception:  # A user's validator may raise anything.
-            return replace(row, error=None)
-    return row
+    return replace(row, error=None) if row.rejected else row
 
 
 def _result(row: SweepRow) -> str:

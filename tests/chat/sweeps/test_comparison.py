@@ -124,6 +124,7 @@ def test_it_shows_as_a_table_in_which_text_stays_text(engine):
     assert comparison.to_pandas().change_input.tolist() == list(range(70))
 
 
+@pytest.mark.filterwarnings("ignore:The check gave")
 def test_a_warning_about_the_check_comes_first(engine):
     assert repr(sweep(PROMPTS, expect=lambda reply, row: reply.text).compare()).startswith(
         "Warning: The check gave text"

@@ -40,3 +40,14 @@ def test_expand_gives_a_column_for_each_field(engine):
         assert list(table) == ["text", "team_input", *RESULTS, "team", "error_field"]
         assert table.iloc[0][["team_input", "team", "error_field"]].tolist() == ["b", "a", True]
         assert table.team.isna().tolist() == [False, True]
+
+
+def test_expand_gives_each_text_of_among_its_share_also_after_saving(engine, tmp_path):
+    rows = [{"text": "good", "labels": ["good", "error"]}, {"text": "bad", "labels": ["bad", "good"]}]
+    runs = mn.Session("m").sweep("{{ text }}", rows, among="{{ labels }}")
+    runs.save(tmp_path / "runs.json")
+    for sweep in (runs, mn.Sweep.load(tmp_path / "runs.json")):
+        table = sweep.to_pandas(expand=True)
+        assert list(table)[-3:] == ["good", "error_field", "bad"]
+        assert table.good.tolist() == [reply.probs["good"] for reply in runs]
+        assert table.error_field[0] == runs[0].probs["error"] and table.bad.isna().tolist() == [True, False]

@@ -48,6 +48,12 @@ def test_a_wording_in_each_that_takes_the_notebooks_variable_for_the_rows_is_war
     assert run.rows[0].prompt == "Say left over" and "is the notebook's variable" in notebook.text()
 
 
+def test_replies_with_no_value_fail_a_headless_cell_only_if_its_check_needs_one(notebook):
+    cell = "%%chat --each n=[1,2] --regex .* --max-tokens 1 {}\nin two"
+    assert "2 error" in notebook.run_headless(cell.format(""))
+    assert "2 of 2 rows failed" in str(notebook.run_headless(cell.format("--expect reply.value==n")))
+
+
 def test_prompts_need_no_body(notebook):
     assert run_of(notebook, "%%chat --each rows --prompts ['{{ label }}'] -o runs").rows[1].prompt == "c"
 
