@@ -1,9 +1,11 @@
 import pandas as pd
 import pytest
+from IPython.core.formatters import DisplayFormatter
 from statsmodels.stats.contingency_tables import mcnemar
 from support.markup import parse, tags, text_of
 
 import mlx_notebook as mn
+from mlx_notebook.output_comparison import comparable
 
 # The scripted engine echoes, so each prompt's replies are one column. 24 and 25 pass, with 12 fixed and 11 broken.
 TABLE = pd.DataFrame(
@@ -129,3 +131,11 @@ def test_a_warning_about_the_check_comes_first(engine):
     assert repr(sweep(PROMPTS, expect=lambda reply, row: reply.text).compare()).startswith(
         "Warning: The check gave text"
     )
+
+
+def test_nbval_compares_its_text_and_not_its_markup(engine):
+    comparison = sweep(PROMPTS).compare()
+    data, metadata = DisplayFormatter().format(comparison)
+    output = {"output_type": "execute_result", "data": data, "metadata": metadata}
+    (running,), _ = comparable([output], [])
+    assert "<table" in data["text/html"] and running["data"] == {"text/plain": repr(comparison)}
