@@ -104,7 +104,8 @@ def test_cancelling_between_passes_keeps_the_prompt_and_gives_no_answer(tiny, pa
 @pytest.mark.parametrize("branches", [0, 3, 9])
 def test_a_pass_keeps_within_the_budget(tmp_path, monkeypatch, branches):
     folder, engine, seen = write_model(tmp_path, SLIDING), ByHand(), []
-    engine.ask(folder, "Something to evict " * 40, max_tokens=1)
+    for number in range(24):
+        engine.ask(folder, f"{number} to evict " * 30, max_tokens=1)
     scheduler, forward = engine.scheduler, MlxLmRunner.forward_branches
     scheduler.budget = branches * next(iter(scheduler.models.values())).runner.branch_bytes(20, 9)
 
@@ -120,6 +121,20 @@ def test_a_pass_keeps_within_the_budget(tmp_path, monkeypatch, branches):
     assert not branches or max(held for _, held in seen) <= scheduler.budget
     for feed in feeds:
         assert_scores_match_cold(reference(folder), folder, feed, MANY[:9])
+
+
+def test_a_reply_that_outgrows_the_budget_is_preempted_while_a_row_goes_on_scoring(tiny):
+    engine = ByHand()
+    growing = engine.send(tiny, "Hi", regex="[a-z]{30}", background=True)
+    feed = engine.send(tiny, "Hello", among=MANY, background=True)
+    engine.step(4)
+    assert len(growing.tokens) > 1, "a sweep's row must not wait for a row that will never join its batch"
+    engine.scheduler.budget = engine.scheduler.reserved_bytes()
+    engine.step(2)
+    assert len(engine.scheduler.waiting) == 1 and not feed.ending
+    engine.run()
+    assert_scores_match_cold(reference(tiny), tiny, feed, MANY)
+    assert_matches_cold(reference(tiny), growing.prompt_ids, growing.tokens)
 
 
 def test_a_failed_pass_fails_only_its_row(tiny, monkeypatch):
