@@ -73,7 +73,8 @@ class Grader:
     def grade(self, row: SweepRow) -> None:
         """Fill in the row's results. Nothing that a user's function does can raise from here."""
         row.error = row.feed.error
-        if row.feed.finished and row.turn and row.turn.options.constrained:
+        # A reply that was cut short has no value, but its text can still be checked.
+        if row.feed.finished and row.turn and row.turn.options.constrained and not row.cut_short:
             try:
                 row.value = row.reply.value
             except BaseException as error:

@@ -5,11 +5,11 @@ from typing import Any
 
 from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.reply import Reply, options_of
 from mlx_notebook.chat.sweeps.grid import Combination
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Cancelled
+from mlx_notebook.protocol.events import Cancelled, Finished
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class SweepRow:
     scores: dict[str, float | None] = field(default_factory=dict)
     value: Any = None  # the reply's, if it has one
     error: ChatError | None = None
-    rejected: bool = False  # whether its error is only that a constrained reply has no valid value
+    rejected: bool = False  # whether its error is only that the schema rejected its reply
     reused: bool = False  # whether its reply came from an earlier run
 
     @property
@@ -38,3 +38,11 @@ class SweepRow:
     @property
     def stopped(self) -> bool:
         return isinstance(self.feed.ending, Cancelled)
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether a limit ended the reply. A stop string counts only where it interrupts a constraint."""
+        ending = self.feed.ending
+        if not isinstance(ending, Finished) or ending.cause == "end":
+            return False
+        return ending.cause != "stop" or options_of(self.reply).constrained

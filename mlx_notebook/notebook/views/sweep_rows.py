@@ -24,14 +24,14 @@ def result_of(row: SweepRow) -> str:
         return "stopped"
     if row.passed is not None:
         return "pass" if row.passed else "fail"
-    return "cut short" if row.reply.finish_reason == "length" else "done"
+    return "cut short" if row.cut_short else "done"
 
 
 def explanation(row: SweepRow) -> str:
     """The row's error, or else its check's reason and whether its reply was cut short."""
     if row.error:
         return str(row.error)
-    cut_short = wording.ending(row.feed) if row.reply.finish_reason == "length" else ""
+    cut_short = wording.ending(row.feed) if row.cut_short else ""
     return "\n".join(filter(None, (row.reason, cut_short)))
 
 

@@ -145,13 +145,24 @@ def test_a_check_can_compare_the_reply_itself_and_is_warned_where_that_cannot_wo
 
 
 @pytest.mark.parametrize("expect", [None, lambda reply, row: True])
-def test_a_reply_that_is_rejected_or_cut_short_is_its_rows_error(engine, expect):
-    texts = [f'{{"item":"a","count":{count}}}' for count in (1, 0, 13)] + ['{"item": "a b c']
-    table = mn.Session("m").sweep("{{ x }}", {"x": texts}, schema=Order, max_tokens=2, expect=expect).to_pandas()
-    assert table.value.tolist() == [Order(item="a", count=1), None, None, None]
-    for error, words in zip(table.error[1:], ["must be positive", "TypeError: unlucky", "cut short"], strict=True):
+def test_a_reply_that_a_validator_rejects_is_its_rows_error(engine, expect):
+    texts = [f'{{"item":"a","count":{count}}}' for count in (1, 0, 13)]
+    table = mn.Session("m").sweep("{{ x }}", {"x": texts}, schema=Order, expect=expect).to_pandas()
+    assert table.value.tolist() == [Order(item="a", count=1), None, None]
+    for error, words in zip(table.error[1:], ["must be positive", "TypeError: unlucky"], strict=True):
         assert words in error
-    assert table.passed.tolist() == ([True, False, False, False] if expect else [None] * 4)
+    assert table.passed.tolist() == ([True, False, False] if expect else [None] * 3)
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 1}, {"stop": "b"}], ids=str)
+def test_a_constrained_reply_that_is_cut_short_is_checked_and_has_no_value(engine, limit):
+    def row_with(expect):
+        return graded(["a b"], regex="a b", expect=expect, **limit).rows[0]
+
+    row = row_with(lambda reply, row: "a" in reply.text)
+    assert (row.passed, row.error, row.value, row.cut_short) == (True, None, None, True)
+    row = row_with(lambda reply, row: reply.value)
+    assert row.passed is False and "cut short, so it has no value" in str(row.error)
 
 
 def test_scores_are_columns_and_one_that_fails_is_missing_and_warned_of(engine):

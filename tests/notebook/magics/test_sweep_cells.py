@@ -50,7 +50,7 @@ def test_a_wording_in_each_that_takes_the_notebooks_variable_for_the_rows_is_war
 
 def test_replies_with_no_value_fail_a_headless_cell_only_if_its_check_needs_one(notebook):
     cell = "%%chat --each n=[1,2] --regex .* --max-tokens 1 {}\nin two"
-    assert "2 error" in notebook.run_headless(cell.format(""))
+    assert "2 cut short" in notebook.run_headless(cell.format(""))
     assert "2 of 2 rows failed" in str(notebook.run_headless(cell.format("--expect reply.value==n")))
 
 
