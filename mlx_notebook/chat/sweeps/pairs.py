@@ -1,16 +1,16 @@
-"""Matching the rows of two variants or two sweeps by their input, and what the pairs show."""
+"""The paired rows of two variants or two sweeps, and what the pairs show."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from mlx_notebook.chat.sweeps.figures import points
-from mlx_notebook.chat.sweeps.labels import LABEL_CHARACTERS, Variants, as_text
+from mlx_notebook.chat.sweeps.labels import LABEL_CHARACTERS, Variants
+from mlx_notebook.chat.sweeps.matching import match_rows
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.statistics import SIGNIFICANCE, paired_p_value, rate_difference_interval
 from mlx_notebook.chat.sweeps.summary import clustered, has_one_input
-from mlx_notebook.formatting import clip, plural
+from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 
 
@@ -29,11 +29,12 @@ class Pair:
 class PairedResult:
     """The change in pass rate over the pairs in which neither row was stopped."""
 
-    def __init__(self, before: str, after: str, pairs: list[Pair]) -> None:
+    def __init__(self, before: str, after: str, pairs: list[Pair], ignored_columns: Sequence[str] = ()) -> None:
         self.before, self.after = before, after  # what to call each side
         self.pairs = [pair for pair in pairs if not (pair.before.stopped or pair.after.stopped)]
         if not self.pairs:
             raise ChatError("No input finished on both sides, so there is nothing to compare. Run the sweep again.")
+        self._ignored_columns = ignored_columns
         self.left_out = len(pairs) - len(self.pairs)
         self.changed = [pair for pair in self.pairs if pair.change]
         self.fixed = sum(pair.change > 0 for pair in self.changed)
@@ -66,6 +67,8 @@ class PairedResult:
             text += f" An error accounts for {errors:,} of the changes."
         if self.left_out:
             text += f" This leaves out {plural(self.left_out, 'pair')} with a stopped row."
+        if ignored := self._ignored_columns:
+            text += f" Rows were paired without the column{'s' * (len(ignored) > 1)} {', '.join(ignored)}."
         return text
 
 
@@ -104,53 +107,18 @@ def compare_sweeps(before: SweepRun, after: SweepRun) -> PairedResult:
             f"{after.samples:,}, so their rows do not pair up. Run both with the same number."
         )
     several = any(len({row.inputs.variant_key for row in run.rows}) > 1 for run in (before, after))
-    variant = _variant_of if several else lambda row: ()
-    if set(map(variant, before.rows)) != set(map(variant, after.rows)):
-        raise ChatError(
-            "The two sweeps have different variants, so their rows do not pair up. "
-            "Give each a single variant, or both the same ones."
-        )
-    old, new = (_by_identity(run.rows, variant) for run in (before, after))
-    if old.keys() != new.keys():
-        raise ChatError(_different_inputs(old, new))
+    match = match_rows(before, after, by_variant=several)
     pairs = []
     by_input = not has_one_input(after.rows)
-    for identity, row in new.items():
+    for old, row in match.rows:
         # With --samples and no table, the variants stand in for the inputs.
         cluster = row.inputs.input_key if by_input else row.inputs.variant_key if several else row.index
-        pairs.append(Pair(old[identity], row, cluster))
+        pairs.append(Pair(old, row, cluster))
     before.wait()
     after.wait()
-    return PairedResult("the earlier sweep", "this sweep", pairs)
+    return PairedResult("the earlier sweep", "this sweep", pairs, match.ignored_columns)
 
 
 def _require_check(run: SweepRun, subject: str) -> None:
     if not run.has_check:
         raise ChatError(f"{subject} has no check, so no row passed or failed. Run it with --expect.")
-
-
-def _variant_of(row: SweepRow) -> Hashable:
-    return frozenset((column, as_text(value)) for column, value in row.inputs.variant.items())
-
-
-def _by_identity(rows: Iterable[SweepRow], variant: Callable[[SweepRow], Hashable]) -> dict[Hashable, SweepRow]:
-    """Key each row by its input, its variant and the number of earlier rows that have both the same."""
-    seen: Counter[Hashable] = Counter()
-    keyed: dict[Hashable, SweepRow] = {}
-    for row in rows:
-        identity = row.inputs.input_key, variant(row)
-        keyed[identity, seen[identity]] = row
-        seen[identity] += 1
-    return keyed
-
-
-def _different_inputs(old: dict[Hashable, SweepRow], new: dict[Hashable, SweepRow]) -> str:
-    only_old = [row for identity, row in old.items() if identity not in new]
-    only_new = [row for identity, row in new.items() if identity not in old]
-    inputs = (only_new or only_old)[0].inputs
-    cells = [f"{name}={as_text(value)!r}" for name, value in inputs.labels.items() if name not in inputs.variant]
-    return (
-        f"The two sweeps have different inputs: {plural(len(only_old), 'row')} only in the earlier one and "
-        f"{len(only_new):,} only in this one, such as {clip(', '.join(cells), 200)}. "
-        "Run both on the same rows, with the same columns."
-    )

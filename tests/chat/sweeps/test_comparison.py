@@ -48,6 +48,40 @@ def test_an_earlier_sweep_is_paired_by_input_and_not_by_position(engine):
     assert comparison.to_pandas().index.equals(shuffled.index[shuffled.old != shuffled.new])
 
 
+def test_a_column_of_results_that_was_added_or_replaced_between_sweeps_does_not_part_them(engine, tmp_path):
+    table, expected = TABLE.copy(), figures(sweep(PROMPTS).compare())
+    first = sweep("{{ old }}", table)
+    table["reply"] = first.to_pandas().reply
+    second = sweep("{{ new }}", table.sample(frac=1, random_state=0).reset_index(drop=True))
+    first.save(tmp_path / "first.json")
+    for before in (first, mn.Sweep.load(tmp_path / "first.json")):
+        assert figures(second.compare(before)) == expected
+    assert "Rows were paired without the column reply." in repr(second.compare(first))
+    table["reply"] = table.new
+    third = sweep("{{ old }}", table)
+    assert (third.compare(second).fixed, third.compare(second).broken, first.compare(second).fixed) == (11, 12, 11)
+
+
+def test_a_new_prompt_may_use_a_new_column_and_samples_still_pair_by_seed(engine):
+    before = sweep("{{ old }}", TABLE[["n", "old"]], samples=2, temp=1)
+    changed = sweep("{{ new }}", TABLE[::-1], samples=2, temp=1).compare(before).to_pandas()
+    assert changed.change.value_counts().to_dict() == {"fixed": 24, "broken": 22}
+    assert changed.seed_before.tolist() == changed.seed_after.tolist()
+
+
+def test_rows_that_the_shared_columns_cannot_tell_apart_pair_by_their_own_index_or_not_at_all(engine):
+    def by_last_column(table):
+        """The check names no column, so only their values can show that the rows differ."""
+        return sweep("a", table, expect=lambda reply, row: list(row.values())[-1] == "yes")
+
+    table = TABLE.assign(label="x")
+    old, new = table[["label", "old"]], table[["label", "new"]].sample(frac=1, random_state=0)
+    comparison = by_last_column(new).compare(by_last_column(old))
+    assert (comparison.fixed, comparison.broken) == (12, 11)
+    with pytest.raises(mn.ChatError, match="cannot be told apart"):
+        by_last_column(new.reset_index(drop=True)).compare(by_last_column(old.reset_index(drop=True)))
+
+
 def test_sweeps_with_the_same_variants_are_paired_within_each(engine):
     before = sweep({"a": "{{ old }}", "b": "{{ new }}"})
     comparison = sweep({"b": "{{ new }}", "a": "yes"}).compare(before)
@@ -99,6 +133,16 @@ def test_an_error_is_a_failure_and_is_named(engine):
         (lambda: sweep("a").compare(sweep("a", expect=None)), "The earlier sweep has no check"),
         (lambda: sweep("a").compare(sweep("a", TABLE[2:])), "0 rows only in the earlier one and 2 only in this.*n='0'"),
         (lambda: sweep("a").compare(sweep("a", TABLE.assign(old="x"))), "different inputs: 60 rows"),
+        (lambda: sweep("a", TABLE.assign(n=TABLE.n + 1, more=1)).compare(sweep("a")), "different inputs"),
+        (lambda: sweep("a", TABLE[["n"]]).compare(sweep("a", TABLE[["old"]])), "no input column in common"),
+        (
+            lambda: sweep("{{ new }}", TABLE[["n", "new"]]).compare(sweep("{{ old }}", TABLE[["n", "old"]])),
+            "only the earlier one has old, and only this one has new",
+        ),
+        (
+            lambda: sweep("{{ reply }}", TABLE.assign(reply="a")).compare(sweep("a", TABLE.assign(reply="b"))),
+            "different inputs: 60 rows",
+        ),
         (lambda: sweep("a").compare(sweep(PROMPTS)), "different variants"),
         (lambda: sweep("a").compare(sweep("a", samples=2, temp=1)), "2 samples of each input and this one has 1"),
         (lambda: sweep("a").compare(TABLE), "takes an earlier Sweep, not DataFrame"),
