@@ -13,19 +13,22 @@ CHATS = [
     "%%chat trip\nWhich of those is a museum?",
     "%%chat code\nWrite a Python function that tests if a word is a palindrome.",
 ]
-SWEEP = f"""import pandas as pd
-reviews = pd.read_csv({str(needs.REPOSITORY / "notebooks" / "reviews.csv")!r})
-prompts = {{"question": "Is this review positive or negative?", "order": "Label the review."}}"""
-COMPARE = """%%chat --each prompt=prompts --each reviews --choice positive --choice negative \\
-  --expect "reply.text == label"
-{{ prompt }}
-Review: {{ text }}
-Sentiment:"""
+TICKETS = f"""import pandas as pd
+tickets = pd.read_csv({str(needs.REPOSITORY / "notebooks" / "tickets.csv")!r})
+intents = sorted(set(tickets.intent))
+"""
+PROMPTS = """prompts = {
+    "question": "Is this about account, billing, delivery or returns?\\n{{ text }}",
+    "order": "{{ text }}\\nLabel that message as account, billing, delivery or returns.",
+}"""
+COMPARE = """%%chat --each tickets --prompts prompts --among {{ intents }} --calibrate \\
+  --expect "reply.text == intent"
+{{ prompt }}"""
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, start_lab(Path(folder), needs.chromium()) as lab:
-        lab.create("chat.ipynb", SETUP, *CHATS, "%chat inspect trip", SWEEP, COMPARE, "")
+        lab.create("chat.ipynb", SETUP, *CHATS, "%chat inspect trip", TICKETS + PROMPTS, COMPARE, "")
         lab.page.set_viewport_size({"width": 1000, "height": 1000})
         lab.command("application:toggle-left-area")
         cells = lab.page.locator(".jp-Notebook .jp-Cell")
