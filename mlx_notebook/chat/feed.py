@@ -42,7 +42,6 @@ class Feed:
         self.ending: Ending | None = None
         self.began_at = time.perf_counter()
         self.first_token_at = self.last_token_at = 0.0
-        self._cancel: Cancel | None = None
         self._watchers: list[Callback] = []
         self._when_done: list[Callback] = []
 
@@ -67,7 +66,7 @@ class Feed:
             callbacks = list(self._watchers)
             if self.ending:
                 callbacks += self._when_done
-                self._watchers, self._when_done, self._cancel = [], [], None
+                self._watchers, self._when_done = [], []
             self.changed.notify_all()
         _call_in_turn(callbacks)
 
@@ -75,23 +74,12 @@ class Feed:
         self.began_at = time.perf_counter()
 
     def on_cancel(self, cancel: Cancel) -> None:
-        """Take the function that stops the back end. It is called at once if the reply has already been aborted."""
-        with self.changed:
-            self._cancel = None if self.ending else cancel
-        if self.lost:
-            cancel()
+        """Take the function that stops the back end. It is called if the reply is lost, or already has been."""
+        self.when_done(lambda: cancel() if self.lost else None)
 
     def cancel(self, note: str = "") -> None:
-        self.abort(Cancelled(note))
-
-    def abort(self, ending: Cancelled | Failed) -> None:
         """End the reply now, however long the back end takes to notice."""
-        with self.changed:
-            cancel = self._cancel
-            self._cancel = None
-        if cancel:
-            self.when_done(cancel)
-        self.push(ending)
+        self.push(Cancelled(note))
 
     def watch(self, callback: Callback) -> None:
         """Call after each event, on whichever thread brought it."""

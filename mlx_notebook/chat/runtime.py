@@ -60,6 +60,6 @@ class Runtime:
         self.router.close()
 
 
-# Only the entry points use this: the public API, the IPython extension and the command. They pass it down.
+# Only the entry points use this: the public classes and functions, the IPython extension and the command.
 default_runtime = Runtime()
 atexit.register(default_runtime.shut_down, "the kernel has gone")

@@ -56,6 +56,8 @@ class Turn:
         self.past = past
         self.steps: list[Step] = []
         self.reused = False  # whether its reply is a copy of an earlier turn's
+        # If it fails, this is called before a turn that was waiting for it is cancelled, and may end that turn first.
+        self.on_failure: Callable[[], object] = lambda: None
         self.feed = Feed()
         # The back end writes to this one. It differs only in a calibrated sweep, which derives `feed` from it.
         self.raw_feed = self.feed
@@ -102,7 +104,7 @@ class Turn:
         if self.done:
             return
         if parent := self.past.pending:
-            self.feed.push(Progress("turn", parent.place))
+            self.feed.push(Progress("turn", parent.label))
             parent.when_done(lambda: self._follow(parent))
         else:
             self._send()
@@ -112,7 +114,7 @@ class Turn:
         self.raw_feed.cancel(note)
 
     def fail(self, error: ChatError) -> None:
-        self.raw_feed.abort(Failed(error))
+        self.raw_feed.push(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
         if not self.steps and is_named(self.model, model):
@@ -125,7 +127,7 @@ class Turn:
         self.feed.when_done(callback)
 
     @property
-    def place(self) -> str:
+    def label(self) -> str:
         """Where it is, in words."""
         return f"{self.reply.session or 'the session'} turn {self.reply.turn}"
 
@@ -133,9 +135,11 @@ class Turn:
         return self.steps[0].request, self._backend, self._files, self.resolved.schema_class
 
     def _follow(self, parent: "Turn") -> None:
+        if parent.feed.error and not self.done:
+            parent.on_failure()
         if parent.feed.lost:
             self._previous = None
-            self.cancel(f"{parent.place}, which it follows, {'failed' if parent.feed.error else 'was cancelled'}")
+            self.cancel(f"{parent.label}, which it follows, {'failed' if parent.feed.error else 'was cancelled'}")
         elif not self.done:
             try:
                 self._plan_first_step()

@@ -7,7 +7,8 @@ from mlx_notebook.chat.reply import options_of
 from mlx_notebook.chat.sweeps.cells import Cells, fields_of
 from mlx_notebook.chat.sweeps.grading import RESULT_COLUMNS
 from mlx_notebook.chat.sweeps.grid import input_name
-from mlx_notebook.chat.sweeps.run import SweepRow, SweepRun
+from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.protocol.errors import ChatError
 
 

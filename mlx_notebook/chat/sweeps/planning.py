@@ -15,7 +15,8 @@ from mlx_notebook.chat.sweeps import mentions
 from mlx_notebook.chat.sweeps.calibration import Calibration
 from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import PREVIOUS, PROMPT, Combination, Grid
-from mlx_notebook.chat.sweeps.run import Outline, SweepRow, SweepRun, follow
+from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.sweeps.run import Outline, SweepRun, follow
 from mlx_notebook.chat.templating.render import names_in, render
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural

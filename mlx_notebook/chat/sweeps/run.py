@@ -109,7 +109,7 @@ class SweepRun:
     def fail(self, error: ChatError) -> None:
         self._unsent.clear()
         for row in self.rows:
-            row.raw_feed.abort(Failed(error))
+            row.raw_feed.push(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
         waiting = [row for row in self.rows if (previous := self._previous(row)) and not previous.done]

@@ -40,26 +40,43 @@ class Branch:
 
 @dataclass(eq=False)
 class Call:
-    """What one magic, or one Python call on a session, did. Its fields apply in this order."""
+    """What one magic, or one Python call on a session, did."""
 
     history: History
+    # These say how it changes its session, and apply in this order.
     undoes: int = 0
     resets: bool = False
     start: Branch | None = None  # the conversation that --from or `%chat load` put in the session's place
-    reads: tuple[Branch, ...] = ()  # what a --once turn or a sweep's rows continued
-    basis: Context | None = None  # what its entry's turn continued
     entry: Entry | None = None
+
+    # These say what it was made from, and what it started.
+    basis: Context | None = None  # what its entry's turn continued
+    reads: tuple[Branch, ...] = ()  # what a --once turn or a sweep's rows continued
     work: Work | None = None
-    by_python: bool = False
-    serial: int = field(default_factory=itertools.count().__next__)  # higher for a call that was made later
-    dropped: bool = False  # for good, whatever its cell's place; `entry` is then only what stayed behind
-    dropped_in: "Cell | None" = None  # the cell that was running then
-    refusal: ChatError | None = None
     finished_before: Turn | None = None
+    serial: int = field(default_factory=itertools.count().__next__)  # higher for a call that was made later
+
+    # These are for Python's calls, which always go to the end of their session.
+    by_python: bool = False
+    made_in: "Cell | None" = None  # the cell that was running
+    is_cut: bool = False  # a cell above it has changed, so it has left the session for good
+    stands_for: "Call | None" = None  # this is only a note in `made_in`, of a call that went further down
+
+    # An undo or reset with no place among the cells has removed it for good. `entry` has the settings that survive.
+    discarded: bool = False
+    discarded_in: "Cell | None" = None  # the cell that was running then
+
+    # These are for its output.
+    refusal: ChatError | None = None
     mark: Mark | None = None
-    lacks: Mark | None = None  # what was missing above it when it was made
+    mark_when_sent: Mark | None = None
     link: Link | None = None
     view: View | None = None
+
+    @property
+    def restarts(self) -> bool:
+        """Whether it is a `%chat reset` or a `%chat load`."""
+        return self.resets or (self.start is not None and not (self.by_python or self.entry or self.discarded))
 
     @property
     def turn(self) -> Turn | None:
@@ -85,21 +102,24 @@ class Cell:
     id: str
     source: str | None = None  # as it is on screen; None if the front end does not say
     ran_source: str | None = None  # of the run that made its calls
-    last_run_failed: bool = False  # before it made any call, so that the calls of the run before still stand
+    last_run_failed: bool = False  # it raised before making any call, so the calls of the run before still stand
     number: int | None = None
     document: str | None = None
     deleted: bool = False  # it is kept all the same, since a deletion can be undone
     calls: list[Call] = field(default_factory=list)
-    replaced: deque[Call] = field(default_factory=deque)  # while it runs, its last run's calls that still stand
-    followers: list[Call] = field(default_factory=list)  # Python calls from elsewhere, made when it was the last turn
+    not_yet_replaced: deque[Call] = field(default_factory=deque)  # its last run's calls, while it runs again
+    # Python's calls from other cells or threads follow whichever cell then ended their session.
+    python_calls_after: list[Call] = field(default_factory=list)
+    # With no page to give the order, these are the cells with turns that it jumped over and that have not run since.
+    skipped: list["Cell"] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Call]:
-        yield from (*self.calls, *self.replaced, *self.followers)
+        yield from (*self.calls, *self.not_yet_replaced, *self.python_calls_after)
 
     def remove(self, unwanted: Callable[[Call], bool]) -> None:
         self.calls = [call for call in self.calls if not unwanted(call)]
-        self.replaced = deque(call for call in self.replaced if not unwanted(call))
-        self.followers = [call for call in self.followers if not unwanted(call)]
+        self.not_yet_replaced = deque(call for call in self.not_yet_replaced if not unwanted(call))
+        self.python_calls_after = [call for call in self.python_calls_after if not unwanted(call)]
 
     @property
     def name(self) -> str:
@@ -111,14 +131,7 @@ class Cell:
 
     @property
     def has_changed(self) -> bool:
-        """Whether it is a %%chat cell that no longer shows what it last sent."""
-        if self.source is None or not cell_source.is_chat_cell(self.ran_source or ""):
+        """Whether its magics on screen are no longer the ones that made its calls."""
+        if self.source is None or not (ran := cell_source.chat_part(self.ran_source or "")):
             return False
-        return self.last_run_failed or self.source.strip() != (self.ran_source or "").strip()
-
-    @property
-    def awaits_run(self) -> bool:
-        """Whether its source on screen has yet to run, with no magic's call standing in for it."""
-        if not self.source or self.deleted or any(not call.by_python for call in self):
-            return False
-        return self.source.strip() != (self.ran_source or "").strip()
+        return self.last_run_failed or cell_source.chat_part(self.source) != ran

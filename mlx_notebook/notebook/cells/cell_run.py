@@ -11,7 +11,7 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
 from mlx_notebook.notebook.cells.conversation import Conversation, Gap
 from mlx_notebook.notebook.cells.links import Link
-from mlx_notebook.notebook.cells.marks import refusal_for
+from mlx_notebook.notebook.cells.marks import mark_for, refusal_for
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.place import Given, Messages, Place, basis_of
 from mlx_notebook.notebook.cells.reading import Reading
@@ -20,20 +20,24 @@ from mlx_notebook.protocol.messages import Message
 
 
 class CellRun(Place):
-    """One run of a cell. Its n-th call replaces the n-th call of its last run, and each checks before it changes.
+    """One run of a cell. Its n-th call replaces the n-th call of its last run, unless it raises.
 
     Where the order of cells is only inferred, commands act on the whole session as Python's calls do, since
     people there run them from a scratch cell that could be anywhere.
     """
 
-    def __init__(self, notebook: Notebook, cell: Cell, source: str, on_screen: bool) -> None:
+    def __init__(self, notebook: Notebook, cell: Cell, source: str, order_is_known: bool) -> None:
+        """The order is known where a page reports it, and in a headless run."""
         self.cell, self.source = cell, source
-        self._notebook, self._on_screen = notebook, on_screen
+        self._notebook, self._order_is_known = notebook, order_is_known
         self._has_called = False
-        old = [*cell.calls, *cell.replaced]
+        if cell.document is None:
+            cell.source = None
+        notebook.forget_missing_python_turns(cell)
+        old = [*cell.calls, *cell.not_yet_replaced]
         cell.calls = [call for call in old if call.by_python]
-        cell.replaced = deque(call for call in old if not call.by_python)
-        for call in cell.replaced:
+        cell.not_yet_replaced = deque(call for call in old if not call.by_python)
+        for call in cell.not_yet_replaced:
             if call.view:
                 call.view.cleared()
             call.view = None
@@ -44,13 +48,14 @@ class CellRun(Place):
         with self._notebook.lock:
             if succeeded or self._has_called:
                 cell.ran_source, cell.last_run_failed = self.source, False
-                withdrawn, cell.replaced = cell.replaced, deque()
+                withdrawn, cell.not_yet_replaced = cell.not_yet_replaced, deque()
                 for call in withdrawn:
                     self._withdraw(call)
-            elif cell.replaced:
+            else:
                 cell.last_run_failed = True
-            elif not self._on_screen:
-                cell.source = self.source
+                # No page reports this cell's source, and the cells below need it to say what they lack.
+                if cell.document is None and not cell.not_yet_replaced:
+                    cell.source = self.source
             self._notebook.update()
             self._notebook.forget_unused()
 
@@ -59,6 +64,10 @@ class CellRun(Place):
 
     def shown(self, history: History) -> Context:
         return self.context(history) if self._knows_its_place else history.context()
+
+    def left_out(self, history: History) -> str:
+        mark = mark_for(self._above(history).gaps) if self._knows_its_place else None
+        return mark.text if mark else ""
 
     def latest(self, history: History) -> Turn | None:
         with self._notebook.lock:
@@ -116,34 +125,35 @@ class CellRun(Place):
         return call
 
     def undo(self, history: History, count: int) -> None:
-        if not self._on_screen:
+        if not self._order_is_known:
             return history.undo(count)
         with self._notebook.lock:
             if count > (turns := len(self._above(history).undoable())):
-                raise ChatError(f"Cannot undo {plural(count, 'turn')}: the session has {turns} above this cell.")
+                where = " above this cell" if history.context().turn_count > turns else ""
+                raise ChatError(f"Cannot undo {plural(count, 'turn')}: the session has {turns}{where}.")
             self._put(Call(history, undoes=count))
         return None
 
     def reset(self, history: History) -> None:
-        if self._on_screen:
+        if self._order_is_known:
             self._restart(Call(history, resets=True))
         else:
             history.reset()
 
     def load(self, history: History, context: Context) -> None:
-        if self._on_screen:
+        if self._order_is_known:
             self._restart(Call(history, start=Branch(context)))
         else:
             history.replace(context)
 
     @property
     def _knows_its_place(self) -> bool:
-        return self._on_screen or self._notebook.order.in_run_all
+        return self._order_is_known or self._notebook.order.in_run_all
 
     @property
     def _old(self) -> Call | None:
         """The call of the last run that the next call replaces."""
-        return self.cell.replaced[0] if self.cell.replaced else None
+        return self.cell.not_yet_replaced[0] if self.cell.not_yet_replaced else None
 
     def _above(self, history: History) -> Conversation:
         return self._read_above(history).conversations[history]
@@ -166,18 +176,18 @@ class CellRun(Place):
     def _restart(self, call: Call) -> None:
         with self._notebook.lock:
             self._notebook.excuse_failures(call.history)
-            self._notebook.drop_below(self.cell, call.history)
+            self._notebook.discard_python_calls_below(self.cell, call.history)
             self._put(call)
 
     def _put(self, call: Call, above: Reading | None = None) -> Call:
         cell, notebook = self.cell, self._notebook
         call.link = self._link(call, above or self._read_above(call.history))
-        old = cell.replaced.popleft() if cell.replaced else None
+        old = cell.not_yet_replaced.popleft() if cell.not_yet_replaced else None
         call.finished_before = old.last_finished if old else None
         cell.calls.append(call)
         cell.ran_source, cell.last_run_failed, self._has_called = self.source, False, True
         reading = notebook.update()
-        call.lacks = call.mark
+        call.mark_when_sent = call.mark
         if call.entry:
             notebook.cut_what_is_stale(call.history, reading)
         if old:

@@ -12,7 +12,7 @@ from mlx_notebook.protocol.errors import ChatError
 QUOTE_CHARACTERS = 32
 # Other cell magics, such as %%time, may stand above %%chat.
 _CHAT_CELL = re.compile(r"\s*(?:%%(?!chat\b).*\n\s*)*%%chat(?!\S)(.*)\n?")
-_COMMAND = re.compile(r"^%chat +(?:undo|reset|load)\b *([^\W\d]\w*|\{\{)?", re.MULTILINE)
+_COMMAND = re.compile(r"^%chat +(?:undo|reset|load)\b *([^\W\d]\w*|\{\{)?.*", re.MULTILINE)
 _ONLY_READS = {"once", *in_groups(Group.SWEEP)}
 
 
@@ -43,6 +43,11 @@ def intents(source: str) -> list[Intent]:
     is_system_message = parsed.values.get("role") == ["system"]
     sets_system = is_system_message or "system" in parsed.values
     return [Intent(name if name.isidentifier() else None, not is_system_message, sets_system)]
+
+
+def chat_part(source: str) -> str:
+    """The part that can change a conversation: all of a %%chat cell, or another cell's undo, reset and load lines."""
+    return source.strip() if is_chat_cell(source) else "\n".join(line[0].strip() for line in _COMMAND.finditer(source))
 
 
 def quote(source: str) -> str:

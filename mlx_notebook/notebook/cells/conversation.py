@@ -12,12 +12,17 @@ class Reason(Enum):
     """Why a cell's turn is not what the cell shows. Each value completes a sentence about the cell."""
 
     NOT_RUN = "has not run in this kernel"
+    RUN_AGAIN = "must run again"
+    RAISED = "raised an error"
     STOPPED = "was stopped"
     FAILED = "failed"
     REFUSED = "was refused"
     STALE = "is stale"
-    # This one leaves the cell's old turn in the conversation. With all the others, its turn is missing.
+    SKIPPED = "was skipped"
+    WENT_TO_END = "went to the end of the session"
+    # With these two the model sees a turn that the notebook does not show. With the others, a turn is missing.
     EDITED = "has changed since it last ran"
+    OUTSIDE = "is not in this notebook"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +40,12 @@ class Conversation:
     def __init__(self, name: str | None) -> None:
         self.name = name
         self.latest: Turn | None = None  # the last turn that was asked, committed or not
-        # Whether %%chat cells alone made it what it is since their last turn, with no command or Python call.
+        # This is true if the last change was a %%chat cell's, so that saved outputs alone can account for it.
         self.ends_in_cell = True
         self.gaps: list[Gap] = []
         self.exists = False  # whether anything so far has made the session
+        self.restarted_at = -1  # the serial number of the last reset or load
+        self.first_cell_from: dict[str | None, str] = {}  # for each notebook or console that has added to it
         self._start = Context({})
         self._items: list[Entry | Gap] = []
 
@@ -80,7 +87,7 @@ class Conversation:
 
     def restart(self, context: Context, gaps: tuple[Gap, ...] = ()) -> None:
         self._start, self._items, self.gaps = context, [*gaps, *context.entries], list(gaps)
-        self.latest, self.ends_in_cell = context.last_turn, False
+        self.latest, self.ends_in_cell, self.first_cell_from = context.last_turn, False, {}
 
     def undoable(self) -> list[Entry | Gap]:
         """What `%chat undo` counts. It counts a cell with no turn too, so that it never drops the one above instead."""

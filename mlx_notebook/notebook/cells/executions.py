@@ -123,7 +123,7 @@ class Executions:
             for work in notebook.pending_work(only_deleted=True):
                 work.cancel("its cell was deleted")
             notebook.running.cell = cell
-            return _Running(info, CellRun(notebook, cell, source, on_screen), cell_id)
+            return _Running(info, CellRun(notebook, cell, source, on_screen or cell_id is None), cell_id)
 
     def _find_cell(self, request: dict[str, Any], cell_id: str | None, on_screen: bool) -> Cell | None:
         order = self.notebook.order
@@ -145,7 +145,7 @@ class Executions:
                 self.notebook.running.cell = None
                 run.end(succeeded)
                 self.notebook.order.ended()
-                if running.cell_id is None and not (any(run.cell) or run.cell.awaits_run):
+                if running.cell_id is None and not (any(run.cell) or run.cell.source):
                     self.notebook.order.forget(run.cell)
 
     def _request(self) -> dict[str, Any]:

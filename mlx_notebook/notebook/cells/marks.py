@@ -28,13 +28,14 @@ def mark_for(gaps: Sequence[Gap]) -> Mark | None:
     if edited := next((gap for gap in gaps if gap.reason is Reason.EDITED), None):
         text = f"Stale: {edited.cell} {edited.reason.value}, and this continues its old text. Run the cells again."
         return Mark("stale", text)
-    if not gaps:
-        return None
-    # A missing system prompt matters most, so those cells are named first.
-    ranked = sorted(gaps, key=lambda gap: not gap.sets_system)
-    named = [_describe(gap) for gap in gaps if gap in ranked[:NAMED_GAPS]]
-    more = [f"and {len(gaps) - NAMED_GAPS:,} more"] if len(gaps) > NAMED_GAPS else []
-    return Mark("notice", f"Left out of the conversation: {'; '.join(named + more)}.")
+    missing = [gap for gap in gaps if gap.reason is not Reason.OUTSIDE]
+    # A missing system prompt matters most, so those cells are the last to go unnamed.
+    ranked = sorted(missing, key=lambda gap: not gap.sets_system)[:NAMED_GAPS]
+    named = [_describe(gap) for gap in missing if gap in ranked]
+    named += [f"and {len(missing) - NAMED_GAPS:,} more"] if len(missing) > NAMED_GAPS else []
+    sentences = [f"Left out of the conversation: {'; '.join(named)}."] if missing else []
+    sentences += [f"This also continues {_describe(gap)}." for gap in gaps if gap.reason is Reason.OUTSIDE]
+    return Mark("notice", " ".join(sentences)) if sentences else None
 
 
 def dropped(by: str | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
@@ -57,7 +58,7 @@ def refusal_for(gaps: Sequence[Gap]) -> ChatError | None:
     for gap in gaps:
         if gap.reason is Reason.FAILED and gap.turn and (error := gap.turn.feed.error):
             return type(error)(
-                f"Refused, only because {gap.turn.place} failed above, in {gap.cell}. "
+                f"Refused, only because {gap.turn.label} failed above, in {gap.cell}. "
                 f"Mend or delete that cell, or run `%chat reset {gap.turn.reply.session}`."
             )
     return None

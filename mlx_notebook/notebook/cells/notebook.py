@@ -14,7 +14,7 @@ from mlx_notebook.notebook.cells.order import CellOrder
 from mlx_notebook.notebook.cells.reading import Reading
 
 
-class _Running(threading.local):
+class _ThisThread(threading.local):
     cell: Cell | None = None  # a user's own thread has none
 
 
@@ -28,14 +28,15 @@ class Notebook:
         self.lock = runtime.history_lock
         self._pending = runtime.pending
         self.order = CellOrder()
-        self.running = _Running()
+        self.running = _ThisThread()
         self._histories: dict[History, None] = {}
+        self._ends: dict[tuple[History, Cell | None], tuple[Cell, bool]] = {}
 
     def calls(self) -> Iterator[tuple[Cell, Call]]:
         return ((cell, call) for cell in self.order for call in cell)
 
     def adopt(self, history: History, is_new: bool = False) -> None:
-        """Begin to keep a session's history. Unless a cell is just making it, it counts as above every cell."""
+        """Start tracking a history. Unless a cell is just making it, what it holds is placed above the first cell."""
         if history not in self._histories:
             self._histories[history], history.observer = None, self
             if not is_new:
@@ -57,7 +58,7 @@ class Notebook:
     def update(self) -> Reading:
         """Bring every history and mark up to date, and refuse the pending work that follows a failure."""
         with self.lock:
-            reading = self.read()
+            reading, self._ends = self.read(), {}
             for history, conversation in reading.conversations.items():
                 history.mirror(conversation.context())
             refused = []
@@ -77,38 +78,41 @@ class Notebook:
             return reading
 
     def update_if_lost(self, turn: Turn) -> None:
-        """Have the notebook read again if this turn is stopped or fails.
-
-        Call this before any turn is queued behind it, so that such a turn is refused before it can be cancelled.
-        """
+        """Have the notebook read again if this turn is stopped or fails, and so refuse what follows a failure."""
+        turn.on_failure = self.update
         turn.when_done(lambda: self._turn_ended(turn))
 
     def cut_what_is_stale(self, history: History, reading: Reading) -> None:
         """After a cell has changed a session, end the stale work below it. Python's stale turns go for good."""
         calls = [call for _, call in self.calls() if call.history is history and call in reading.standings]
-        stale = [call for call in calls if reading.standings[call].stale]
-        cut = {call for call in calls[calls.index(stale[0]) :] if call.by_python} if stale else set()
-        if cut:
-            for cell in self.order:
-                cell.remove(cut.__contains__)
+        stale = dict.fromkeys(call for call in calls if reading.standings[call].stale)
+        newly_stale = next((index for index, call in enumerate(calls) if call in stale and not call.is_cut), len(calls))
+        if cut := [call for call in calls[newly_stale:] if call.by_python and call.entry]:
+            for call in cut:
+                call.is_cut = True
             self.update()
         for call in stale:
             if call.work:
                 call.work.cancel("a cell before it was changed")
 
-    def drop_below(self, cell: Cell, history: History) -> None:
-        """Empty a session of what the cells below this one added, as it would be when Run All reached it."""
+    def discard_python_calls_below(self, cell: Cell, history: History) -> None:
+        """A reset or load that runs again takes Python's turns below it along, or each Run All would repeat them."""
         cells = list(self.order)
         for later in cells[cells.index(cell) :]:
-            for call in later.followers if later is cell else later:
-                if call.history is history:
-                    self._drop_whole(call, None)
+            for call in later.python_calls_after if later is cell else later:
+                if call.history is history and call.by_python:
+                    self._discard_whole(call, None)
+
+    def forget_missing_python_turns(self, cell: Cell) -> None:
+        """The cell is about to run again, so what its Python calls lost last time no longer counts as a gap."""
+        for each in self.order:
+            each.remove(lambda call: call.made_in is cell and (call.is_cut or bool(call.entry and call.entry.lost)))
 
     def excuse_failures(self, history: History | None = None) -> None:
         """Let later cells go on as if the failed turns of this session, or of all, had never been asked."""
         for _, call in self.calls():
             if history in (None, call.history) and call.entry and call.turn and call.turn.feed.error:
-                self._drop(call, None)
+                self._discard(call, None)
 
     def pending_work(self, only_deleted: bool = False) -> list[Work]:
         """What the cells' magics have started and has yet to end, from the top."""
@@ -120,34 +124,29 @@ class Notebook:
         return {call.work for later in cells[cells.index(cell) + 1 :] for call in later if call.work}
 
     def forget_unused(self) -> None:
-        """Let go of the sessions that no cell uses any more, and of Python's calls that were dropped."""
+        """Let go of the sessions that no cell uses any more, and of Python's calls that no longer matter."""
         calls = [call for _, call in self.calls() if not call.by_python]
         used = {call.history for call in calls} | {branch.history for call in calls for branch in call.branches}
         for history in self._histories.keys() - used:
             del self._histories[history]
             history.observer = None
         for cell in self.order:
-            cell.remove(lambda call: call.by_python and (call.history not in used or (call.dropped and not call.entry)))
+            cell.remove(lambda call: call.by_python and (call.history not in used or _is_spent(call)))
 
     def appended(self, history: History, entry: Entry) -> None:
         """Python adds to the end of a session: in the running cell, unless the session goes on below that."""
         context = history.context()
         basis = context.without({entry: None}) if entry.turn else None
-        call = Call(history, basis=basis, entry=entry, work=entry.turn, by_python=True)
-        standings = self.read().standings
-
-        def stands(each: Call) -> bool:
-            is_in_effect = each in standings and not (standings[each].stale or each.dropped or each.lost)
-            return is_in_effect and each.history is history and not each.reads
-
-        running, last = self.running.cell, self.order.top
-        for cell in self.order:
-            if cell is running or any(map(stands, cell)):
-                last = cell
-        if last is running and not any(map(stands, (*last.replaced, *last.followers))):
-            last.calls.append(call)
-        else:
-            last.followers.append(call)
+        running = self.running.cell
+        call = Call(history, basis=basis, entry=entry, work=entry.turn, by_python=True, made_in=running)
+        # Finding the end reads the whole notebook, and a loop may call this thousands of times.
+        if (history, running) not in self._ends:
+            self._ends = {(history, running): self._end_of(history, running)}
+        last, is_in_place = self._ends[history, running]
+        (last.calls if is_in_place else last.python_calls_after).append(call)
+        has_its_place = running is None or any(each.by_python and each.history is history for each in running.calls)
+        if running and running.document and last is not running and not has_its_place:
+            running.calls.append(Call(history, by_python=True, stands_for=call))
         if entry.turn:
             self.update_if_lost(entry.turn)
 
@@ -159,7 +158,7 @@ class Notebook:
             if call.start and any(entry in drop for entry in call.start.context.entries):
                 call.start = Branch(call.start.context.without(drop))
             if call.entry and call.entry in drop:
-                self._drop(call, drop[call.entry])
+                self._discard(call, drop[call.entry])
         self.update()
 
     def restarted(self, history: History, drop: Drop) -> None:
@@ -170,9 +169,23 @@ class Notebook:
                 # The model that a reset keeps stays with the cell that named it, and goes if that cell changes.
                 stays = drop.get(call.entry) if call.entry else None
                 kept = kept or stays
-                self._drop_whole(call, stays)
+                self._discard_whole(call, stays)
         self._start_at_top(history, kept)
         self.update()
+
+    def _end_of(self, history: History, running: Cell | None) -> tuple[Cell, bool]:
+        """The cell where a session ends, and whether that is the running cell with nothing of the session to come."""
+        standings = self.read().standings
+
+        def stands(call: Call) -> bool:
+            is_in_effect = call in standings and not (standings[call].stale or call.discarded or call.lost)
+            return is_in_effect and call.history is history and not (call.reads or call.stands_for)
+
+        last = self.order.top
+        for cell in self.order:
+            if cell is running or any(map(stands, cell)):
+                last = cell
+        return last, last is running and not any(map(stands, (*last.not_yet_replaced, *last.python_calls_after)))
 
     def _turn_ended(self, turn: Turn) -> None:
         if not turn.lost:
@@ -184,7 +197,7 @@ class Notebook:
 
     def _start_at_top(self, history: History, without: Entry | None) -> None:
         context = history.context().without({without: None} if without else {})
-        self.order.top.followers.append(Call(history, start=Branch(context), by_python=True))
+        self.order.top.python_calls_after.append(Call(history, start=Branch(context), by_python=True))
 
     def _detach_readers(self, history: History, drop: Drop | None) -> None:
         """A fork, a --once turn or a sweep keeps what it read when Python drops that from the session."""
@@ -194,10 +207,17 @@ class Notebook:
                 if branch.history is history and (drop is None or any(entry in drop for entry in entries)):
                     branch.history = None
 
-    def _drop(self, call: Call, stays: Entry | None) -> None:
-        call.dropped_in = call.dropped_in if call.dropped else self.running.cell
-        call.dropped, call.entry = True, stays
+    def _discard(self, call: Call, stays: Entry | None) -> None:
+        call.discarded_in = call.discarded_in if call.discarded else self.running.cell
+        call.discarded, call.entry = True, stays
 
-    def _drop_whole(self, call: Call, stays: Entry | None) -> None:
-        self._drop(call, stays)
-        call.start, call.undoes, call.resets = None, 0, False
+    def _discard_whole(self, call: Call, stays: Entry | None) -> None:
+        self._discard(call, stays)
+        call.start, call.undoes, call.resets, call.stands_for = None, 0, False, None
+
+
+def _is_spent(call: Call) -> bool:
+    """Whether a Python call has left its session, and there is nothing more to say of it."""
+    if call.stands_for:
+        return call.stands_for.discarded or call.stands_for.is_cut or call.stands_for.lost
+    return (call.discarded and not call.entry) or (call.is_cut and not call.made_in)

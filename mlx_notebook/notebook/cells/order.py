@@ -34,6 +34,7 @@ class CellOrder:
         shown = {each.id: self._cells.get(each.id) or Cell(each.id) for each in page.cells}
         for each in page.cells:
             cell = shown[each.id]
+            cell.skipped = []
             cell.source, cell.number, cell.document, cell.deleted = each.source, each.number, page.document, False
         behind: dict[str | None, list[Cell]] = {}
         previous = None
@@ -59,14 +60,20 @@ class CellOrder:
         cell.deleted = False
         is_next = self._clock() - self._last_ended < RUN_ALL_GAP_SECONDS and cell not in self._run_all
         if self._run_all and is_next:
+            cells = list(self._cells.values())
+            jumped = cells[cells.index(self._run_all[-1]) + 1 : cells.index(cell)]
+            cell.skipped += [each for each in jumped if not each.deleted and any(call.entry for call in each)]
             self._move(cell, after=self._run_all[-1])
             self._run_all.append(cell)
         elif cell is next(each for each in self._cells.values() if not each.deleted):
             self._run_all = [cell]
         else:
             self._run_all = []
+            self._undo_jump_over(cell)
             if cell.document is None:
                 self._guess_place(cell)
+        for each in self._cells.values():
+            each.skipped = [other for other in each.skipped if other is not cell]
         return cell
 
     def append(self, cell_id: str) -> Cell:
@@ -80,10 +87,16 @@ class CellOrder:
     def forget(self, cell: Cell) -> None:
         self._cells.pop(cell.id, None)
 
+    def _undo_jump_over(self, cell: Cell) -> None:
+        """A Run All would have reached this cell by now, so whichever cell jumped over it was only run early."""
+        for jumper in [each for each in reversed(self._cells.values()) if cell in each.skipped]:
+            self._move(jumper, after=jumper.skipped[-1])
+            jumper.skipped = []
+
     def _guess_place(self, cell: Cell) -> None:
         cells = list(self._cells.values())
         below = cells[cells.index(cell) + 1 :]
-        if all(call.dropped or _has_lost_its_parent(call) for call in cell):
+        if all(call.discarded or _has_lost_its_parent(call) for call in cell):
             # A fork takes the later cells of its session along, since they must stay below it.
             forks = {call.history for call in cell if call.start}
             for each in [cell, *(later for later in below if any(call.history in forks for call in later))]:

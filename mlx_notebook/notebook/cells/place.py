@@ -27,6 +27,10 @@ class Place:
         """The conversation that commands such as `history` and `save` report."""
         return history.context()
 
+    def left_out(self, history: History) -> str:
+        """A sentence on the cells above that `shown` lacks, if there are any."""
+        return ""
+
     def latest(self, history: History) -> Turn | None:
         """The last turn that was asked, committed or not."""
         return history.latest or history.context().last_turn

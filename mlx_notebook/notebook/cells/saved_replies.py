@@ -9,12 +9,13 @@ from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.page import Page
 
-Link = Mapping[str, Any]
-# A session so far is this kernel's own, or a digest, or None if it cannot be known.
+SavedLink = Mapping[str, Any]
+# A session so far is this kernel's own, or a digest, or unknown.
 SoFar = Conversation | str | None
+UNKNOWN = None
 
 
-def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, Link, Mark | None]]:
+def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, SavedLink, Mark | None]]:
     """For each saved reply whose mark should change: its cell's id, its link and its new mark.
 
     A reply is left alone wherever what is above it cannot be known, since a false mark would fail in CI.
@@ -26,30 +27,37 @@ def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, Link, Mark | No
         if cell.id in shown and all(call.by_python for call in cell):
             saved = [place for place in shown[cell.id].outputs if "reads" in place]
             for intent in cell_source.intents(cell.source or "") if not saved else ():
-                sessions |= dict.fromkeys([intent.session] if intent.session else list(sessions))
+                sessions |= dict.fromkeys([intent.session] if intent.session else list(sessions), UNKNOWN)
             for link in saved:
-                yield from ((cell.id, link, mark) for mark in _follow(link, cell.source or "", sessions))
+                above = _digest(sessions.get(link["reads"], links.EMPTY)) if link["after_cells"] else UNKNOWN
+                mark = _mark_for(link, cell.source or "", above)
+                if "writes" in link:
+                    sessions[link["writes"]] = _session_after(link, above, is_stale=mark is not None)
+                if _must_change(link, mark, above):
+                    yield cell.id, link, mark
         for call in cell:
             if call in reading.standings and not call.reads:
                 sessions[call.history.name] = reading.conversations[call.history]
 
 
-def _follow(link: Link, source: str, sessions: dict[str | None, SoFar]) -> Iterator[Mark | None]:
-    """Move `sessions` past one saved output, and yield its new mark if that is not the one it has."""
-    above = _digest(sessions.get(link["reads"], links.EMPTY)) if link["after_cells"] else None
-    mark = None
+def _mark_for(link: SavedLink, source: str, above: str | None) -> Mark | None:
     if cell_source.is_chat_cell(source) and link["source"] != links.source_digest(source):
-        mark = marks.EDITED
-    elif above is not None and link.get("follows", above) != above:
-        mark = marks.STALE
-    if "writes" in link:
-        basis = above if above is not None else link.get("follows")
-        # A stale turn is left out, as it would be in this kernel, so the replies that followed it are stale too.
-        sessions[link["writes"]] = basis if mark or basis is None else links.extended(basis, link["adds"])
+        return marks.EDITED
+    return marks.STALE if above is not UNKNOWN and link.get("follows", above) != above else None
+
+
+def _session_after(link: SavedLink, above: str | None, is_stale: bool) -> str | None:
+    """A stale turn is left out, as it would be in this kernel, so the replies that followed it are stale too."""
+    basis = link.get("follows") if above is UNKNOWN else above
+    return basis if is_stale or basis is None else links.extended(basis, link["adds"])
+
+
+def _must_change(link: SavedLink, mark: Mark | None, above: str | None) -> bool:
     shown = link.get("mark") or {}
-    is_restored = mark is None and above is not None and "follows" in link and shown.get("kind") == "stale"
-    if is_restored or (mark and mark.text != shown.get("text")):
-        yield mark
+    if mark:
+        return mark.text != shown.get("text")
+    # A stale mark comes off only where the reply is known to follow again.
+    return shown.get("kind") == "stale" and above is not UNKNOWN and "follows" in link
 
 
 def _digest(so_far: SoFar) -> str | None:

@@ -137,9 +137,12 @@ def _inspect(scope: Scope, session: str = "default") -> Result:
 
 @command("save S FILE", "write a session to a file")
 def _save(scope: Scope, session: str, file: str) -> Result:
-    context = scope.place.shown(find_history(session)).settled()
+    history = find_history(session)
+    context = scope.place.shown(history).settled()
     session_file.save(context, scope.runtime.defaults, file)
-    return _remark(f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}.")
+    return _remark(
+        f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}. {scope.place.left_out(history)}".strip()
+    )
 
 
 @command("load S FILE", "replace a session with a saved one, or with a list of messages")

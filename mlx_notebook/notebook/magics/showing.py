@@ -78,8 +78,8 @@ class Showing:
 
 def _explained(error: ChatError, call: Call, lead: str = "") -> ChatError:
     """The error to raise. A miss in a recording may only follow from a cell above that has no turn."""
-    if isinstance(error, RecordingError) and call.lacks and not call.refusal:
-        lead = f"This may only follow from a cell above. {call.lacks.text}\n{lead}"
+    if isinstance(error, RecordingError) and call.mark_when_sent and not call.refusal:
+        lead = f"This may only follow from a cell above. {call.mark_when_sent.text}\n{lead}"
     return type(error)(f"{lead}{error}")
 
 

@@ -7,9 +7,11 @@ from support import scripted
 from support.front_end import Page
 
 import mlx_notebook as mn
+from mlx_notebook.chat.history import History
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.notebook import extension
 from mlx_notebook.notebook.cells.notebook import Notebook
+from mlx_notebook.protocol.events import Failed
 
 
 def chats(notebook, cells, **sources):
@@ -310,3 +312,100 @@ def test_cells_that_were_stopped_with_the_one_above_say_only_that(notebook, engi
     page.run_all()
     engine.calls[0].cancel()
     assert page.stale() == "" and all("Stopped" in page.text(cell) for cell in page.order)
+
+
+def test_running_a_reset_again_leaves_the_commands_below_it_in_force(notebook, engine):
+    page = chats(notebook, "ZRAUB", R="%chat reset", U="%chat undo")
+    page.run_all()
+    page.run("R", "A", "B")
+    assert (last_request(engine), asked()) == ("B", "B")
+
+
+def test_deleting_a_reset_restores_the_turns_below_it(page):
+    page.put("R", 1, "%chat reset")
+    page.run("R")
+    assert page.stale() == "ABC"
+    page.delete("R")
+    assert (page.stale(), asked()) == ("", "ABC")
+
+
+@pytest.mark.parametrize("edited", ["%chat undo 2", "# %chat undo", "pass"])
+def test_an_edited_command_makes_what_follows_it_stale(page, edited):
+    page.put("U", 2, "%chat undo")
+    page.run("U", "C")
+    page.edit("U", "x = 1\n%chat undo")
+    assert page.stale() == "B"
+    page.edit("U", edited)
+    assert page.stale() == "BC"
+
+
+@pytest.mark.parametrize("line", ["--once", "other"])
+def test_a_cell_that_was_edited_into_a_session_is_named_until_it_runs(notebook, line):
+    page = chats(notebook, "AB", A=f"%%chat {line}\nA")
+    page.run_all()
+    page.edit("A", "%%chat\nA")
+    assert 'Left out of the conversation: cell 1 ("A")' in page.text("B")
+
+
+def test_a_reset_that_found_no_session_is_named_once_there_are_turns_above_it(notebook):
+    page = chats(notebook, "RAB", R="%chat reset")
+    page.run_all()
+    assert "[" not in page.text("B")
+    page.put("A", 0)
+    assert 'cell 2 ("%chat reset"), which must run again' in page.text("B")
+
+
+def test_a_cell_that_raised_is_said_to_have(page):
+    page.put("X", 1, "%%chat\n{{ missing }}")
+    assert page.attempt("X") and "which raised an error" in page.text("B")
+
+
+@pytest.mark.parametrize("text", ["P", "FAIL"])
+def test_a_python_turn_that_was_cut_or_failed_is_named_until_its_cell_runs_again(notebook, text):
+    page = chats(notebook, "APB", P="import mlx_notebook as mn; mn.sessions['default'].send(text)")
+    notebook.shell.user_ns["text"] = text
+    page.run_all()
+    page.edit("A", "%%chat\na")
+    page.run("A", "B")
+    assert "Left out of the conversation: Python's turn in cell 2" in page.text("B")
+    notebook.shell.user_ns["text"] = "P"
+    page.run("A", "P")
+    assert asked() == "aBP" and "Python's turn" not in page.text("B")
+
+
+def test_a_python_call_that_went_to_the_end_is_named_by_the_cells_that_it_passed(page):
+    page.put("P", 1, "import mlx_notebook as mn; mn.sessions['default'].add('user', 'P')")
+    page.put("D", 4, "%%chat\nD")
+    page.run_all()
+    assert asked() == "ABCPD" and "which went to the end of the session" in page.text("C")
+    assert "[" not in page.text("D")
+
+
+def test_a_turn_from_a_console_is_named(page, notebook):
+    notebook.run("%%chat\nelsewhere", "console cell")
+    page.put("D", 3, "%%chat\nD")
+    page.run("D")
+    assert 'also continues the cell "elsewhere", which is not in this notebook' in page.text("D")
+    assert "[" not in page.text("C")
+
+
+def test_save_says_what_it_left_out(page):
+    page.put("X", 2, "%%chat\nX")
+    page.put("S", 4, "%chat save default f.json")
+    page.run("S")
+    assert "Left out of the conversation: cell 3" in page.text("S")
+
+
+def test_a_failure_just_before_a_cell_starts_still_refuses_it(notebook, engine, monkeypatch):
+    page, engine.manual = chats(notebook, "AB", B="%%chat -o b\nB"), True
+    page.run("A")
+    start = History.start
+
+    def fail_first(history, turn):
+        # The event thread has ended the turn, and its callbacks are waiting for the lock.
+        turn.past.pending.feed.ending = Failed(mn.ChatError("It broke."))
+        start(history, turn)
+
+    monkeypatch.setattr(History, "start", fail_first)
+    page.run("B")
+    assert "Refused" in str(notebook.shell.user_ns["b"].error)

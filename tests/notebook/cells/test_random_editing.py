@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+from support import scripted
 from support.front_end import Page
 
 import mlx_notebook as mn
@@ -21,6 +22,7 @@ KINDS = [
     "%%chat f{0} --from s\n{0}",
     "%chat undo s",
     "%chat reset s",
+    "%%chat s\n{0} {{{{ missing }}}}",
 ]
 
 
@@ -40,6 +42,8 @@ def headless(page, engine, without=()):
         line, _, body = page.sources[cell].partition("\n")
         magic, name, *rest = line.split()
         reply = None
+        if "missing" in body:
+            continue
         try:
             if magic == "%chat":
                 getattr(sessions[rest[0]], name)()
@@ -82,11 +86,14 @@ class Editor:
 
     def insert(self):
         word = next(self.words)
-        self.page.put(word, self.random.randint(0, len(self.page.order)), self.random.choice(KINDS).format(word))
+        self.page.put(word, self.random.randint(1, len(self.page.order)), self.random.choice(KINDS).format(word))
 
     def edit(self):
         cell = self.pick()
         self.page.edit(cell, re.sub(r"\n.*", f"\n{next(self.words)}", self.page.sources[cell]))
+
+    def rewrite(self):
+        self.page.edit(self.pick(), self.random.choice(KINDS).format(next(self.words)))
 
     def move(self):
         self.page.put(self.pick(), self.random.randrange(len(self.page.order)))
@@ -120,12 +127,14 @@ class Editor:
 
     def start_run_all(self):
         for cell in self.page.order:
-            if self.page.attempt(cell):
+            if self.page.attempt(cell) and "missing" not in self.page.sources[cell]:
                 break
 
     def run_all(self):
         self.start_run_all()
         self.finish_all()
+        if any("missing" in self.page.sources[cell] for cell in self.page.order):
+            return
         for cell, expected in headless(self.page, self.engine).items():
             text = self.page.text(cell)
             assert expected is None or text.split("\n")[1] == expected
@@ -143,7 +152,8 @@ class Editor:
             named = [self.page.order[int(number) - 1] for number in re.findall(r"cell (\d+) \(", left_out)]
             above = [self.page.sources[other] for other in self.page.order[: self.page.order.index(cell)]]
             # An undo counts a cell that is left out, so taking that cell away would change what it drops.
-            if not (named and ("%chat undo s" in above or " more." in text)):
+            has_gap = named or any("missing" in source for source in above)
+            if not (has_gap and ("%chat undo s" in above or " more." in text)):
                 expected = headless(self.page, self.engine, named) if named else runnable
                 assert reply[0] == expected.get(cell, reply[0]), (cell, text, self.page.order, self.page.sources)
                 self.checked += 1
@@ -152,6 +162,7 @@ class Editor:
 ACTIONS = {
     "insert": 3,
     "edit": 2,
+    "rewrite": 2,
     "move": 2,
     "delete": 2,
     "undo": 3,
@@ -166,7 +177,7 @@ ACTIONS = {
 
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
-def test_each_reply_was_made_from_the_turns_above_it_or_says_otherwise(notebook, engine, seed):
+def test_each_reply_was_made_from_the_turns_above_it_or_says_otherwise(notebook, engine, monkeypatch, seed):
     editor, engine.manual = Editor(notebook, engine, seed), True
     editor.page.put("first", 0, "%%chat s\nfirst")
     for _ in range(4):
@@ -175,5 +186,16 @@ def test_each_reply_was_made_from_the_turns_above_it_or_says_otherwise(notebook,
     for action in editor.random.choices(list(ACTIONS), list(ACTIONS.values()), k=STEPS):
         getattr(editor, action)()
         editor.check()
+    for cell in [cell for cell in editor.page.order if "missing" in editor.page.sources[cell]]:
+        editor.page.delete(cell)
     editor.run_all()
     assert editor.checked > 0
+
+    # A real headless run, in what is as good as a new kernel, gives the same replies as the page now shows.
+    expected = {cell: reply for cell, reply in headless(editor.page, engine).items() if reply}
+    mn.sessions.clear()
+    engine.manual = False
+    monkeypatch.setattr(scripted.Call, "echo", lambda call, _pause: finish(call))
+    for cell in editor.page.order:
+        result = notebook.run_headless(editor.page.sources[cell])
+        assert cell not in expected or result.split("\n")[1] == expected[cell]

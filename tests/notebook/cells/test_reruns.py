@@ -290,3 +290,24 @@ def test_a_miss_says_when_the_change_is_in_a_written_message_above(notebook):
     assert "only follows" not in str(notebook.run_headless("%%chat --once\nanother q"))
     notebook.run_headless("%%chat new --role user\nnew notes")
     assert "only follows from a change" in str(notebook.run_headless("%%chat new --once\nq"))
+
+
+def test_a_typo_in_a_new_cell_leaves_no_trace_once_it_is_mended(notebook, run):
+    assert notebook.attempt("%%chat\n{{ missing }}", "a")
+    assert "[" not in run("a", "", "a") + run("b", "", "b")
+
+
+def test_a_cell_queued_behind_the_first_names_what_it_jumped_and_can_be_put_back(notebook, run):
+    for cell in "abc":
+        run(cell, "", cell)
+    notebook.run("pass", "setup")
+    assert 'the cell "a", which was skipped; the cell "b", which was skipped' in run("c", "", "c")
+    for cell in "cbc":
+        run(cell, "", cell)
+    assert (said()[::2], stale(notebook)) == (list("abc"), []) and "[" not in notebook.text("c")
+
+
+def test_a_headless_undo_counts_a_failed_turn_as_the_page_does(notebook, engine):
+    for source in ("%%chat\na", "%%chat\nFAIL", "%chat undo", "%%chat\nc"):
+        notebook.run_headless(source)
+    assert engine.calls[-1].contents == ["a", "a", "c"]
