@@ -199,7 +199,8 @@ class CellRun(Place):
         if len(branches) > 1 or not (call.entry or call.reads) or not (parent := branches[0].history):
             return None
         after_cells = above.conversations[parent].ends_in_cell and branches[0].before is None
-        return Link(self.source, branches[0].context, after_cells, call.entry, call.history.name)
+        basis = branches[0].context
+        return Link(self.source, basis, after_cells, above.last_cell_turn(basis), call.entry, call.history.name)
 
     def _start(self, call: Call, turn: Turn) -> None:
         try:

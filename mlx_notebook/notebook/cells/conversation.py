@@ -21,7 +21,7 @@ class Reason(Enum):
     SKIPPED = "was skipped"
     WENT_TO_END = "went to the end of the session"
     # With these two the model sees a turn that the notebook does not show. With the others, a turn is missing.
-    EDITED = "has changed since it last ran"
+    EDITED = "has changed or raised since its turn was made"
     OUTSIDE = "is not in this notebook"
 
 

@@ -91,8 +91,7 @@ class Executions:
         if self._thread.running or not (page := read_page(request.get("metadata", {}))):
             return
         with self.notebook.lock:
-            self.notebook.order.follow(page)
-            self.notebook.update()
+            self.notebook.follow(page)
             if request["content"].get("silent"):
                 self._on_page(page)
 

@@ -22,6 +22,7 @@ class Link:
     basis: Context  # the conversation that it continued
     # Whether %%chat cells alone led to that. If a command or Python did, no saved output accounts for it.
     after_cells: bool
+    last_turn: Entry | None  # of `basis`, if a cell made it; even after a command, that cell must still have it
     entry: Entry | None  # what it added to `session`
     session: str | None
 
@@ -31,10 +32,11 @@ class Link:
             return {}
         link: dict[str, Any] = {"source": source_digest(self.source), "reads": self.basis.session}
         if self.entry:
-            link |= {"writes": self.session, "adds": _entry_digest(self.entry)}
+            link |= {"writes": self.session, "adds": entry_digest(self.entry)}
         # A written message is shown at once, when the turns above it may still be pending.
         if self.entry is None or self.entry.turn:
             link["follows"] = context_digest(self.basis)
+            link |= {"needs": entry_digest(self.last_turn)} if self.last_turn and not self.after_cells else {}
         return link | {"after_cells": self.after_cells}
 
 
@@ -50,7 +52,7 @@ def extended(conversation: str, entry: str) -> str:
 def context_digest(context: Context) -> str:
     digest = EMPTY
     for entry in context.entries:
-        digest = extended(digest, _entry_digest(entry))
+        digest = extended(digest, entry_digest(entry))
     return digest
 
 
@@ -58,7 +60,7 @@ def context_digest(context: Context) -> str:
 _entry_digests: WeakKeyDictionary[Entry, str] = WeakKeyDictionary()
 
 
-def _entry_digest(entry: Entry) -> str:
+def entry_digest(entry: Entry) -> str:
     if (digest := _entry_digests.get(entry)) is None:
         content = [dict(entry.settings), list(map(to_json, entry.all_messages))]
         digest = _entry_digests[entry] = _hash(json.dumps(content, sort_keys=True))

@@ -11,6 +11,7 @@ from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells import marks
 from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
 from mlx_notebook.notebook.cells.order import CellOrder
+from mlx_notebook.notebook.cells.page import Page
 from mlx_notebook.notebook.cells.reading import Reading
 
 
@@ -41,6 +42,20 @@ class Notebook:
             self._histories[history], history.observer = None, self
             if not is_new:
                 self._start_at_top(history, None)
+
+    def follow(self, page: Page) -> None:
+        """Take the order and the sources that a page reports."""
+        for shown in page.cells:
+            cell = self.order.get(shown.id)
+            if cell and cell.deleted and not shown.outputs and any(call.view for call in cell):
+                # It is back without its reply, as after a spell as Markdown, so the model must not see that reply.
+                withdrawn = [call.work for call in cell if call.work and not call.by_python]
+                cell.remove(lambda call: not call.by_python)
+                cell.ran_source = None
+                for work in withdrawn:
+                    work.cancel("its cell was deleted")
+        self.order.follow(page)
+        self.update()
 
     def new_reading(self) -> Reading:
         return Reading(self._histories)

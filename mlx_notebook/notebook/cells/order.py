@@ -32,6 +32,8 @@ class CellOrder:
     def follow(self, page: Page) -> None:
         """Take the page's order. A cell that the page lacks stays behind the cell that it followed."""
         shown = {each.id: self._cells.get(each.id) or Cell(each.id) for each in page.cells}
+        # A notebook that has been renamed is recognised by its cells.
+        names = {page.document, *(cell.document for cell in shown.values() if cell.document)}
         for each in page.cells:
             cell = shown[each.id]
             cell.skipped = []
@@ -43,7 +45,7 @@ class CellOrder:
                 previous = cell.id
                 continue
             # A cell of a console, or of another notebook on this kernel, has not been deleted.
-            cell.deleted = cell.deleted or cell.document == page.document
+            cell.deleted = cell.deleted or cell.document in names
             if not cell.deleted or any(cell):
                 behind.setdefault(previous, []).append(cell)
         groups = [behind.get(None, []), *([cell, *behind.get(cell.id, [])] for cell in shown.values())]

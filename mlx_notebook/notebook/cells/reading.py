@@ -52,6 +52,12 @@ class Reading:
         context = self.conversations[history].context()
         return context if before is None else context.before(before)
 
+    def last_cell_turn(self, context: Context) -> Entry | None:
+        """The conversation's last turn, if a cell's magic made it."""
+        last = next((entry for entry in reversed(context.entries) if entry.turn), None)
+        makers = (self._makers.get((history, last)) for history in self.conversations) if last else ()
+        return last if any(call and not call.by_python for call in makers) else None
+
     def mark(self, cell: Cell, call: Call) -> marks.Mark | None:
         """What the output of a call that has been read should say."""
         standing = self.standings[call]

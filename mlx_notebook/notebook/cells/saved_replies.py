@@ -22,15 +22,18 @@ def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, SavedLink, Mark
     """
     shown, reading = {each.id: each for each in page.cells}, notebook.new_reading()
     sessions: dict[str | None, SoFar] = {}
+    turns: set[str | None] = set()  # digests of the turns above that are not stale, with UNKNOWN for any in doubt
     for cell in notebook.order:
         reading.read_cell(cell)
         if cell.id in shown and all(call.by_python for call in cell):
             saved = [place for place in shown[cell.id].outputs if "reads" in place]
             for intent in cell_source.intents(cell.source or "") if not saved else ():
                 sessions |= dict.fromkeys([intent.session] if intent.session else list(sessions), UNKNOWN)
+                turns |= {UNKNOWN} if intent.is_turn else set()
             for link in saved:
                 above = _digest(sessions.get(link["reads"], links.EMPTY)) if link["after_cells"] else UNKNOWN
-                mark = _mark_for(link, cell.source or "", above)
+                mark = _mark_for(link, cell.source or "", above, turns)
+                turns |= {link["adds"]} if "adds" in link and not mark else set()
                 if "writes" in link:
                     sessions[link["writes"]] = _session_after(link, above, is_stale=mark is not None)
                 if _must_change(link, mark, above):
@@ -38,11 +41,15 @@ def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, SavedLink, Mark
         for call in cell:
             if call in reading.standings and not call.reads:
                 sessions[call.history.name] = reading.conversations[call.history]
+                if call.turn and call.entry and not (reading.standings[call].stale or call.lost):
+                    turns.add(links.entry_digest(call.entry) if call.turn.done else UNKNOWN)
 
 
-def _mark_for(link: SavedLink, source: str, above: str | None) -> Mark | None:
+def _mark_for(link: SavedLink, source: str, above: str | None, turns: set[str | None]) -> Mark | None:
     if cell_source.is_chat_cell(source) and link["source"] != links.source_digest(source):
         return marks.EDITED
+    if "needs" in link and not turns & {link["needs"], UNKNOWN}:
+        return marks.STALE
     return marks.STALE if above is not UNKNOWN and link.get("follows", above) != above else None
 
 

@@ -65,7 +65,7 @@ def test_undoing_a_deletion_restores_its_turn_even_after_other_cells_ran(page, e
 
 def test_an_edit_is_marked_before_it_is_run_and_taking_it_back_clears_that(page, engine):
     page.edit("B", "%%chat\nb")
-    assert page.stale() == "BC" and 'cell 2 ("b") has changed' in page.text("C")
+    assert page.stale() == "BC" and 'cell 2 ("b") has changed or raised' in page.text("C")
     page.edit("B", "%%chat\nB")
     assert page.stale() == ""
     page.edit("B", "%%chat --tmep 1\nB")
@@ -409,3 +409,28 @@ def test_a_failure_just_before_a_cell_starts_still_refuses_it(notebook, engine, 
     monkeypatch.setattr(History, "start", fail_first)
     page.run("B")
     assert "Refused" in str(notebook.shell.user_ns["b"].error)
+
+
+def test_a_deletion_just_after_the_notebook_is_renamed_counts(page):
+    page.document = "renamed.ipynb"
+    page.delete("B")
+    assert (page.stale(), asked()) == ("C", "A")
+
+
+def test_a_cell_that_comes_back_without_its_reply_has_not_run(page, notebook):
+    page.delete("B")
+    notebook.outputs["B"] = []  # This is what turning a cell into Markdown and back does.
+    page.put("B", 1)
+    page.run("C")
+    assert asked() == "AC" and 'cell 2 ("B"), which has not run' in page.text("C")
+
+
+@pytest.mark.parametrize(("changed", "marked"), [("A", "BCD"), ("B", "")])
+def test_a_saved_reply_below_an_undo_is_stale_if_the_turn_that_it_followed_is(notebook, restart, changed, marked):
+    page = chats(notebook, "ABUCD", U="%chat undo")
+    page.run_all()
+    restart()
+    page.run("A")
+    page.edit(changed, "%%chat\nnew")
+    page.run(changed)
+    assert saved_marks(page) == marked
