@@ -24,8 +24,6 @@ from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.storage.model_folders import is_named, signature
 
-__all__ = ["Outline", "SweepRow", "SweepRun", "follow"]
-
 
 @dataclass(frozen=True)
 class Outline:
@@ -53,11 +51,11 @@ class SweepRun:
         self.used_columns, self.score_names = outline.used_columns, outline.score_names
         self.has_check, self.has_previous = outline.has_check, outline.has_previous
         self.index_names = [level.name for level in self.levels] if rows[0].inputs.index else []
-        self.scored: list[SweepRow] = [] if grader else list(rows)  # in the order that they ended
-        self.on_scored: Callable[[], None] = lambda: None
+        self.graded: list[SweepRow] = [] if grader else list(rows)  # in the order that they ended
+        self.on_graded: Callable[[], None] = lambda: None
         self.memory = RowMemory()  # To reuse another run's rows, put its memory here before starting.
         self._earlier = RowMemory()
-        self.whole = Feed()  # ends when every row is graded
+        self.all_graded = Feed()  # ends when every row is graded
         self._grader = grader
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
         self.first_sent = self._unsent[0] if self._unsent else rows[0]
@@ -65,7 +63,7 @@ class SweepRun:
         self._taken: set[SweepRow] = set()  # those that have had their place in the engine's queue
         self._ended: queue.SimpleQueue[SweepRow] = queue.SimpleQueue()
         if not grader:
-            self.whole.push(Finished("end"))
+            self.all_graded.push(Finished("end"))
 
     @property
     def warnings(self) -> list[str]:
@@ -78,13 +76,13 @@ class SweepRun:
 
     @property
     def done(self) -> bool:
-        return self.whole.ending is not None
+        return self.all_graded.ending is not None
 
     def wait(self) -> object:
-        return self.whole.wait()
+        return self.all_graded.wait()
 
     def when_done(self, callback: Callable[[], None]) -> None:
-        self.whole.when_done(callback)
+        self.all_graded.when_done(callback)
 
     def start(self, history: History) -> None:
         # A row never reuses one of its own run, since which of two equal rows ended first is down to chance.
@@ -178,13 +176,13 @@ class SweepRun:
             if previous := self._previous(row):
                 row.inputs.labels[PREVIOUS] = previous.partial_text
             grader.grade(row)
-            self.scored.append(row)
-            self.on_scored()
+            self.graded.append(row)
+            self.on_graded()
         grader.close()
         self._report_to_ci()
         self._earlier = RowMemory()
         self.memory.trim(len(self.rows))
-        self.whole.push(Finished("end"))
+        self.all_graded.push(Finished("end"))
 
     def _report_to_ci(self) -> None:
         opening = clip(" ".join(next(row.prompt for row in self.rows if row.turn).split()), 60)

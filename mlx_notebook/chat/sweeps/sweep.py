@@ -51,7 +51,7 @@ class Sweep(Sequence[Reply]):
         return len(self._run.rows)
 
     def __await__(self) -> Generator[Any, None, "Sweep"]:
-        yield from until(self._run.whole, lambda: False).__await__()
+        yield from until(self._run.all_graded, lambda: False).__await__()
         return self
 
     @property
@@ -116,7 +116,7 @@ class Sweep(Sequence[Reply]):
     def __repr__(self) -> str:
         run = self._run
         if not self.done:
-            return f"<Sweep {plural(len(self), 'row')}, {len(run.scored)} done>"
+            return f"<Sweep {plural(len(self), 'row')}, {len(run.graded)} done>"
         rate, stopped = _pass_rate(run), sum(row.stopped for row in run.rows)
         state = "done" if rate is None else f"{rate:.0%} passed"
         if stopped:
@@ -131,10 +131,11 @@ class Sweep(Sequence[Reply]):
         return self._run
 
     def _warn(self, texts: list[str]) -> None:
-        """Issue each warning once. It points at the user's line if that is two calls above this one's caller."""
+        """Issue each warning once."""
         for text in () if self._has_view else texts:
             if text not in self._warned:
                 self._warned.add(text)
+                # The level skips this method, its caller and the public method, to point at the user's line.
                 warnings.warn(text, SweepWarning, stacklevel=4)
 
 
