@@ -8,9 +8,10 @@ stands for the whole chain up to it. An entry's lines depend on that entry alone
 import base64
 import hashlib
 import json
+import re
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mlx_notebook.backends.recording.entry import Json, to_line
@@ -23,9 +24,12 @@ BLOCK_IDS = 32
 # They are prime because the low bits of a CRC are alike on texts that repeat a pattern.
 CHAIN_CHARACTERS = 509
 CHAIN_IDS = 509
+PHRASE_CHARACTERS = 61  # A line that is longer than a block is split into phrases of about this length.
+WINDOW_CHARACTERS = 32  # This many characters before a word's end decide whether a phrase ends there.
 WINDOW_IDS = 16  # This many ids before a place decide whether a chain ends there.
 OWN_IDS = 16  # At least this many ids stay in the entry, because rows usually differ near the end of the prompt.
 EMPTY: Json = {"thinking": "", "spacing": []}  # These values are left out of the line.
+_WORD = re.compile(r"\w{1,32}\W*")  # Its length is bounded for the scripts that put no spaces between words.
 
 
 class MissingBlock(Exception):
@@ -35,6 +39,20 @@ class MissingBlock(Exception):
 def name_of(block: Json) -> str:
     content = json.dumps({key: value for key, value in block.items() if key != "block"}, sort_keys=True)
     return base64.urlsafe_b64encode(hashlib.sha256(content.encode()).digest()).decode()[:11]
+
+
+def _lines_and_phrases(text: str) -> Iterator[str]:
+    """The text in parts that end where its content decides, so that shared text splits alike wherever it stands."""
+    for line in text.splitlines(keepends=True):
+        start = 0
+        if len(line) > BLOCK_CHARACTERS:
+            for word in _WORD.finditer(line):
+                window = line[max(word.end() - WINDOW_CHARACTERS, 0) : word.end()]
+                if zlib.crc32(ascii(window).encode()) % PHRASE_CHARACTERS < len(word[0]):
+                    yield line[start : word.end()]
+                    start = word.end()
+        if start < len(line):
+            yield line[start:]
 
 
 class Encoder:
@@ -56,9 +74,9 @@ class Encoder:
         """The text itself if it is short, and otherwise the names of its chains followed by the rest of it."""
         names: list[str] = []
         pieces, rest = [], ""
-        for line in text.splitlines(keepends=True):
-            rest += line
-            ends_chain = zlib.crc32(ascii(line).encode()) % CHAIN_CHARACTERS < len(line)
+        for part in _lines_and_phrases(text):
+            rest += part
+            ends_chain = zlib.crc32(ascii(part).encode()) % CHAIN_CHARACTERS < len(part)
             if len(rest) >= BLOCK_CHARACTERS or (ends_chain and len(text) >= BLOCK_CHARACTERS):
                 pieces.append(rest)
                 rest = ""

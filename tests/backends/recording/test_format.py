@@ -170,3 +170,12 @@ def test_a_file_that_an_editor_saved_can_be_added_to(path, encoding):
     path.write_bytes(V2.read_text().rstrip().replace("\n", "\r\n").encode(encoding))
     RecordingFile(path, DAY).add(entry_for("Q"), RecordingFile(path, DAY).day)
     assert read(path) == read(V2) | by_question([entry_for("Q")])
+
+
+@pytest.mark.parametrize("question", ["{rules} Row {row}?", "Row {row}? {rules}"])
+def test_text_is_shared_within_a_line(path, question):
+    rules = RULES.replace("\n", " ")
+    entries = [entry_for(question.format(rules=rules, row=row), "") for row in range(30)]
+    write(path, entries)
+    assert path.read_text().count("request") < 30 * 60 / 4
+    assert read(path) == by_question(entries)
