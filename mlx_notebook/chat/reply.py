@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Generator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import date, time, timedelta
 from enum import Enum
 from numbers import Number
 from typing import Any, Literal, cast
 
+from mlx_notebook.chat.check_log import current_check
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import Resolved
+from mlx_notebook.chat.plain_data import is_same_data
 from mlx_notebook.chat.streaming import Pieces, until
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.formatting import clip
@@ -20,8 +24,7 @@ from mlx_notebook.protocol.scores import softmax
 
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
-# While a sweep's check runs, this collects the replies that it compares by identity, which is seldom what was meant.
-by_identity: ContextVar["list[Reply] | None"] = ContextVar("by_identity", default=None)
+_DATA = Number | Mapping | list | tuple | Enum | date | time | timedelta  # what a reply is compared with by its value
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Reply:
     @property
     def text(self) -> str:
         """The answer. Raises if the reply failed."""
-        error = self.error
+        error = self._whole.error
         if in_prompt.get() and self._feed.lost:
             kind = type(error) if error else ChatError
             raise kind(f"This failed only because the prompt uses {self!r}. Run that reply's cell again first.")
@@ -89,7 +92,7 @@ class Reply:
 
     @property
     def thinking(self) -> str:
-        return "".join(self._ended.thinking)
+        return "".join(self._whole.thinking)
 
     @property
     def finish_reason(self) -> Literal["stop", "length", "cancelled"] | None:
@@ -114,7 +117,7 @@ class Reply:
 
     @property
     def tokens(self) -> list[Token]:
-        return list(self._ended.tokens)
+        return list(self._whole.tokens)
 
     @property
     def value(self) -> Any:
@@ -153,25 +156,34 @@ class Reply:
         return self.text
 
     def __eq__(self, other: object) -> bool:
-        """With text, it compares its text. With other data, it compares its value, and raises if it has no schema."""
+        """Text may equal its text or its value. Other data is compared with its value, and raises with no schema."""
+        has_schema = self._resolved.options.schema is not None
         if isinstance(other, str):
-            return self.text == other
-        if isinstance(other, Number | Mapping | list | Enum) or is_from(other, "pydantic", "BaseModel"):
-            if self._resolved.options.schema is None:
+            return self.text == other or (has_schema and self._has_value(other))
+        if other is None:
+            return has_schema and self._has_value(None)
+        if isinstance(other, _DATA) or is_from(other, "pydantic", "BaseModel"):
+            if not has_schema:
                 raise ChatError(f"A reply is text, so it cannot equal {other!r:.40}. Convert its .text first.")
-            return bool(self.value == other)
-        if isinstance(other, Reply) and other is not self:
-            self._note_identity()
+            return is_same_data(self.value, other)
+        if (check := current_check.get()) and other is not self:
+            if isinstance(other, Reply):
+                check.identity_comparisons += 1
+            elif type(other).__eq__(other, self) is NotImplemented:
+                name = getattr(other, "__name__", None)
+                check.unequal_kinds.add(f"`{name}`" if name else f"a value of type {type(other).__name__}")
         return NotImplemented
 
     def __hash__(self) -> int:
         """By identity, so that a reply can be a key while it is still running."""
-        self._note_identity()
+        if check := current_check.get():
+            check.identity_comparisons += 1
         return id(self)
 
-    def _note_identity(self) -> None:
-        if (replies := by_identity.get()) is not None:
-            replies.append(self)
+    def _has_value(self, expected: object) -> bool:
+        with suppress(ChatError):  # A reply with no valid value equals none.
+            return is_same_data(self.value, expected)
+        return False
 
     def __str__(self) -> str:
         return self.text
@@ -187,6 +199,14 @@ class Reply:
     @property
     def _ended(self) -> Feed:
         self._feed.wait()
+        return self._feed
+
+    @property
+    def _whole(self) -> Feed:
+        """As `_ended`, but in a sweep's check a stopped reply raises, so that no verdict rests on part of one."""
+        if isinstance(self._feed.wait(), Cancelled) and (check := current_check.get()):
+            check.read_stopped_reply = True
+            raise ChatError(f"The check uses {self!r}, which was stopped. Run it again.")
         return self._feed
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mlx_notebook.chat.check_log import current_check
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.declarations import STICKY
 from mlx_notebook.chat.options.resolution import for_turn, resolve
@@ -101,6 +102,8 @@ class Turn:
 
     def start(self) -> None:
         """Send it now, or when the turn before it finishes. Raises only if the back end refuses it on the spot."""
+        if check := current_check.get():
+            check.add_request(self.raw_feed)
         if self.done:
             return
         if parent := self.past.pending:

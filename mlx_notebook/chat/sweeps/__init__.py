@@ -1,1 +1,1 @@
-"""One prompt run over many rows, and scored."""
+"""One prompt run over many rows, and graded."""

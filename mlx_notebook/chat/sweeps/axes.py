@@ -66,6 +66,7 @@ def sweep_axis(run: SweepRun) -> Axis:
             variant=kept(row.inputs.variant),
             template=None,
             conversation=row.conversation,
+            follows=row.outcome,
         )
         for row in run.rows
     ]
@@ -82,14 +83,14 @@ def _axis(kind: Literal["list", "table"], rows: list[Cells], labels: list[Cells]
         columns = list(map(source.index.set_names([None] * len(names)).get_level_values, range(len(names))))
         levels = tuple(IndexLevel(name, column.dtype) for name, column in zip(names, columns, strict=True))
         index = list(zip(*(column.tolist() for column in columns), strict=True))
-    only_counts = [level.name for level in levels] == [None] and all(
+    is_default_index = [level.name for level in levels] == [None] and all(
         type(label) is int and label == place for place, (label,) in enumerate(index)
     )
     seen: Counter[str] = Counter()
     points = []
     for row, shown, place in zip(rows, labels, index, strict=True):
         seen[key := content_key(row)] += 1
-        own = () if only_counts else place
+        own = () if is_default_index else place
         points.append(Combination(row, shown, index=own, input_key=(f"{key}.{seen[key]}",), frame_index=place))
     return Axis(kind, points, levels)
 

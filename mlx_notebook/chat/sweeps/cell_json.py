@@ -4,6 +4,7 @@ JSON's own values stand for themselves. Any other is an object with one key, whi
 """
 
 import base64
+import importlib
 import math
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
@@ -14,8 +15,8 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.sweeps.cells import as_python, fields_of
 from mlx_notebook.chat.sweeps.frames import import_pandas
 from mlx_notebook.chat.third_party_types import is_from
 
@@ -53,6 +54,7 @@ _FROM_PARTS: dict[str, Callable[..., Any]] = {
     "$bytes": base64.b64decode,
     "$datetime": _datetime,
     "$timedelta": timedelta,
+    "$numpy.datetime64": lambda text: importlib.import_module("numpy").datetime64(text),
     "$pandas.Timestamp": _timestamp,
     "$pandas.Timedelta": lambda text: _pandas().Timedelta(text),
     "$pandas.Period": lambda text, frequency: _pandas().Period(text, frequency),
@@ -77,7 +79,7 @@ def encode(value: Any, lost_types: set[str]) -> Any:
         value = fields
     if isinstance(value, Mapping) and all(isinstance(key, str) and not key.startswith("$") for key in value):
         return {key: encode(item, lost_types) for key, item in value.items()}
-    if found := _parts(value):
+    if found := _parts(value, lost_types):
         return {found[0]: encode(found[1], lost_types)}
     for tag, (kind, _) in _AS_TEXT.items():
         if isinstance(value, kind):
@@ -98,18 +100,31 @@ def decode(value: Any) -> Any:
     return _AS_TEXT[tag][1](value[tag]) if tag in _AS_TEXT else _FROM_PARTS[tag](*decode(value[tag]))
 
 
-def _parts(value: Any) -> tuple[str, list[Any]] | None:
+def _hashable(member: Any, lost_types: set[str]) -> Any:
+    """A dict's key or a set's member, as text if it would load as a dict, which cannot be either."""
+    try:
+        hash(decode(encode(member, set())))
+    except TypeError:
+        lost_types.add(type(member).__name__)
+        return repr(member)
+    return member
+
+
+def _parts(value: Any, lost_types: set[str]) -> tuple[str, list[Any]] | None:
     if isinstance(value, tuple):
         return "$tuple", list(value)
     if isinstance(value, set | frozenset):
-        return "$set" if isinstance(value, set) else "$frozenset", sorted(value, key=repr)
+        members = [_hashable(member, lost_types) for member in sorted(value, key=repr)]
+        return "$set" if isinstance(value, set) else "$frozenset", members
     if isinstance(value, Mapping):
-        return "$dict", [list(pair) for pair in value.items()]
+        return "$dict", [[_hashable(key, lost_types), item] for key, item in value.items()]
     if isinstance(value, bytes):
         return "$bytes", [base64.b64encode(value).decode()]
     if isinstance(value, datetime):
         tag = "$pandas.Timestamp" if is_from(value, "pandas", "Timestamp") else "$datetime"
         return tag, [value.isoformat(), getattr(value.tzinfo, "key", None)]
+    if is_from(value, "numpy", "datetime64"):
+        return "$numpy.datetime64", [str(value)]
     if is_from(value, "pandas", "Timedelta"):
         return "$pandas.Timedelta", [str(value)]
     if isinstance(value, timedelta):

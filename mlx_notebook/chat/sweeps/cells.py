@@ -1,49 +1,22 @@
 """The values in a sweep's inputs: made plain, and compared by content."""
 
-import dataclasses
 import hashlib
 import numbers
 from collections.abc import Mapping, Set
 from typing import Any
 
+from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply, feed_of
 from mlx_notebook.chat.templating.values import is_missing
 from mlx_notebook.chat.third_party_types import is_from
 
 Cells = dict[Any, Any]  # by column
-_SCALARS = (str, int, float, bool, type(None))
 
 
 def as_cell(value: Any) -> Any:
     """The value in Python's own types, or None for every kind of missing value."""
     value = as_python(value)
     return None if is_missing(value) else value
-
-
-def as_python(value: Any) -> Any:
-    """The value with NumPy's scalars as Python's, and arrays and polars' Series as lists, at any depth."""
-    if type(value) in _SCALARS:
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(map(as_python, value))
-    if type(value) is dict:
-        return {key: as_python(item) for key, item in value.items()}
-    if is_from(value, "polars", "Series"):
-        return value.to_list()
-    if not is_from(value, "numpy", "generic", "ndarray"):
-        return value
-    if value.dtype.kind in "mM":
-        value = value.astype(f"{value.dtype.kind}8[us]")  # Nanoseconds would come out as bare integers.
-    return as_python(value.tolist()) if value.dtype.kind == "O" else value.tolist()
-
-
-def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a pydantic or dataclass instance, or None for any other value."""
-    if is_from(value, "pydantic", "BaseModel"):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
 
 
 def content_key(cells: Cells) -> str:

@@ -51,7 +51,7 @@ def _as_class(value: Any) -> int | float | str:
 
 
 def _reply_of(row: SweepRow) -> str:
-    return ERROR if row.feed.error else STOPPED if row.stopped else row.reply.partial_text
+    return ERROR if row.feed.error or row.rejected else STOPPED if row.stopped else row.reply.partial_text
 
 
 def _reply_order(classes: list[Any], replies: set[str]) -> list[str]:

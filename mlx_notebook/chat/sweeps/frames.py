@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mlx_notebook.chat.plain_data import fields_of
 from mlx_notebook.chat.reply import options_of
-from mlx_notebook.chat.sweeps.cells import Cells, fields_of
+from mlx_notebook.chat.sweeps.cells import Cells
 from mlx_notebook.chat.sweeps.grading import RESULT_COLUMNS
 from mlx_notebook.chat.sweeps.grid import input_name
 from mlx_notebook.chat.sweeps.row import SweepRow

@@ -6,12 +6,16 @@ import inspect
 import math
 import numbers
 import re
+import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from mlx_notebook.chat.reply import Reply, by_identity
-from mlx_notebook.chat.sweeps.cells import Cells, as_cell, as_python
+from mlx_notebook.chat.check_log import CheckLog, current_check
+from mlx_notebook.chat.plain_data import as_python
+from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.sweeps.cells import Cells, as_cell
 from mlx_notebook.chat.sweeps.mentions import in_function
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.third_party_types import is_from
@@ -28,6 +32,10 @@ _BY_IDENTITY = (
     "For {rows}, a reply was compared with another, or looked up in a set or a dict. "
     "That goes by identity, not by text. Use its .text."
 )
+_NEVER_EQUAL = (
+    "For {{rows}}, a reply was compared with {kind}, which it never equals. "
+    "Check that name against the columns, or compare the reply's .text or .value."
+)
 _NOT_TEXT = (
     "No row passed, yet for {{rows}} the reply spells the value of {column}, which is not text. "
     "Convert one side before comparing."
@@ -37,9 +45,9 @@ _CONVERSIONS = {"int", "float", "str", "len", "loads", "literal_eval", "Decimal"
 
 
 class Grader:
-    """Grades one row at a time, on the sweep's thread. `mentions` are the names that the check and scores use."""
+    """Grades one row at a time, on the sweep's thread. `names_in` gives the names that a check or a score uses."""
 
-    def __init__(self, expect: Any, scores: Any, mentions: set[Any] | None = None) -> None:
+    def __init__(self, expect: Any, scores: Any, names_in: Callable[[RowFunction], set[Any]] = in_function) -> None:
         if expect is not None and not callable(expect):
             raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
         if not (scores is None or (isinstance(scores, Mapping) and all(map(callable, scores.values())))):
@@ -49,8 +57,10 @@ class Grader:
         for name in self.scores:
             if not isinstance(name, str) or not name or name in RESULT_COLUMNS:
                 raise ChatError(f"{name!r} cannot name a score. Use text other than {', '.join(RESULT_COLUMNS)}.")
-        functions = [expect, *self.scores.values()]
-        self.mentions = set().union(*map(in_function, functions)) if mentions is None else mentions
+        self._check_mentions = set() if expect is None else names_in(expect)
+        self.mentions = self._check_mentions.union(*map(names_in, self.scores.values()))
+        self._stopped = threading.Event()
+        self._log = CheckLog(self._stopped)  # This is the log of the row that is being graded.
         self._doubts: Counter[str] = Counter()
         self._doubts_if_none_passes: Counter[str] = Counter()
         self._any_passed = False
@@ -79,18 +89,36 @@ class Grader:
                 row.value = row.reply.value
             except BaseException as error:
                 row.error, row.rejected = _described(error, "The schema"), True
+        row.end_validation()
         if row.error and self.expect:
             row.passed = False
         if row.error or not row.feed.finished:
             return
-        uses: list[Reply] = []
-        by_identity.set(uses)
-        if self.expect:
-            self._check(row, self.expect)
-        for name, function in self.scores.items():
-            self._score(row, name, function)
-        if uses:
+        self._log = log = CheckLog(self._stopped)
+        marker = current_check.set(log)
+        verdict = self._check(row, self.expect) if self.expect else None
+        problems = {name: self._score(row, name, function) for name, function in self.scores.items()}
+        current_check.reset(marker)
+        if log.was_stopped:
+            row.grading_stopped, row.reason = True, "It could not be graded without a reply that was stopped."
+            row.passed, row.error, row.scores = None, None, dict.fromkeys(self.scores)
+            return
+        if self.expect and not row.error:
+            with suppress(Exception):  # A verdict is the user's object, and looking into it may raise.
+                self._notice(verdict, row)
+        for name, problem in problems.items():
+            if problem:
+                self._score_errors[name][row.index] = problem
+            if isinstance(problem, RecordingError):  # A judge that misses its recording must fail the cell.
+                row.error = row.error or problem
+        self._doubts.update(_NEVER_EQUAL.format(kind=kind) for kind in log.unequal_kinds)
+        if log.identity_comparisons:
             self._doubts[_BY_IDENTITY] += 1
+
+    def stop(self) -> None:
+        """From any thread: cancel what checks and scores have asked of a model, and whatever they ask later."""
+        self._stopped.set()
+        self._log.cancel_requests()
 
     def close(self) -> None:
         self._runner.close()
@@ -102,15 +130,17 @@ class Grader:
             result = self._runner.run(_awaited(result), context=contextvars.copy_context())
         return result
 
-    def _check(self, row: SweepRow, expect: RowFunction) -> None:
+    def _check(self, row: SweepRow, expect: RowFunction) -> Any:
+        """Give the row its result, and return the verdict as the check gave it."""
         try:
             verdict, row.reason = _verdict_and_reason(self._call(expect, row))
             row.passed = bool(verdict)
-            self._notice(verdict, row)
+            return verdict
         except BaseException as error:
             row.passed, row.error = False, _described(error, "expect")
             if isinstance(error, AssertionError):
                 row.reason = str(error) or "An assertion failed."
+            return None
 
     def _notice(self, verdict: Any, row: SweepRow) -> None:
         if row.passed:
@@ -119,21 +149,23 @@ class Grader:
                 self._doubts[doubt] += 1
             return
         # None is also how a regular expression says that it found nothing.
-        if verdict is None and not row.reason and not self.mentions & {"search", "match", "fullmatch"}:
+        names = self._check_mentions
+        may_be_no_match = names & {"search", "match", "fullmatch"} and "AssertionError" not in names
+        if verdict is None and not row.reason and not may_be_no_match:
             self._doubts_if_none_passes[_ONLY_NONE] += 1
-        if self.mentions & _CONVERSIONS or not isinstance(row.value, str | None):
+        if names & _CONVERSIONS or not isinstance(row.value, str | None):
             return
         for column, value in row.inputs.row.items():
-            if column in self.mentions and isinstance(value, numbers.Number) and str(value) == row.reply.text.strip():
+            if column in names and isinstance(value, numbers.Number) and str(value) == row.reply.text.strip():
                 self._doubts_if_none_passes[_NOT_TEXT.format(column=column)] += 1
 
-    def _score(self, row: SweepRow, name: str, function: RowFunction) -> None:
+    def _score(self, row: SweepRow, name: str, function: RowFunction) -> ChatError | None:
+        """Give the row its score, or return why it has none."""
         try:
             row.scores[name] = _as_score(self._call(function, row))
         except BaseException as error:
-            self._score_errors[name][row.index] = described = _described(error, "It")
-            if isinstance(described, RecordingError):  # A judge that misses its recording must fail the cell.
-                row.error = row.error or described
+            return _described(error, "It")
+        return None
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
@@ -151,7 +183,11 @@ def _verdict_and_reason(result: Any) -> tuple[Any, str | None]:
     if isinstance(result, tuple | list) and len(result) == 2:
         begins_with_bool, ends_with_bool = (isinstance(as_python(part), bool) for part in result)
         # A list needs a boolean in front, so that two words found by re.findall are not taken for a pair.
-        ends_with_reason = isinstance(result, tuple) and isinstance(result[1], str | None)
+        begins_with_verdict = isinstance(as_python(result[0]), numbers.Number | re.Match | None)
+        ends_with_reason = isinstance(result, tuple) and (
+            isinstance(result[1], str | None)
+            or (begins_with_verdict and isinstance(result[1], list | tuple | set | Mapping | Exception))
+        )
         if ends_with_reason or (begins_with_bool and not ends_with_bool):
             result, reason = result[0], None if result[1] is None else str(result[1])
     # These are always true, and never what was meant.
@@ -173,11 +209,16 @@ def _doubt(verdict: Any) -> str | None:
     if isinstance(verdict, numbers.Number) and not (verdict == 1 or (isinstance(verdict, int) and verdict > 0)):
         kind = "a negative number" if isinstance(verdict, int) else "a fraction"
         return _ALWAYS_TRUE.format(kind=kind, remedy="Compare it with a threshold, or make it a score")
-    if isinstance(verdict, list | tuple | set) and any(isinstance(item, bool) for item in verdict):
+    if isinstance(verdict, list | tuple | set) and any(map(_is_verdict, verdict)):
         return _ALWAYS_TRUE.format(kind="several verdicts", remedy="Put all() or any() around them")
     if not (hasattr(verdict, "__bool__") or hasattr(verdict, "__len__") or isinstance(verdict, re.Match)):
         return _ALWAYS_TRUE.format(kind=f"an object of type {type(verdict).__name__}", remedy="Return True or False")
     return None
+
+
+def _is_verdict(item: Any) -> bool:
+    """Whether an item of a list is a boolean or stands for "not found". The list's own truth would hide either."""
+    return isinstance(item, bool | None) or (isinstance(item, int | float | list) and not item)
 
 
 def _as_score(result: Any) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import checked_value
 from mlx_notebook.chat.sweeps.cells import Cells
 from mlx_notebook.protocol.errors import ChatError
@@ -29,6 +30,12 @@ class Combination:
     frame_index: tuple[Any, ...] = ()  # as `index`, but also where that only counts rows
     template: str | None = None  # its wording from --prompts
     conversation: Context | None = None  # for a row of an earlier sweep, all that was said up to its reply
+    follows: Feed | None = None  # for a row of an earlier sweep, its outcome
+
+    @property
+    def content(self) -> tuple[str, ...]:
+        """As `input_key`, but equal for repeats of an input too, which are no more independent than its samples."""
+        return tuple(key.partition(".")[0] for key in self.input_key)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,7 @@ class Grid:
                 frame_index=frame_index,
                 template=next((point.template for point in points if point.template is not None), None),
                 conversation=next((point.conversation for point in points if point.conversation), None),
+                follows=next((point.follows for point in points if point.follows), None),
             )
 
     def _variant_lists(self, axes: list[Axis]) -> list[Axis]:

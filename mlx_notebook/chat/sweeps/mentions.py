@@ -1,17 +1,19 @@
 """Which names a template, an expression or a function uses, read from its source and without running it."""
 
+import dis
 import functools
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from mlx_notebook.chat.templating.render import names_in
+from mlx_notebook.chat.templating.render import SINGLE_BRACES, names_in
 
 _ROW_CELL = re.compile(r"""\brow\s*(?:(?:\[|\.get\()\s*(?:(["'])(?P<quoted>.*?)\1|(?P<number>\d+))|\.(?P<name>\w+))""")
 _WHOLE_ROW = re.compile(r"\brow\b(?!\s*[\[.])|\brow\.(items|values)\b")
-_BRACED = re.compile(r"\{\{(.*?)\}\}|\{%(.*?)%\}|(?<![\w{}$^\\])\{([^\W\d]\w*)\}(?!\})")
+_BRACED = re.compile(r"\{\{(.*?)\}\}|\{%(.*?)%\}|" + SINGLE_BRACES.pattern)
 
 
 def in_template(source: str, columns: list[Any]) -> set[Any]:
@@ -33,14 +35,35 @@ def in_code(code: CodeType, variables: Mapping[str, Any]) -> set[Any]:
 
 
 def in_function(function: Any) -> set[Any]:
-    """The names and texts in a function's own code, or in the arguments that a `partial` binds."""
-    if isinstance(function, functools.partial):
-        bound = (*function.args, *function.keywords.values())
-        return in_function(function.func) | {value for value in bound if isinstance(value, str)}
-    if callable(function) and not inspect.isroutine(function):
-        function = type(function).__call__
-    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isroutine(function) else None
-    return _in_code_alone(code) if code else set()
+    """The names and texts in a function and in its helpers at any depth, and the texts that a `partial` binds.
+
+    A helper is a function that it closes over, or one of its own module that it names. Libraries are not read,
+    since their code mentions nearly every name that matters.
+    """
+    names: set[Any] = set()
+    unread, seen = [function], set()
+    while unread:
+        function = unread.pop()
+        if isinstance(function, functools.partial):
+            names |= {value for value in (*function.args, *function.keywords.values()) if isinstance(value, str)}
+            unread.append(function.func)
+        elif callable(function):
+            function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+            if (code := getattr(function, "__code__", None)) and function not in seen:
+                seen.add(function)
+                own = _in_code_alone(code)
+                names |= own
+                unread += _helpers(function, own)
+    return names
+
+
+def _helpers(function: Any, names: Iterable[str]) -> list[Any]:
+    named = (function.__globals__.get(name) for name in names)
+    found = [each for each in named if inspect.isfunction(each) and each.__module__ == function.__module__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has not been assigned yet.
+            found += filter(inspect.isfunction, [cell.cell_contents])
+    return found
 
 
 def left_in_braces(text: str, names: Mapping[str, Any]) -> set[str]:
@@ -51,5 +74,9 @@ def left_in_braces(text: str, names: Mapping[str, Any]) -> set[str]:
 
 
 def _in_code_alone(code: CodeType) -> set[Any]:
-    inner = (_in_code_alone(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    """An `assert` counts as a mention of AssertionError."""
+    inner = [_in_code_alone(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    # Python 3.14 loads that class as a constant, and earlier versions have an instruction for it.
+    if any(op.opname == "LOAD_ASSERTION_ERROR" or op.argrepr == "AssertionError" for op in dis.get_instructions(code)):
+        inner.append({"AssertionError"})
     return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}.union(*inner)

@@ -89,7 +89,7 @@ def compare_variants(run: SweepRun) -> PairedResult:
     before, after = ([row for row in run.rows if row.inputs.variant_key == key] for key in variants.values)
     by_input = not has_one_input(before)
     pairs = [
-        Pair(old, new, new.inputs.input_key if by_input else new.index)
+        Pair(old, new, new.inputs.content if by_input else new.index)
         for old, new in zip(before, after, strict=True)  # Each variant has the same inputs, in the same order.
     ]
     first, second = map(variants.name, variants.values)
@@ -112,7 +112,7 @@ def compare_sweeps(before: SweepRun, after: SweepRun) -> PairedResult:
     by_input = not has_one_input(after.rows)
     for old, row in match.rows:
         # With --samples and no table, the variants stand in for the inputs.
-        cluster = row.inputs.input_key if by_input else row.inputs.variant_key if several else row.index
+        cluster = row.inputs.content if by_input else row.inputs.variant_key if several else row.index
         pairs.append(Pair(old, row, cluster))
     before.wait()
     after.wait()

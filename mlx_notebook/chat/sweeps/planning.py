@@ -14,7 +14,7 @@ from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps import mentions
 from mlx_notebook.chat.sweeps.calibration import Calibration
 from mlx_notebook.chat.sweeps.grading import Grader
-from mlx_notebook.chat.sweeps.grid import PREVIOUS, PROMPT, Combination, Grid
+from mlx_notebook.chat.sweeps.grid import PROMPT, Combination, Grid
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import Outline, SweepRun, follow
 from mlx_notebook.chat.templating.render import names_in, render
@@ -25,7 +25,7 @@ from mlx_notebook.protocol.events import Failed
 
 Variables = Mapping[str, Any]
 ONLY_THE_PROMPT = "{{ prompt }}"  # the body that an empty one stands for, where there are prompts
-_READ_ONCE = ("each", "prompts", "then")  # the flags that make the rows, and so cannot see their variables
+_AXIS_FLAGS = ("each", "prompts", "then")  # These make the rows, so they cannot see a row's variables.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def plan_sweep(
         has_check=grader.expect is not None,
         has_previous=grid.has_previous,
         score_names=list(grader.scores),
-        warnings=_expanded_too_soon(grid, recipe) + _unexpanded(grid, rows),
+        warnings=_expanded_too_soon(grid, recipe) + _unexpanded(grid, rows) + _same_for_all(grid, recipe, combinations),
         source=recipe.source | ({"prompts": wordings} if wordings else {}),
     )
     run = SweepRun(rows, outline, grader, min_pass)
@@ -109,8 +109,8 @@ def _planned(inputs: Combination, index: int, context: Context, turn: Turn) -> S
 
 def _unplanned(history: History, grid: Grid, inputs: Combination, index: int, error: ChatError) -> SweepRow:
     feed = Feed()
-    if grid.has_previous:
-        follow(feed, inputs.row[PREVIOUS])  # If the earlier row was lost, that is the cause to report.
+    if inputs.follows:
+        follow(feed, inputs.follows)  # If the earlier row was lost, that is the cause to report.
     feed.push(Failed(type(error)(str(error))))
     if grid.has_prompts:
         inputs.row.setdefault(PROMPT, None)
@@ -132,7 +132,7 @@ def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str], grader: Grade
     def mentioned(templates: list[str]) -> set[Any]:
         return set().union(*(mentions.in_template(template, grid.columns) for template in templates))
 
-    names = mentioned([text for name, texts in recipe.source.items() if name not in _READ_ONCE for text in texts])
+    names = mentioned([text for name, texts in recipe.source.items() if name not in _AXIS_FLAGS for text in texts])
     if grid.has_prompts and PROMPT not in names:
         raise ChatError(
             "Nothing uses {{ prompt }}, so every one of the prompts would send the same. "
@@ -165,4 +165,26 @@ def _unexpanded(grid: Grid, rows: list[SweepRow]) -> list[str]:
         f"In {plural(count, 'row')}, the model is sent the name {name} in braces, and not its value. "
         f"Write {{{{ {name} }}}} in the template itself, and give wordings to compare with --prompts."
         for name, count in sorted(counts.items())
+    ]
+
+
+def _same_for_all(grid: Grid, recipe: Recipe, combinations: list[Combination]) -> list[str]:
+    """Warnings of wordings that send none of the data. A row that continues a conversation has its data there."""
+    data = {column for column in grid.columns if column not in combinations[0].variant}
+    if not (data and recipe.parent):
+        return []
+    not_sent = (*_AXIS_FLAGS, "expect", "score")
+    shared = [text for name, texts in recipe.source.items() if name not in not_sent for text in texts]
+
+    def uses_data(wording: str) -> bool:
+        names = mentions.in_template(wording, grid.columns)
+        names |= {grid.renamed.get(PROMPT)} if PROMPT in names else set()
+        return not data.isdisjoint(names.union(*(mentions.in_template(text, grid.columns) for text in shared)))
+
+    labels = {inputs.template: inputs.labels[PROMPT] for inputs in combinations if inputs.template is not None}
+    return [
+        f"The prompt {label!r:.60} uses none of the row's variables, so it asks the same of every row. "
+        "An f-string turns {{ name }} into { name }, so build a wording with + instead."
+        for wording, label in labels.items()
+        if not uses_data(wording)
     ]

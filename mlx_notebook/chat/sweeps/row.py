@@ -9,7 +9,7 @@ from mlx_notebook.chat.reply import Reply, options_of
 from mlx_notebook.chat.sweeps.grid import Combination
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Cancelled, Finished
+from mlx_notebook.protocol.events import Cancelled, Failed, Finished
 
 
 @dataclass(eq=False)
@@ -28,7 +28,9 @@ class SweepRow:
     value: Any = None  # the reply's, if it has one
     error: ChatError | None = None
     rejected: bool = False  # whether its error is only that the schema rejected its reply
+    grading_stopped: bool = False  # whether its check or a score needed a reply that was stopped
     reused: bool = False  # whether its reply came from an earlier run
+    _validated: Feed = field(default_factory=Feed, init=False)
 
     @property
     def raw_feed(self) -> Feed:
@@ -37,7 +39,16 @@ class SweepRow:
 
     @property
     def stopped(self) -> bool:
-        return isinstance(self.feed.ending, Cancelled)
+        return self.grading_stopped or isinstance(self.feed.ending, Cancelled)
+
+    @property
+    def outcome(self) -> Feed:
+        """What a later sweep's row waits for. It ends as `feed` does, but fails if the schema rejects the reply."""
+        return self.feed if options_of(self.reply).schema is None else self._validated
+
+    def end_validation(self) -> None:
+        """Let the rows that follow it go on, once its reply has ended and `rejected` is known."""
+        self._validated.push(Failed(self.error) if self.rejected and self.error else self.feed.wait())
 
     @property
     def cut_short(self) -> bool:

@@ -23,6 +23,7 @@ from mlx_notebook.protocol.request import Options
 
 Json = dict[str, Any]
 _DEFAULT_OPTIONS = vars(Options())
+_RARE_FLAGS = ("rejected", "grading_stopped")  # These are written only where they are true.
 
 
 class RowWriter:
@@ -57,6 +58,7 @@ class RowWriter:
             "reason": row.reason,
             "scores": row.scores,
             "error": _error_json(row.error),
+            **{flag: True for flag in _RARE_FLAGS if getattr(row, flag)},
             "session": reply.session,
             "turn": reply.turn,
             "seed": reply.seed,
@@ -98,7 +100,7 @@ class RowReader:
         self._last_prompt = array("I")
 
     def read(self, index: int, record: Json) -> SweepRow:
-        record = decode(record)
+        record = dict.fromkeys(_RARE_FLAGS, False) | decode(record)
         settings = checked(self._shared[record["settings"]], STICKY)
         options = replace(Options(**self._shared[record["options"]]), seed=typed(record, "seed", int))
         feed, error = self._feed(record), _error_from(record["error"])
@@ -118,6 +120,8 @@ class RowReader:
             scores={name: typed(scores, name, int | float | None) for name in self._outline.score_names},
             value=record["value"],
             error=error,
+            rejected=typed(record, "rejected", bool),
+            grading_stopped=typed(record, "grading_stopped", bool),
             reused=typed(record, "reused", bool),
         )
 

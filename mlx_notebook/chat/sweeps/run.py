@@ -13,7 +13,6 @@ from typing import Any
 from mlx_notebook.backends.recording.environment import write_to_journal
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
-from mlx_notebook.chat.reply import Reply, feed_of
 from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import PREVIOUS, IndexLevel
 from mlx_notebook.chat.sweeps.memory import RowMemory
@@ -63,6 +62,8 @@ class SweepRun:
         self._taken: set[SweepRow] = set()  # those that have had their place in the engine's queue
         self._ended: queue.SimpleQueue[SweepRow] = queue.SimpleQueue()
         if not grader:
+            for row in rows:
+                row.end_validation()
             self.all_graded.push(Finished("end"))
 
     @property
@@ -101,6 +102,8 @@ class SweepRun:
 
     def cancel(self, note: str = "") -> None:
         self._unsent.clear()
+        if self._grader:
+            self._grader.stop()
         for row in self.rows:
             row.raw_feed.cancel(note)
 
@@ -110,7 +113,7 @@ class SweepRun:
             row.raw_feed.push(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
-        waiting = [row for row in self.rows if (previous := self._previous(row)) and not previous.done]
+        waiting = [row for row in self.rows if row.inputs.follows and not row.inputs.follows.ending]
         for row in [*self._unsent.copy(), *waiting]:
             if row.turn and is_named(row.turn.model, model):
                 row.feed.cancel(note)
@@ -132,9 +135,6 @@ class SweepRun:
                 f"{self.min_pass:.1%}. {' '.join(self.warnings) or 'Improve the prompt, or lower --min-pass.'}"
             )
 
-    def _previous(self, row: SweepRow) -> Reply | None:
-        return row.inputs.row[PREVIOUS] if self.has_previous else None
-
     def _request_ended(self, row: SweepRow) -> None:
         if row.turn and row.raw_feed.finished:
             row.reused = row.turn.reused
@@ -148,8 +148,8 @@ class SweepRun:
                 pass
             self._taken.add(row)
             send = functools.partial(self._send, row, row.turn)
-            if previous := self._previous(row):
-                feed_of(previous).when_done(send)
+            if row.inputs.follows:
+                row.inputs.follows.when_done(send)
             else:
                 send()
 
@@ -159,8 +159,8 @@ class SweepRun:
                 turn.succeed(earlier, None)
 
         try:
-            if previous := self._previous(row):
-                follow(row.feed, previous)
+            if row.inputs.follows:
+                follow(row.feed, row.inputs.follows)
             # The request is known only when the turn before it has ended.
             if turn.past.pending:
                 turn.past.pending.when_done(offer_earlier_reply)
@@ -173,8 +173,8 @@ class SweepRun:
     def _grade_rows(self, grader: Grader) -> None:
         for _ in self.rows:
             row = self._ended.get()
-            if previous := self._previous(row):
-                row.inputs.labels[PREVIOUS] = previous.partial_text
+            if self.has_previous:
+                row.inputs.labels[PREVIOUS] = row.inputs.row[PREVIOUS].partial_text
             grader.grade(row)
             self.graded.append(row)
             self.on_graded()
@@ -192,9 +192,8 @@ class SweepRun:
                 write_to_journal({"event": "warning", "text": inert(text)})
 
 
-def follow(feed: Feed, previous: Reply) -> None:
-    """End a row as the earlier sweep's row ended, if that one failed or was stopped."""
-    earlier = feed_of(previous)
+def follow(feed: Feed, earlier: Feed) -> None:
+    """End a row as the earlier sweep's row ended, if that one has an error or was stopped."""
     if error := earlier.error:
         feed.push(Failed(type(error)(f"The row that this one follows failed: {error}")))
     elif earlier.lost:

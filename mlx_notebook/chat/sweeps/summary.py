@@ -45,7 +45,7 @@ def summarise(run: SweepRun, variants: Variants, ended: Iterable[SweepRow]) -> l
     def estimate(
         method: Callable[[Clusters], Estimate], rows: list[SweepRow], values: Iterable[float | None]
     ) -> Estimate | None:
-        keys = (row.inputs.input_key if by_input else row.index for row in rows)
+        keys = (row.inputs.content if by_input else row.index for row in rows)
         return method(clusters) if (clusters := clustered(zip(keys, values, strict=True))) else None
 
     groups: dict[VariantKey, list[SweepRow]] = {key: [] for key in variants.values}
@@ -58,7 +58,7 @@ def summarise(run: SweepRun, variants: Variants, ended: Iterable[SweepRow]) -> l
         scores = {
             name: estimate(estimate_mean, rows, [row.scores.get(name) for row in rows]) for name in run.score_names
         }
-        inputs = len({row.inputs.input_key for row in rows})
+        inputs = len({row.inputs.content for row in rows})
         summaries.append(VariantSummary(key, len(rows), len(group) - len(rows), inputs, rate, scores))
     return summaries
 

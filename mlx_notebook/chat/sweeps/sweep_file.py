@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_notebook.chat.sweeps.cell_json import decode, encode
+from mlx_notebook.chat.sweeps.frames import import_pandas
 from mlx_notebook.chat.sweeps.grid import IndexLevel
 from mlx_notebook.chat.sweeps.row_json import RowReader, RowWriter, dumps, typed
 from mlx_notebook.chat.sweeps.run import Outline, SweepRun
@@ -24,6 +25,13 @@ def save(run: SweepRun, path: str | os.PathLike[str]) -> None:
     """Write a sweep once it is done. It replaces a saved sweep, and refuses to replace any other file."""
     run.wait()
     text, file = _as_text(run), Path(path).expanduser()
+    try:
+        _run_from(json.loads(text), "It")
+    except ChatError as error:
+        raise ChatError(
+            f"The sweep cannot be saved, because it would not load again ({one_line(error.__context__ or error)}). "
+            "Name its columns with text, or keep its to_pandas()."
+        ) from None
     try:
         if _holds_something_else(file):
             raise ChatError(f"{path} is not a saved sweep, so it was left alone. Choose another name.")
@@ -48,6 +56,10 @@ def load(path: str | os.PathLike[str]) -> SweepRun:
         raise ChatError(
             f"{path} is in sweep format {version!r}, and this release reads {VERSION}. Upgrade mlx_notebook."
         )
+    return _run_from(document, path)
+
+
+def _run_from(document: dict[str, Any], path: object) -> SweepRun:
     with _blamed(path):
         about = decode(document["sweep"])
         outline = _outline_from(about)
@@ -78,7 +90,7 @@ def _as_text(run: SweepRun) -> str:
         "columns": run.columns,
         "variant_columns": list(run.rows[0].inputs.variant),
         "used_columns": [column for column in run.columns if column in run.used_columns],
-        "index": [{"name": level.name, "dtype": _dtype_name(level.dtype)} for level in run.levels],
+        "index": [_level_json(level) for level in run.levels],
         "has_own_index": bool(run.index_names),
         "samples": run.samples,
         "has_check": run.has_check,
@@ -95,6 +107,20 @@ def _as_text(run: SweepRun) -> str:
     )
 
 
+def _level_json(level: IndexLevel) -> dict[str, Any]:
+    record = {"name": level.name, "dtype": _dtype_name(level.dtype)}
+    if hasattr(level.dtype, "categories"):
+        record |= {"categories": level.dtype.categories.tolist(), "ordered": level.dtype.ordered}
+    return record
+
+
+def _level_from(record: dict[str, Any]) -> IndexLevel:
+    if "categories" not in record:
+        return IndexLevel(record["name"], _dtype_name(record["dtype"]))
+    pandas = import_pandas("A saved sweep with a categorical index")
+    return IndexLevel(record["name"], pandas.CategoricalDtype(record["categories"], record["ordered"]))
+
+
 def _dtype_name(dtype: Any) -> str | None:
     """The name of a dtype that pandas could not tell from the labels alone. It infers the others."""
     return str(dtype) if re.fullmatch(r"(u?int|float)\d+|object|category|string|boolean", str(dtype), re.I) else None
@@ -104,7 +130,7 @@ def _outline_from(about: dict[str, Any]) -> Outline:
     return Outline(
         columns=typed(about, "columns", list),
         samples=typed(about, "samples", int),
-        levels=tuple(IndexLevel(level["name"], _dtype_name(level["dtype"])) for level in about["index"]),
+        levels=tuple(map(_level_from, about["index"])),
         used_columns=set(typed(about, "used_columns", list)),
         has_check=typed(about, "has_check", bool),
         has_previous=typed(about, "has_previous", bool),

@@ -3,18 +3,24 @@
 import builtins
 import functools
 import re
-from collections.abc import Iterator, Mapping
+import string
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.filters import make_attrgetter
 from jinja2.utils import missing
 
 from mlx_notebook.chat.reply import in_prompt
 from mlx_notebook.chat.templating.values import NotData, as_data, as_items, is_missing
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
+
+# This is a name in single braces, as `str.format` takes it or an f-string leaves `{{ name }}`.
+# LaTeX's `x^{n}` and a shell's `${x}` do not match.
+SINGLE_BRACES = re.compile(r"(?<![\w{}$^\\])\{ *([^\W\d]\w*) *\}(?!\})")
 
 
 class _UnknownName(Exception):
@@ -42,6 +48,33 @@ _environment = jinja2.Environment(
 )
 
 
+class _DataFormatter(string.Formatter):
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        return super().convert_field(as_data(value), conversion) if conversion else value
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        return format(value if format_spec else as_data(value), format_spec)
+
+
+class _Format(str):
+    """A format string that puts in each value's data, whole."""
+
+    def format(self, /, *values: Any, **named: Any) -> str:
+        return _DataFormatter().vformat(self, values, named)
+
+    def format_map(self, named: Any) -> str:
+        return _DataFormatter().vformat(self, (), named)
+
+    def __mod__(self, values: Any) -> str:
+        return super().__mod__(as_data(values))
+
+
+def _join(value: Iterable[Any], d: Any = "", attribute: str | int | None = None) -> str:
+    """Jinja's `join` filter, with its parameters' names, over each item's data."""
+    items = value if attribute is None else map(make_attrgetter(_environment, attribute), value)
+    return str(as_data(d)).join(str(as_data(item)) for item in items)
+
+
 # Each of these filters would otherwise use the `str` of its value or of its arguments.
 _TEXT_FILTERS = {
     *("capitalize", "center", "e", "escape", "forceescape", "format", "indent", "lower", "pprint", "replace"),
@@ -49,7 +82,8 @@ _TEXT_FILTERS = {
 }
 _environment.filters["as_data"] = as_data
 _environment.filters["as_text"] = lambda value: str(as_data(value))
-_environment.filters["each_as_data"] = lambda values: map(as_data, values)
+_environment.filters["as_format"] = lambda value: _Format(value) if type(value) is str else value
+_environment.filters["join"] = _join
 
 
 def _through(filter: str, node: nodes.Expr) -> nodes.Expr:
@@ -58,21 +92,25 @@ def _through(filter: str, node: nodes.Expr) -> nodes.Expr:
 
 def _keep_data_whole(tree: nodes.Template) -> None:
     """Rewrite each expression that turns a value into text, since `finalize` sees only the final result."""
-    for node in list(tree.find_all((nodes.Concat, nodes.Filter, nodes.Mod, nodes.Call))):
+    for node in list(tree.find_all((nodes.Concat, nodes.Filter, nodes.Mod, nodes.Getattr, nodes.Call))):
         match node:
             case nodes.Concat():
                 node.nodes = [_through("as_data", part) for part in node.nodes]
-            case nodes.Filter(name="join", node=nodes.Expr() as items) if len(node.args) < 2 and not node.kwargs:
-                node.node = _through("each_as_data", items)
             case nodes.Filter(node=nodes.Expr() as value) if node.name in _TEXT_FILTERS:
                 node.node = _through("as_data" if node.name == "pprint" else "as_text", value)
-                node.args = [_through("as_data", argument) for argument in node.args]
-            case nodes.Mod(left=nodes.Const(value=str())):
-                node.right = _through("as_data", node.right)
-            case nodes.Call(node=nodes.Name(name="str" | "repr") | nodes.Getattr(node=nodes.Const(), attr="format")):
-                node.args = [_through("as_data", argument) for argument in node.args]
-                for keyword in node.kwargs:
-                    keyword.value = _through("as_data", keyword.value)
+                _keep_arguments_whole(node)
+            case nodes.Mod():
+                node.left = _through("as_format", node.left)
+            case nodes.Getattr(attr="format" | "format_map"):
+                node.node = _through("as_format", node.node)
+            case nodes.Call(node=nodes.Name(name="str" | "repr")):
+                _keep_arguments_whole(node)
+
+
+def _keep_arguments_whole(node: nodes.Filter | nodes.Call) -> None:
+    node.args = [_through("as_data", argument) for argument in node.args]
+    for keyword in node.kwargs:
+        keyword.value = _through("as_data", keyword.value)
 
 
 def _builtins_in(tree: nodes.Template) -> dict[str, Any]:
@@ -180,7 +218,7 @@ def unknown_name(name: str, variables: Mapping[str, Any]) -> ChatError:
 
 def single_brace_hint(source: str, variables: Mapping[str, Any]) -> str:
     """Advice for someone who wrote `{name}` as in an f-string. LaTeX's `x^{n}` and a shell's `${x}` get none."""
-    for name in re.findall(r"(?<![\w{}$^\\])\{([^\W\d]\w*)\}(?!\})", source):
-        if name in variables:
-            return f"{{{name}}} was sent as typed. To insert the variable, write {{{{ {name} }}}}."
+    for found in SINGLE_BRACES.finditer(source):
+        if found[1] in variables:
+            return f"{found[0]} was sent as typed. To insert the variable, write {{{{ {found[1]} }}}}."
     return ""

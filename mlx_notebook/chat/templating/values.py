@@ -1,6 +1,5 @@
 """What a Python value means in a prompt or a flag: its data, whole, and never a summary of the object."""
 
-import dataclasses
 import inspect
 import math
 import re
@@ -10,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.messages import check_prompt_size
@@ -65,13 +65,14 @@ def as_items(value: Any) -> list[Any]:
 
 def is_missing(value: Any) -> bool:
     is_nan = (isinstance(value, float) or is_from(value, "numpy", "floating")) and math.isnan(value)
+    is_nan = is_nan or (is_from(value, "numpy", "datetime64") and value != value)
     return value is None or is_nan or is_from(value, "pandas", "NAType", "NaTType")
 
 
 def _as_list(value: Any) -> Any:
     """Any library's array as Python's own lists, since arrays print with their middle left out."""
-    if is_from(value, "numpy", "ndarray") and value.dtype.kind in "mM":
-        return value.astype(str).tolist()  # At nanosecond precision these would become bare integers.
+    if is_from(value, "numpy", "ndarray", "generic"):
+        return as_python(value)
     for name in ("tolist", "to_list", "to_pylist"):
         if inspect.isroutine(getattr(type(value), name, None)):
             return getattr(value, name)()
@@ -108,11 +109,10 @@ def _container(value: Any) -> Any:
 def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
-    if dataclasses.is_dataclass(value) and type(value).__str__ is object.__str__:
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
-    if is_from(value, "pydantic", "BaseModel") and type(value).__str__.__module__.startswith("pydantic"):
-        return dict(value)
-    return None
+    # A class that writes its own `__str__` has chosen how it reads in a prompt.
+    method = type(value).__str__
+    is_standard = method is object.__str__ or getattr(method, "__module__", "").startswith("pydantic")
+    return fields_of(value, hidden=False) if is_standard else None
 
 
 def _is_summary(value: Any) -> bool:

@@ -87,16 +87,20 @@ def session_name(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def compile_expression(source: str, flag: str) -> CodeType:
+def compile_expression(source: str, flag: str, compiler_flags: int = 0) -> CodeType:
     try:
-        return compile(source.strip(), flag, "eval")
+        code: CodeType = compile(source.strip(), flag, "eval", compiler_flags)
+        return code
     except (SyntaxError, ValueError) as error:
         problem = error.msg if isinstance(error, SyntaxError) else error
         raise ChatError(f"{flag} takes a Python expression, and {source!r} is not one ({problem}).") from None
 
 
 def evaluate(source: str, variables: Variables, flag: str) -> Any:
-    code = compile_expression(source, flag)
+    return evaluate_code(compile_expression(source, flag), variables, flag)
+
+
+def evaluate_code(code: CodeType, variables: Variables, flag: str) -> Any:
     try:
         return eval(code, dict(variables))
     except ChatError:

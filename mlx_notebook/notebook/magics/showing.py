@@ -62,9 +62,10 @@ class Showing:
             output.show()
         if call.refusal:
             raise _explained(call.refusal, call)
-        # One failed row is a result of the sweep. The cell itself fails if every row does, or if a recording does.
+        # A row with an error is a result of the sweep. The cell fails if every row has one, or if a recording does.
         errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
-        # Saved notebooks may show nothing but replies with no valid value, so those count only if a check needs one.
+        # Version 0.1.0 passed a cell whose replies the schema all rejected, unless its check read their values.
+        # Notebooks that it saved must still pass, so that rule stays.
         if not errors and all(row.error and (run.check_uses_value or not row.rejected) for row in run.rows):
             errors = [row.error for row in run.rows if row.error]
         if errors:

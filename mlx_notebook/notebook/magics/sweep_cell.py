@@ -20,7 +20,8 @@ from mlx_notebook.chat.sweeps.planning import ONLY_THE_PROMPT, Recipe, plan_swee
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.sweep import axis_of_table, earlier_axis
 from mlx_notebook.chat.templating.render import render, unknown_name
-from mlx_notebook.notebook.magics.arguments import Arguments, Variables, compile_expression, evaluate
+from mlx_notebook.notebook.magics.arguments import Arguments, Variables, evaluate
+from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
 from mlx_notebook.protocol.errors import ChatError
 
 _NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
@@ -67,23 +68,22 @@ def _axes(arguments: Arguments, variables: Variables) -> list[Axis]:
 def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
     variables = dict(variables)  # This is a copy, since rows are graded after the cell has ended.
     known = {**variables, **grid.variables(dict.fromkeys(grid.columns)), "reply": None}
-    mentioned: set[Any] = set()
+    mentioned: dict[RowFunction, set[Any]] = {}
 
     def function_for(source: str, flag: str) -> RowFunction:
-        if "{{" in source or "{%" in source:
-            mentioned.update(re.findall(r"\w+", source))  # It becomes Python only when a row has rendered it.
-        else:
-            _check_names(source, known, flag)
-            mentioned.update(mentions.in_code(compile_expression(source, flag), variables))
-
         def function(reply: Reply, row: Cells) -> object:
             names = ChainMap({"reply": reply}, grid.variables(row), variables)
-            expression = render(source, names, f"Fix the value of {flag}")
-            result = evaluate(expression, names, flag)
+            code = compile_awaiting(render(source, names, f"Fix the value of {flag}"), flag)
+            result = evaluate_awaiting(code, names, flag)
             # `reply.text.isdigit` is a method that was left uncalled, and not a function of (reply, row).
-            is_function = callable(result) and "reply" not in compile_expression(expression, flag).co_names
+            is_function = callable(result) and "reply" not in code.co_names
             return result(reply, row) if is_function or inspect.isfunction(result) else result
 
+        if "{{" in source or "{%" in source:
+            mentioned[function] = set(re.findall(r"\w+", source))  # It becomes Python only when a row has rendered it.
+        else:
+            _check_names(source, known, flag)
+            mentioned[function] = mentions.in_code(compile_awaiting(source, flag), variables)
         return function
 
     scores: dict[str, RowFunction] = {}
@@ -94,12 +94,12 @@ def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
             raise ChatError(f"Two scores are named {named[1]!r}. Rename one.")
         scores[named[1]] = function_for(named[2], "--score")
     checks = [function_for(text, "--expect") for text in arguments.written.get("expect", [])]
-    return Grader(checks[0] if checks else None, scores, mentioned)
+    return Grader(checks[0] if checks else None, scores, mentioned.__getitem__)
 
 
 def _check_names(source: str, variables: Variables, flag: str) -> None:
     """Catch a misspelt name now, rather than once in each row."""
-    compile_expression(source, flag)
+    compile_awaiting(source, flag)
     nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
     names = [node for node in nodes if isinstance(node, ast.Name)]
     bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}

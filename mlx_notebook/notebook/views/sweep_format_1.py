@@ -33,7 +33,7 @@ def _without_value_error(row: SweepRow) -> SweepRow:
 def _result(row: SweepRow) -> str:
     if row.error:
         return "error"
-    if row.feed.lost:
+    if row.stopped:
         return "stopped"
     if row.passed is not None:
         return "pass" if row.passed else "fail"

@@ -39,7 +39,7 @@ class SweepStream:
         self._first_sent = self._run.first_sent
 
     def watch(self, callback: Callable[[], None]) -> None:
-        self._run.on_scored = callback
+        self._run.on_graded = callback
         self._run.when_done(callback)
         for row in self._run.rows if self._cards else [self._first_sent]:
             row.feed.watch(callback)
@@ -52,12 +52,12 @@ class SweepStream:
         return {"html": html.frame(self.heading, body), "hint": self._hint, "columns": final.row_cells.columns}
 
     def delta(self, last: bool) -> dict[str, Any]:
-        rows = self._run.scored[self._sent :]
+        rows = self._run.graded[self._sent :]
         self._sent += len(rows)
         delta = self._results(rows, self._text_numbers) if rows else {}
         if last or (rows and self._sent >= self._rated * RATES_GROWTH):
             self._rated = self._sent
-            rates = PassRates(self._run, self._final.variants, self._run.scored[: self._sent])
+            rates = PassRates(self._run, self._final.variants, self._run.graded[: self._sent])
             delta["rates"] = self._rates = rates.as_html()
         if any(cards := [card.delta(last) for card in self._cards]):
             delta["cards"] = cards
@@ -67,7 +67,7 @@ class SweepStream:
 
     def whole(self) -> dict[str, Any]:
         # Going through the rows in the same order gives each text the number that it had before.
-        results = self._results(self._run.scored[: self._sent], {})
+        results = self._results(self._run.graded[: self._sent], {})
         return results | {"rates": self._rates, "cards": [card.whole() for card in self._cards], "status": self._status}
 
     def ending(self) -> dict[str, Any]:

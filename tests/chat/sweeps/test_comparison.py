@@ -82,6 +82,7 @@ def test_rows_that_the_shared_columns_cannot_tell_apart_pair_by_their_own_index_
         by_last_column(new.reset_index(drop=True)).compare(by_last_column(old.reset_index(drop=True)))
 
 
+@pytest.mark.filterwarnings("ignore:The prompt .* uses none")
 def test_sweeps_with_the_same_variants_are_paired_within_each(engine):
     before = sweep({"a": "{{ old }}", "b": "{{ new }}"})
     comparison = sweep({"b": "{{ new }}", "a": "yes"}).compare(before)
@@ -118,6 +119,7 @@ def test_stopped_rows_are_left_out_of_pairs_and_that_is_said(engine):
         nothing.compare()
 
 
+@pytest.mark.filterwarnings("ignore:The prompt .* uses none")
 def test_an_error_is_a_failure_and_is_named(engine):
     comparison = sweep(["yes", "{{ word }}"], [{"word": "yes"}, {"word": "FAIL"}]).compare()
     assert comparison.broken == 1 and "An error accounts for 1 of the changes." in repr(comparison)
@@ -148,11 +150,13 @@ def test_an_error_is_a_failure_and_is_named(engine):
         (lambda: sweep("a").compare(TABLE), "takes an earlier Sweep, not DataFrame"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The prompt .* uses none")
 def test_what_cannot_be_paired_is_refused(engine, compare, message):
     with pytest.raises(mn.ChatError, match=message):
         compare()
 
 
+@pytest.mark.filterwarnings("ignore:The prompt .* uses none")
 def test_it_shows_as_a_table_in_which_text_stays_text(engine):
     table = [{"<i>change</i>": "<script>$1$", "change": n, "text": "<b>\x1b[2J" * 30} for n in range(70)]
     score = {"length": lambda reply, row: len(reply.text) + row["change"] * (reply.text == "yes")}
@@ -183,3 +187,14 @@ def test_nbval_compares_its_text_and_not_its_markup(engine):
     output = {"output_type": "execute_result", "data": data, "metadata": metadata}
     (running,), _ = comparable([output], [])
     assert "<table" in data["text/html"] and running["data"] == {"text/plain": repr(comparison)}
+
+
+def test_copies_of_an_input_count_as_one_input(engine):
+    rows = [{"x": "a"}] * 10 + [{"x": "b"}]
+    before, after = (
+        mn.Session("m").sweep(text, rows, expect=lambda reply, row: reply == "a") for text in ("no", "{{ x }}")
+    )
+    both = mn.Session("m").sweep(["no {{ x }}", "{{ x }}"], rows, expect=lambda reply, row: reply == "a")
+    for comparison in (after.compare(before), both.compare()):
+        assert (comparison.fixed, comparison.p_value) == (10, 1) and "rests on 2 inputs" in repr(comparison)
+    assert after.summary().pass_rate_low.item() < 0.3

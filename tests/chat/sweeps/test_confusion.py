@@ -20,6 +20,7 @@ def test_numbers_keep_their_order_and_any_value_can_be_a_label(engine):
     assert (counts.index.tolist(), counts.columns.tolist()) == ([9, 10, "['x']"], ["9", "10", "['x']"])
 
 
+@pytest.mark.filterwarnings("ignore:The prompt .* uses none")
 def test_variants_are_counted_apart(engine):
     runs = sweep({"echo": "{{ said }}", "always a": "a"}, [("a", "a"), ("b", "b")])
     counts = runs.confusion("true label")

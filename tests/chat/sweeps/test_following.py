@@ -39,6 +39,7 @@ def test_a_sweep_as_a_table_starts_afresh(engine):
     assert (engine.calls[-1].request.model.name, len(engine.calls[-1].contents)) == ("judge", 1)
 
 
+@pytest.mark.filterwarnings("ignore:The prompt .* uses none")
 def test_inputs_named_previous_or_prompt_are_kept_along_a_chain(engine):
     first = mn.Session("m").sweep({"a": "A"}, [{"previous": "mine"}])
     second = first.then({"b": "{{ previous }} {{ previous_input }}"})
@@ -137,3 +138,14 @@ def test_rows_behind_a_pending_turn_are_reused_only_if_it_says_the_same(engine):
         has_timing = runs.to_pandas(details=True).time_to_first_token.notna().all()
         counts.append((len(engine.calls) - before, has_timing))
     assert counts == [(1, True), (0, False), (1, True)]
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_reply_that_its_schema_rejected_is_an_error_to_all_that_builds_on_it(engine, tmp_path, is_loaded):
+    first = mn.Session("m").sweep("{{ x }}", {"x": ["1", "one"]}, schema={"type": "integer"})
+    if is_loaded:
+        first.save(tmp_path / "first.json")
+        first = mn.Sweep.load(tmp_path / "first.json")
+    for later in (first.then("Why?"), mn.Session("judge").sweep("{{ previous }}", first)):
+        assert later[0].error is None and "does not validate" in str(later[1].error)
+    assert first.confusion("x").loc["one", "(error)"] == 1

@@ -92,7 +92,7 @@ def test_a_result_that_is_no_verdict_keeps_pythons_truth_and_is_warned_of(engine
 @pytest.mark.parametrize("read", [mn.Sweep.summary, mn.Sweep.compare, mn.Sweep.to_pandas, lambda r: r.confusion("x")])
 def test_every_way_to_read_the_results_warns(engine, read):
     with pytest.warns(UserWarning, match="gave text"):
-        read(mn.Session("m").sweep(["a", "b"], {"x": [1]}, expect=lambda reply, row: "no"))
+        read(mn.Session("m").sweep(["a{{ x }}", "b{{ x }}"], {"x": [1]}, expect=lambda reply, row: "no"))
 
 
 def test_a_minimum_that_is_met_by_a_doubtful_check_warns(engine):
@@ -190,3 +190,36 @@ def test_min_pass_says_how_far_a_stopped_sweep_got(engine):
     run.min_pass = 0.1
     with pytest.raises(mn.ChatError, match="stopped after 1 of 3 rows"):
         run.check_min_pass()
+
+
+@pytest.mark.parametrize("result", [(None, ["no match"]), (0, {"why": "no match"})])
+def test_a_reason_need_not_be_text(engine, result):
+    row = graded(expect=lambda reply, row: result).rows[0]
+    assert row.passed is False and "no match" in row.reason
+
+
+@pytest.mark.parametrize("result", [[None, None, None], [re.match("a", "a"), None], [[], []], (1, 0)])
+def test_a_list_that_holds_a_failure_is_warned_of(engine, result):
+    assert "several verdicts" in graded(expect=lambda reply, row: result).warnings[0]
+
+
+def test_a_score_does_not_hide_what_is_wrong_with_the_check(engine):
+    run = graded([1], expect=lambda r, row: r.text == row["x"], score={"n": lambda r, row: len(r.text)})
+    assert "which is not text" in run.warnings[0]
+
+
+def test_a_check_that_only_asserts_a_match_is_warned_of(engine):
+    names = {"re": re}
+    exec("def check(reply, row): assert re.search('y', reply.text)", names)  # pytest would rewrite this assert.
+    assert "only asserts" in graded(expect=names["check"]).warnings[0]
+
+
+def has_label(reply, row, tries=1):
+    return reply.text == row["x"] or (tries and has_label(reply, row, tries - 1))
+
+
+def test_a_check_is_followed_through_its_helpers(engine):
+    def helper(reply, row):
+        return has_label(reply, row)
+
+    assert "value of x, which is not text" in graded([1], expect=lambda reply, row: helper(reply, row)).warnings[0]

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -162,3 +163,27 @@ def test_a_file_of_version_1_loads_without_mlx():
     )
     printed = subprocess.run([sys.executable, "-c", code, FIXTURE], capture_output=True, text=True, check=True).stdout
     assert printed == "<Sweep 4 rows, 75% passed> {7: 'bad', 3: 'bad'} set()\n"
+
+
+@dataclass(frozen=True)
+class Entity:
+    kind: str
+
+
+def test_members_of_sets_and_keys_that_would_load_as_dicts_are_saved_as_text(engine, tmp_path):
+    mn.Session("m").sweep("q", [{"found": {Entity("x")}, "counts": {(Entity("y"), 1): 2}}]).save(tmp_path / "s.json")
+    with pytest.warns(match="saved as text"):
+        row = mn.Sweep.load(tmp_path / "s.json").to_pandas().iloc[0]
+    assert (row.found, row.counts) == ({"Entity(kind='x')"}, {"(Entity(kind='y'), 1)": 2})
+
+
+def test_a_sweep_that_could_not_be_loaded_is_not_written(engine, tmp_path):
+    with pytest.raises(mn.ChatError, match="cannot be saved"):
+        mn.Session("m").sweep("q", [{Entity("x"): 1}]).save(tmp_path / "s.json")
+    assert not (tmp_path / "s.json").exists()
+
+
+def test_a_categorical_index_keeps_its_categories_and_their_order(engine, tmp_path):
+    index = pd.CategoricalIndex(["low", "high"], categories=["low", "middle", "high"], ordered=True)
+    mn.Session("m").sweep("{{ x }}", pd.DataFrame({"x": [1, 2]}, index)).save(tmp_path / "s.json")
+    pd.testing.assert_index_equal(mn.Sweep.load(tmp_path / "s.json").to_pandas().index, index)

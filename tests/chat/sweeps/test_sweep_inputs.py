@@ -1,7 +1,5 @@
 """What a sweep makes of its inputs: wordings, indexes, keys and other libraries' values."""
 
-from datetime import datetime
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -147,10 +145,27 @@ def test_used_columns_are_those_of_the_prompt_options_check_and_scores(engine):
         ({"x": pl.Series([[1, 2]])}, [1, 2]),
         ([{"x": {"k": [np.int64(1), np.bool_(True)]}}], {"k": [1, True]}),
         ([{"x": np.float32("nan")}], None),
-        ({"x": np.array(["2024-01-02"], dtype="datetime64[ns]")}, datetime(2024, 1, 2)),
+        ({"x": np.array(["2024-01-02"], dtype="datetime64[ns]")}, np.datetime64("2024-01-02", "ns")),
     ],
 )
 def test_rows_hold_pythons_own_values(engine, each, expected):
     seen = []
     sweep("q", each, expect=lambda reply, row: seen.append(row["x"]))
     assert repr(seen) == repr([expected])
+
+
+def test_a_wording_that_an_f_string_took_the_braces_from_is_warned_of(engine):
+    wordings = {"spaced": "Say { text }", "indexed": "Say { row['text'] }", "right": "Say {{ row['text'] }}"}
+    with pytest.warns() as caught:
+        mn.Session("m").sweep(wordings, [{"text": "a"}])
+    said = " ".join(str(each.message) for each in caught)
+    assert "the name text in braces" in said and "'indexed' uses none" in said and "'right'" not in said
+    assert not mn.Session("m").sweep(["A", "B"], [{"text": "a"}], system="{{ text }}")._run.warnings
+
+
+@pytest.mark.parametrize(("unit", "text"), [("D", "2020-01-02"), ("s", "2020-01-02T00:00:00")])
+def test_numpys_dates_are_sent_as_they_print_and_can_be_saved(engine, tmp_path, unit, text):
+    runs = mn.Session("m").sweep("on {{ x }}", {"x": np.array(["2020-01-02", "NaT"], f"datetime64[{unit}]")})
+    runs.save(tmp_path / "runs.json")
+    assert [reply.text for reply in runs] == [f"on {text}", "on"]
+    assert mn.Sweep.load(tmp_path / "runs.json").then("{{ x }}")[0].text == text

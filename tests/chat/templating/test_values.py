@@ -6,6 +6,7 @@ import datetime
 import decimal
 import enum
 import pathlib
+import types
 
 import numpy as np
 import pandas as pd
@@ -179,3 +180,24 @@ def test_numpys_numbers_and_booleans_act_as_pythons(engine):
     options = engine.calls[0].request.options
     assert (options.top_k, options.temp) == (3, 0.5)
     assert options.template_args == {"enable_thinking": False, "thinking": False, "n": 2, "on": True}
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "'x {}'.format(v)",
+        "by_place.format(v)",
+        "by_name.format(**named)",
+        "by_name.format_map(named)",
+        "percent % v",
+        "'%(v)s' | format(v=v)",
+        "[v] | join(d=' ')",
+        "[named] | join(' ', attribute='v')",
+        "space",
+    ],
+)
+def test_no_way_of_formatting_cuts_an_array(expression):
+    v = pd.Index(LONG).astype(str)
+    formats = {"by_place": "{}", "by_name": "{v!s}", "percent": "%s"}
+    values = {"v": v, "named": {"v": v, "unused": len}, "space": types.SimpleNamespace(v=v)}
+    assert "'1000'" in render(f"{{{{ {expression} }}}}", formats | values)

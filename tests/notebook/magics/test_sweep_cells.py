@@ -99,3 +99,28 @@ def test_run_all_chains_sweeps_and_then_computes_only_what_is_new(notebook, engi
     assert notebook.shell.user_ns["runs"].to_pandas().reply.tolist() == ["c Why?", "b Why?", "a Why?"]
     assert [call.contents for call in engine.calls[6:]] == [["c"], ["c", "c", "Why?"], ["c Why?"]]
     assert not page.stale()
+
+
+JUDGE = "import asyncio\nasync def judge(reply): return reply.text == 'a'"
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "await judge(reply) and len(reply.text) < 10",
+        "all(await asyncio.gather(*[judge(reply) for _ in 'ab']))",
+        "asyncio.run(judge(reply)) and True",
+        "lambda reply, row: judge(reply)",
+    ],
+)
+def test_an_expression_may_await(notebook, check):
+    notebook.run(JUDGE)
+    run = run_of(notebook, f'%%chat --each rows --expect "{check}" -o runs\n{{{{ text }}}}')
+    assert [row.passed for row in run.rows] == [True, False]
+
+
+@pytest.mark.parametrize("check", ["judge(reply) and len(reply.text) < 10", "all(judge(reply) for _ in 'ab')"])
+def test_a_coroutine_inside_an_expression_must_be_awaited(notebook, check):
+    notebook.run(JUDGE)
+    run = run_of(notebook, f"""%%chat --each rows --expect "text == 'a' or ({check})" -o runs\n{{{{ text }}}}""")
+    assert run.rows[1].passed is False and "Write `await judge(reply)`" in str(run.rows[1].error)

@@ -187,10 +187,10 @@ def live_messages(count, page):
     """What a live view is sent if the rows end one at a time, and the keyframe that it would get after that."""
     run = sweep(["a{{ n }}", "b{{ n }}"], numbered(count // 2, page=page), expect=lambda r, row: row["n"] % 3 > 0)._run
     run.wait()
-    ended, run.scored = run.scored, []
+    ended, run.graded = run.graded, []
     stream, deltas = SweepStream(SweepOutput("s", run, "markdown"), ""), []
     for row in ended:
-        run.scored.append(row)
+        run.graded.append(row)
         deltas.append(stream.delta(last=row is ended[-1]))
     return deltas, stream.whole()
 
