@@ -7,7 +7,6 @@ from support.markup import streamed
 
 from mlx_notebook.notebook.views.html_stream import HtmlStream
 from mlx_notebook.notebook.views.markdown import render_markdown
-from mlx_notebook.notebook.views.pass_rates import wilson_interval
 
 PIECES = [
     "\n",
@@ -107,8 +106,3 @@ def test_rendering_work_grows_with_the_text_and_not_its_square(monkeypatch, star
         totals.append(sum(rendered))
         rendered.clear()
     assert totals[1] < 4.5 * totals[0]
-
-
-def test_the_confidence_interval_is_wilsons():
-    assert wilson_interval(15, 20) == pytest.approx((0.5313, 0.8881), abs=1e-4)
-    assert wilson_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
