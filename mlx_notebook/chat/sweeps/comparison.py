@@ -39,6 +39,11 @@ class Comparison:
         self._without = [] if before and len(self._variants.values) > 1 else self._variants.columns
         self._scores = [name for name in run.score_names if name in (before or run).score_names]
         self._warnings = list(dict.fromkeys([*(before or run).warnings, *run.warnings]))
+        if same := sum(_differs_only_in_verdict(pair) for pair in result.changed):
+            self._warnings.append(
+                f"{same:,} of the rows that changed {'has' if same == 1 else 'have'} the same reply on both sides, "
+                "so it is the check that changed, or its judge, and not the answer."
+            )
 
     def to_pandas(self) -> Any:
         """The rows that changed, under the input table's index: their inputs, `change` and both sides' replies."""
@@ -111,6 +116,11 @@ class Comparison:
         more = len(changed) - len(shown)
         notes = [f"Not shown: {plural(more, 'more changed row')}. to_pandas() has all." if more else "", inputs.note()]
         return [CellTable(["row", "change", *inputs.names, "before", "after"], rows), *filter(None, notes)]
+
+
+def _differs_only_in_verdict(pair: Pair) -> bool:
+    has_error = pair.before.error or pair.after.error
+    return not has_error and pair.before.reply.partial_text == pair.after.reply.partial_text
 
 
 def _results(pair: Pair) -> list[Any]:

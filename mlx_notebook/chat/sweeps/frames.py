@@ -37,7 +37,12 @@ def to_frame(run: SweepRun, details: bool = False, expand: bool = False) -> Any:
     inputs = [input_name(column, taken) if column in results else column for column in run.columns]
     parts = zip([row.inputs.labels for row in run.rows], *groups, *more, strict=True)
     records = [[value for cells in part for value in cells.values()] for part in parts]
-    return pandas.DataFrame(records, columns=[*inputs, *results], index=index_of(run, run.rows))
+    frame = pandas.DataFrame(records, columns=[*inputs, *results], index=index_of(run, run.rows))
+    for at, cells in enumerate(zip(*records, strict=True)):
+        # Beside a missing value pandas makes whole numbers floats, which would change the last digits of a long id.
+        if frame.dtypes.iloc[at].kind == "f" and any(type(cell) is int and abs(cell) > 2**53 for cell in cells):
+            frame.isetitem(at, pandas.array(cells, dtype=object))
+    return frame
 
 
 def index_of(run: SweepRun, rows: Sequence[SweepRow]) -> Any:

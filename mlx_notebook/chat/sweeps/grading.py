@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from mlx_notebook.chat.check_log import CheckLog, current_check
@@ -124,7 +125,9 @@ class Grader:
         self._runner.close()
 
     def _call(self, function: RowFunction, row: SweepRow) -> Any:
-        result = function(row.reply, dict(row.inputs.row))
+        # The variants of an input share its cells, so a function that changes a list must get its own.
+        cells = {key: copy(cell) if type(cell) in (list, dict, set) else cell for key, cell in row.inputs.row.items()}
+        result = function(row.reply, cells)
         # Awaiting a Reply would give its text, which would hide the mistake of returning one.
         if inspect.isawaitable(result) and not isinstance(result, Reply):
             result = self._runner.run(_awaited(result), context=contextvars.copy_context())
@@ -155,8 +158,10 @@ class Grader:
             self._doubts_if_none_passes[_ONLY_NONE] += 1
         if names & _CONVERSIONS or not isinstance(row.value, str | None):
             return
+        text = row.reply.text.strip()
         for column, value in row.inputs.row.items():
-            if column in names and isinstance(value, numbers.Number) and str(value) == row.reply.text.strip():
+            # One empty cell turns a column of whole numbers into floats, so 1.0 counts as "1".
+            if column in names and isinstance(value, numbers.Number) and str(value) in (text, f"{text}.0"):
                 self._doubts_if_none_passes[_NOT_TEXT.format(column=column)] += 1
 
     def _score(self, row: SweepRow, name: str, function: RowFunction) -> ChatError | None:

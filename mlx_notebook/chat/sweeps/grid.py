@@ -73,6 +73,9 @@ class Grid:
         for column in self.columns:
             if self.columns.count(column) > 1:
                 raise ChatError(f"Two inputs are named {column!r}. Rename one.")
+        self.hides_row_column = "row" in self.columns and not self._row_is_named
+        kinds = [axis.kind for axis in axes]
+        self.data_is_a_guess = kinds.count("list") > 1 and not {"table", "sweep"} & set(kinds)
         variants = self._variant_lists(axes)
         # The index is the data's. A Series among the variants gives its own only where no table or Series does.
         has_data = any(axis.levels or axis.kind in ("table", "sweep") for axis in axes if axis not in variants)

@@ -1,5 +1,6 @@
 """From a template and a grid to a sweep that is ready to start. Every row is rendered and checked here."""
 
+import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -47,6 +48,11 @@ def plan_sweep(
         min_pass = checked_value("min_pass", min_pass)
         if grader.expect is None:
             raise ChatError("min_pass needs something to pass. Add expect.")
+    if calibrate and grid.data_is_a_guess:
+        raise ChatError(
+            "calibrate averages over the data within each variant, and with several lists it cannot tell which is "
+            "the data. Give the data as a table, such as a list of dicts."
+        )
     combinations = list(grid)
     wordings = list(dict.fromkeys(inputs.template for inputs in combinations if inputs.template is not None))
     used = _used_columns(grid, recipe, wordings, grader)
@@ -64,7 +70,10 @@ def plan_sweep(
         has_check=grader.expect is not None,
         has_previous=grid.has_previous,
         score_names=list(grader.scores),
-        warnings=_expanded_too_soon(grid, recipe) + _unexpanded(grid, rows) + _same_for_all(grid, recipe, combinations),
+        warnings=_expanded_too_soon(grid, recipe)
+        + _unexpanded(grid, rows)
+        + _same_for_all(grid, recipe, combinations)
+        + _hidden_column(grid, [*recipe.source.get("template", []), *wordings]),
         source=recipe.source | ({"prompts": wordings} if wordings else {}),
     )
     run = SweepRun(rows, outline, grader, min_pass)
@@ -158,14 +167,28 @@ def _expanded_too_soon(grid: Grid, recipe: Recipe) -> list[str]:
 def _unexpanded(grid: Grid, rows: list[SweepRow]) -> list[str]:
     """Warnings of variables that reach the model as their names, since a value is never expanded a second time."""
     counts: Counter[str] = Counter()
+    not_identifiers = [name for name in grid.columns if isinstance(name, str) and name and not name.isidentifier()]
     for row in rows:
         if row.turn:
-            counts.update(mentions.left_in_braces(f"{row.turn.system}\n{row.prompt}", grid.variables(row.inputs.row)))
+            sent = f"{row.turn.system}\n{row.prompt}"
+            counts.update(mentions.left_in_braces(sent, grid.variables(row.inputs.row)))
+            counts.update(name for name in not_identifiers if f"{{{name}}}" in sent)
     return [
         f"In {plural(count, 'row')}, the model is sent the name {name} in braces, and not its value. "
-        f"Write {{{{ {name} }}}} in the template itself, and give wordings to compare with --prompts."
+        f"Write {{{{ {_spelt(name)} }}}} in the template itself, and give wordings to compare with --prompts."
         for name, count in sorted(counts.items())
     ]
+
+
+def _spelt(column: str) -> str:
+    return column if column.isidentifier() else f'row["{column}"]'
+
+
+def _hidden_column(grid: Grid, templates: list[str]) -> list[str]:
+    """A warning where `{{ row }}` was surely meant as the column of that name, and sends the whole row instead."""
+    if grid.hides_row_column and any(re.search(r"\{\{-?\s*row\s*-?\}\}", template) for template in templates):
+        return ['{{ row }} is the whole row, with every column. For the column of that name, write {{ row["row"] }}.']
+    return []
 
 
 def _same_for_all(grid: Grid, recipe: Recipe, combinations: list[Combination]) -> list[str]:

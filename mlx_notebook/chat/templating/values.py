@@ -54,12 +54,14 @@ def as_items(value: Any) -> list[Any]:
     """The values that this gives a repeatable flag: a collection's items, or else the value alone."""
     if is_from(value, "pandas", "DataFrame") or is_from(value, "polars", "DataFrame"):
         raise NotData(value, "is a whole table. Choose a column")
-    value = _as_list(value)
+    value_given, value = value, _as_list(value)
     if isinstance(value, Set):
         value = sorted(value, key=repr)
     items = list(value) if isinstance(value, Collection | Iterator) and not isinstance(value, str | bytes) else [value]
     if any(map(is_missing, items)):
-        raise NotData(value, "has a missing value among its items. Drop that first")
+        raise NotData(value_given, "has a missing value among its items. Drop that first")
+    if any(isinstance(item, list) for item in items):
+        raise NotData(value_given, "has lists for items. Choose one column of it")
     return items
 
 

@@ -83,6 +83,7 @@ def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
             mentioned[function] = set(re.findall(r"\w+", source))  # It becomes Python only when a row has rendered it.
         else:
             _check_names(source, known, flag)
+            _check_comparisons(source, known, has_reply_column="reply" in grid.columns)
             mentioned[function] = mentions.in_code(compile_awaiting(source, flag), variables)
         return function
 
@@ -100,10 +101,30 @@ def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
 def _check_names(source: str, variables: Variables, flag: str) -> None:
     """Catch a misspelt name now, rather than once in each row."""
     compile_awaiting(source, flag)
-    nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    for node in names:
-        if node.id not in bound and node.id not in variables and not hasattr(builtins, node.id):
+    known = {*_bound_names(source), *variables, *vars(builtins)}
+    for node in ast.walk(ast.parse(source.strip(), mode="eval")):
+        if isinstance(node, ast.Name) and node.id not in known:
             raise unknown_name(node.id, variables)
+
+
+def _check_comparisons(source: str, variables: Variables, has_reply_column: bool) -> None:
+    """Refuse to compare the reply with a bare name that was meant as a column, but is something else."""
+    for comparison in ast.walk(ast.parse(source.strip(), mode="eval")):
+        sides = [comparison.left, *comparison.comparators] if isinstance(comparison, ast.Compare) else []
+        for bare in (side for side in sides if isinstance(side, ast.Name)):
+            others = (node for side in sides if side is not bare for node in ast.walk(side))
+            names = {node.id for node in others if isinstance(node, ast.Name)}
+            # A builtin such as `str` is a fair thing to compare with what `type` gives.
+            if "reply" not in names or "type" in names:
+                continue
+            if bare.id == "reply" and has_reply_column:
+                raise ChatError('This compares the reply with itself. For the column of that name, write row["reply"].')
+            if bare.id not in variables and hasattr(builtins, bare.id) and bare.id not in _bound_names(source):
+                raise unknown_name(bare.id, variables)
+
+
+def _bound_names(source: str) -> set[str]:
+    """The names that an expression makes for itself, in a comprehension or a lambda."""
+    nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
