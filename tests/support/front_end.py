@@ -4,6 +4,7 @@ import itertools
 import logging
 from types import SimpleNamespace
 
+import mlx_notebook as mn
 from mlx_notebook.notebook.views.pump import pump
 
 
@@ -111,3 +112,16 @@ class Page:
     def _places(self, cell):
         ours = (output["metadata"].get("mlx_notebook", {}) for output in self.front_end.outputs.get(cell, []))
         return [metadata["place"] for metadata in ours if "place" in metadata]
+
+
+def chats(notebook, cells, **sources):
+    """A page with a cell for each letter, which asks that letter unless it is given a source."""
+    return Page(notebook, **{cell: sources.get(cell, f"%%chat\n{cell}") for cell in cells})
+
+
+def asked(name="default"):
+    return "".join(message["content"] for message in mn.sessions[name].messages if message["role"] != "assistant")
+
+
+def last_request(engine):
+    return "".join(message.text for message in engine.calls[-1].request.messages if message.role != "assistant")

@@ -21,7 +21,7 @@ _BREAK_WITHIN_WORDS = ";word-break:break-all;word-break:break-word"
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     preview: str
     whole: str = ""  # empty if the preview is all of it
     colour: str = ""
@@ -38,12 +38,12 @@ class Cell:
         )
 
 
-def cell(text: str) -> Cell:
+def cell(text: str) -> TableCell:
     """A cell that shows a short text as it is, and opens to show a long one."""
     if len(text) <= PREVIEW_CHARACTERS and text.count("\n") < PREVIEW_LINES:
-        return Cell(text)
+        return TableCell(text)
     words = text.split(maxsplit=PREVIEW_CHARACTERS)  # More words cannot fit, and the text may be a whole document.
-    return Cell(clip(" ".join(words), PREVIEW_CHARACTERS) or "(white space)", text)
+    return TableCell(clip(" ".join(words), PREVIEW_CHARACTERS) or "(white space)", text)
 
 
 def saved_length(texts: Iterable[str]) -> int:
@@ -59,7 +59,7 @@ def cut(text: str, length: int) -> str:
     return f"{text[:length]}\n\n[Not saved here: {plural(len(text) - length, 'more character')}. See to_pandas().]"
 
 
-def cell_html(shown: Cell) -> str:
+def cell_html(shown: TableCell) -> str:
     if not shown.whole:
         return escape(shown.preview)
     box = "max-height:20em;overflow:auto;margin-top:4px;padding-left:8px;border-left:2px solid gray"
@@ -77,7 +77,7 @@ class CellTable:
     SAVED_CHARACTERS, the longest are cut to one length and say so.
     """
 
-    def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    def __init__(self, columns: Sequence[str], rows: Iterable[Sequence[TableCell]]) -> None:
         self._columns = columns
         self._first_places: dict[str, str] = {}
         once = [[self._once(each, row, at) for at, each in enumerate(row)] for row in rows]
@@ -85,7 +85,7 @@ class CellTable:
         self._rows = [[replace(each, whole=cut(each.whole, length)) for each in row] for row in once]
 
     def as_html(self) -> str:
-        def line(tag: str, cells: Iterable[Cell]) -> str:
+        def line(tag: str, cells: Iterable[TableCell]) -> str:
             return f"<tr>{''.join(_element(tag, each) for each in cells)}</tr>\n"
 
         return (
@@ -105,10 +105,10 @@ class CellTable:
                     texts.append(f"[{self._place(row, at)}]\n{text}")
         return [*lines, *texts]
 
-    def _place(self, row: Sequence[Cell], at: int) -> str:
+    def _place(self, row: Sequence[TableCell], at: int) -> str:
         return f"{self._columns[0]} {row[0].preview}, {self._columns[at]}"
 
-    def _once(self, shown: Cell, row: Sequence[Cell], at: int) -> Cell:
+    def _once(self, shown: TableCell, row: Sequence[TableCell], at: int) -> TableCell:
         if len(shown.whole) <= LONGEST_REPEATED_TEXT:
             return shown
         if shown.whole in self._first_places:
@@ -117,5 +117,5 @@ class CellTable:
         return shown
 
 
-def _element(tag: str, shown: Cell) -> str:
+def _element(tag: str, shown: TableCell) -> str:
     return f'<{tag} style="{shown.style}">{cell_html(shown)}</{tag}>'

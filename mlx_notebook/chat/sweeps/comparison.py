@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from mlx_notebook.chat.sweeps import figures
-from mlx_notebook.chat.sweeps.cell_table import Cell, CellTable, cell
+from mlx_notebook.chat.sweeps.cell_table import CellTable, TableCell, cell
 from mlx_notebook.chat.sweeps.frames import import_pandas, index_of
 from mlx_notebook.chat.sweeps.grid import input_name
 from mlx_notebook.chat.sweeps.input_columns import InputColumns
@@ -81,7 +81,9 @@ class Comparison:
         low, high = map(figures.points, result.interval)
         rows = [["passed", *rates, f"{figures.points(result.difference)} points (95% interval {low} to {high})"]]
         rows += filter(None, map(self._score_measure, self._scores))
-        return CellTable(["measure", result.before, result.after, "difference"], [[*map(Cell, row)] for row in rows])
+        return CellTable(
+            ["measure", result.before, result.after, "difference"], [[*map(TableCell, row)] for row in rows]
+        )
 
     def _score_measure(self, name: str) -> list[str]:
         """A score's two means and its paired difference, over the pairs that have it on both sides."""
@@ -109,7 +111,7 @@ class Comparison:
         shown = sorted(alternating[:MAX_SHOWN_ROWS], key=lambda pair: pair.change)
         inputs = InputColumns(self._run, self._variants, ("row", "change", "before", "after"), self._without)
         rows = [
-            [Cell(str(pair.after.index)), Cell(_CHANGES[pair.change]), *inputs.cells(pair.after)]
+            [TableCell(str(pair.after.index)), TableCell(_CHANGES[pair.change]), *inputs.cells(pair.after)]
             + [_outcome(pair.before), _outcome(pair.after)]
             for pair in shown
         ]
@@ -130,6 +132,6 @@ def _results(pair: Pair) -> list[Any]:
     return [_CHANGES[pair.change], *replies, *(str(row.error) if row.error else None for row in rows), *seeds]
 
 
-def _outcome(row: SweepRow) -> Cell:
+def _outcome(row: SweepRow) -> TableCell:
     remark = f"[Error: {row.error}]" if row.error else row.reason and f"[{row.reason}]"
     return cell("\n".join(filter(None, (row.reply.partial_text, remark))))

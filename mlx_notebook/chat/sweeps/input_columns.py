@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from mlx_notebook.chat.sweeps.cell_table import Cell, cell
+from mlx_notebook.chat.sweeps.cell_table import TableCell, cell
 from mlx_notebook.chat.sweeps.grid import input_name
 from mlx_notebook.chat.sweeps.labels import Variants, as_text
 from mlx_notebook.chat.sweeps.row import SweepRow
@@ -32,13 +32,13 @@ class InputColumns:
             input_name(column, [*taken, *columns]) if column in taken else str(column) for column in self._shown
         ]
 
-    def cells(self, row: SweepRow) -> list[Cell]:
+    def cells(self, row: SweepRow) -> list[TableCell]:
         cells = [cell(as_text(label)) for label in row.inputs.index]
         labels = self._variants.labels(row.inputs.variant_key)
         for column in self._shown:
             text = as_text(row.inputs.labels[column])
             is_shortened = column in labels and labels[column] != text
-            cells.append(Cell(labels[column], text) if is_shortened else cell(text))
+            cells.append(TableCell(labels[column], text) if is_shortened else cell(text))
         return cells
 
     def note(self) -> str:

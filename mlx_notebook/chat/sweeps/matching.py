@@ -18,12 +18,12 @@ RowKey = Callable[[SweepRow], Hashable]
 
 
 @dataclass(frozen=True)
-class Match:
+class MatchedRows:
     rows: list[tuple[SweepRow, SweepRow]]  # the earlier row and the later one, in the later sweep's order
     ignored_columns: list[str]  # the inputs that had no part in the matching
 
 
-def match_rows(before: SweepRun, after: SweepRun, by_variant: bool) -> Match:
+def match_rows(before: SweepRun, after: SweepRun, by_variant: bool) -> MatchedRows:
     """Match every row of both sweeps, in any order, on the inputs that both have. It raises rather than guess."""
     runs = before, after
     variant: RowKey = _variant_of if by_variant else lambda row: ()
@@ -33,7 +33,7 @@ def match_rows(before: SweepRun, after: SweepRun, by_variant: bool) -> Match:
             "Give each a single variant, or both the same ones."
         )
     if rows := _matched(before, after, lambda row: (row.inputs.input_key, variant(row))):
-        return Match(rows, [])
+        return MatchedRows(rows, [])
 
     shared = _shared_columns(before, after)
     ignored = list(dict.fromkeys(str(name) for run in runs for name in _input_columns(run) if name not in shared))
@@ -54,7 +54,7 @@ def match_rows(before: SweepRun, after: SweepRun, by_variant: bool) -> Match:
             f"Some rows cannot be told apart by the columns that both sweeps have: {_listed(shared)}. "
             "Give both tables a column or an index that identifies each row."
         )
-    return Match(rows, ignored)
+    return MatchedRows(rows, ignored)
 
 
 def _variant_of(row: SweepRow) -> Hashable:

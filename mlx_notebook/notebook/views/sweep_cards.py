@@ -4,7 +4,7 @@ from dataclasses import replace
 from html import escape
 
 from mlx_notebook.chat.sweeps import figures
-from mlx_notebook.chat.sweeps.cell_table import Cell, cell_html, cut, saved_length
+from mlx_notebook.chat.sweeps.cell_table import TableCell, cell_html, cut, saved_length
 from mlx_notebook.chat.sweeps.labels import LABEL_CHARACTERS
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.console import wording
@@ -40,13 +40,13 @@ class Cards:
         length = self._saved_length()
         return [f"[row {row.index}, reasoning]\n{cut(_thinking(row), length)}" for row in self._rows if _thinking(row)]
 
-    def _label(self, row: SweepRow) -> Cell:
+    def _label(self, row: SweepRow) -> TableCell:
         inputs = list(zip(self._cells.inputs.names, self._cells.inputs.cells(row), strict=True))
-        inputs += [("seed", Cell(str(row.reply.seed)))] * self._cells.shows_seed
+        inputs += [("seed", TableCell(str(row.reply.seed)))] * self._cells.shows_seed
         # A variant's label is a little longer than LABEL_CHARACTERS, and must not lose the end that tells it apart.
         short = [f"{name}={clip(' '.join(each.preview.split()), LABEL_CHARACTERS + 8)}" for name, each in inputs]
         whole = [f"{name}={each.whole or each.preview}" for name, each in inputs]
-        return Cell(", ".join(short), "" if short == whole else "\n".join(whole))
+        return TableCell(", ".join(short), "" if short == whole else "\n".join(whole))
 
     def _saved_length(self) -> int:
         texts = [(self._label(row).whole, _thinking(row), row.reply.partial_text) for row in self._rows]

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 
 from mlx_notebook.chat.sweeps import figures
-from mlx_notebook.chat.sweeps.cell_table import Cell, CellTable, cell
+from mlx_notebook.chat.sweeps.cell_table import CellTable, TableCell, cell
 from mlx_notebook.chat.sweeps.input_columns import InputColumns
 from mlx_notebook.chat.sweeps.labels import Variants
 from mlx_notebook.chat.sweeps.row import SweepRow
@@ -54,15 +54,15 @@ class RowCells:
         self.inputs = InputColumns(run, variants, ["row", *results])
         self.columns = ["row", *self.inputs.names, *results]
 
-    def cells(self, row: SweepRow) -> list[Cell]:
+    def cells(self, row: SweepRow) -> list[TableCell]:
         result = result_of(row)
         return [
-            Cell(str(row.index)),
+            TableCell(str(row.index)),
             *self.inputs.cells(row),
-            *[Cell(str(row.reply.seed))] * self.shows_seed,
+            *[TableCell(str(row.reply.seed))] * self.shows_seed,
             cell(row.reply.partial_text),
-            *(Cell("" if (score := row.scores[name]) is None else figures.number(score)) for name in self._scores),
-            Cell(result, colour=html.TONES["failed"] if RANKS[result] == 0 else ""),
+            *(TableCell("" if (score := row.scores[name]) is None else figures.number(score)) for name in self._scores),
+            TableCell(result, colour=html.TONES["failed"] if RANKS[result] == 0 else ""),
             cell(explanation(row)),
         ]
 

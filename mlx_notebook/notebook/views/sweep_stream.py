@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mlx_notebook.chat.sweeps.cell_table import Cell
+from mlx_notebook.chat.sweeps.cell_table import TableCell
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates
@@ -79,7 +79,7 @@ class SweepStream:
             return {"notes": [[row.index, card_note(row)] for row in rows]}
         texts = {}
 
-        def packed(cell: Cell) -> str | list[Any]:
+        def packed(cell: TableCell) -> str | list[Any]:
             if not cell.whole:
                 return cell.preview
             if cell.whole not in text_numbers:

@@ -14,7 +14,7 @@ from markdown_it.rules_inline import StateInline
 MAX_LENGTH = 4000
 
 
-class Span(NamedTuple):
+class Delimited(NamedTuple):
     """A formula or a code span. `end` is just after its closing delimiter."""
 
     start: int
@@ -59,13 +59,13 @@ _PRICE_IN_PROSE = re.compile(r"\d[\d,.]*+[kKM]? +\(?[A-Za-z]{2}[^\\^_=]*")
 _UNDERLINE = re.compile(r"(=+|-+)\s*")
 
 
-def formula_at(text: str, start: int, end: int) -> Span | None:
+def formula_at(text: str, start: int, end: int) -> Delimited | None:
     """The formula whose opening delimiter is at `start`, if there is one."""
     if found := _DOLLAR.match(text, start, end):
-        return Span(start, found.end(), found["latex"]) if _is_maths_between_dollars(found["latex"]) else None
+        return Delimited(start, found.end(), found["latex"]) if _is_maths_between_dollars(found["latex"]) else None
     for pattern in _INLINE:
         if (found := pattern.match(text, start, end)) and found["latex"].strip():
-            return Span(start, found.end(), found["latex"])
+            return Delimited(start, found.end(), found["latex"])
     if not (found := _display_at(text, start, end)):
         return None
     latex, closed = found["latex"], found["close"] is not None
@@ -74,14 +74,14 @@ def formula_at(text: str, start: int, end: int) -> Span | None:
     else:
         is_tight = text[start] == "$" and latex == latex.strip() and any(map(str.isalnum, latex))
         is_maths = closed and not _BLANK_LINE.search(latex) and (is_tight or _looks_like_maths(latex))
-    return Span(start, found.end(), latex, True, closed) if is_maths else None
+    return Delimited(start, found.end(), latex, True, closed) if is_maths else None
 
 
-def spans(text: str, start: int, stop: int, end: int) -> Iterator[Span]:
+def spans(text: str, start: int, stop: int, end: int) -> Iterator[Delimited]:
     """The code spans and formulas that open between `start` and `stop`. A display formula may run on to `end`."""
     while opener := _OPENER.search(text, start, stop):
         if code := _CODE.match(text, opener.start(), stop):
-            span: Span | None = Span(*code.span())
+            span: Delimited | None = Delimited(*code.span())
         else:
             span = formula_at(text, opener.start(), end)
         if span and (span.display or span.end <= stop):
@@ -92,7 +92,7 @@ def spans(text: str, start: int, stop: int, end: int) -> Iterator[Span]:
 
 
 def formula(state: StateInline, silent: bool) -> bool:
-    """The inline rule. It makes a `formula` token, with the Span as `meta["span"]`."""
+    """The inline rule. It makes a `formula` token, with the Delimited as `meta["span"]`."""
     if state.src[state.pos] not in "$\\" or not (span := formula_at(state.src, state.pos, state.posMax)):
         return False
     if not silent:

@@ -8,7 +8,7 @@ import re
 
 from markdown_it.rules_block import StateBlock
 
-from mlx_notebook.notebook.views.syntax.formulas import Span, spans
+from mlx_notebook.notebook.views.syntax.formulas import Delimited, spans
 
 _PIPE = re.compile(r"(?<!\\)\|")
 _RULER_CELL = re.compile(r":?-+:?")
@@ -69,7 +69,7 @@ def _cells(row: str, columns: int) -> list[str]:
     return at_every_pipe if len(at_every_pipe) == columns else careful
 
 
-def _split(row: str, protected: list[Span]) -> list[str]:
+def _split(row: str, protected: list[Delimited]) -> list[str]:
     inside = {at for span in protected for at in range(span.start, span.end)}
     pipes = [pipe.start() for pipe in _PIPE.finditer(row) if pipe.start() not in inside]
     cells = [row[start + 1 : stop].strip() for start, stop in zip([-1, *pipes], [*pipes, len(row)], strict=True)]
@@ -93,5 +93,5 @@ def _with_breaks(cell: str, start: int, stop: int) -> str:
     return _BREAK.sub("\n", before + cell[start:stop])[len(before) :]
 
 
-def _spans(text: str) -> list[Span]:
+def _spans(text: str) -> list[Delimited]:
     return list(spans(text, 0, len(text), len(text)))
