@@ -103,7 +103,8 @@ def test_nbval_notices_a_change_anywhere_in_what_a_reply_shows(tmp_path):
     (tmp_path / "sanitize.cfg").write_text("[clock]\nregex: \\d\\d:\\d\\d\nreplace: TIME\n")
     result = nbval(path, "--nbval-sanitize-with", "sanitize.cfg")
     assert failed_cells(result) == set(range(1, len(cells) + 1))
-    assert result.stdout.count("Cell outputs differ\n") == len(cells)
+    # Under CI=true, the summary at the end repeats each failure in full.
+    assert result.stdout.partition("short test summary")[0].count("Cell outputs differ\n") == len(cells)
 
 
 @pytest.mark.slow

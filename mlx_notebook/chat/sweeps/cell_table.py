@@ -65,8 +65,7 @@ def cell_html(shown: TableCell) -> str:
     box = "max-height:20em;overflow:auto;margin-top:4px;padding-left:8px;border-left:2px solid gray"
     return (
         f'<details class="mlxn-cell"><summary style="cursor:pointer">{escape(shown.preview)}</summary>'
-        f'<div style="white-space:pre-wrap;font-weight:normal;min-width:24em;{box}">'
-        f"{escape(shown.whole)}</div></details>"
+        f'<div style="white-space:pre-wrap;font-weight:normal;{box}">{escape(shown.whole)}</div></details>'
     )
 
 
