@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from mlx_notebook.notebook.cells.cell import Call, Cell
 from mlx_notebook.notebook.cells.page import Page
@@ -12,10 +12,9 @@ RUN_ALL_GAP_SECONDS = 1.0
 
 
 class CellOrder:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self) -> None:
         self.top = Cell("")  # stands above every cell, for what was done before any of them ran
         self._cells: dict[str, Cell] = {}
-        self._clock = clock
         self._run_all: list[Cell] = []  # the cells so far of what looks like a Run All
         self._last_ended = 0.0
 
@@ -60,7 +59,7 @@ class CellOrder:
         """
         cell = self._cells.setdefault(cell_id, Cell(cell_id))
         cell.deleted = False
-        is_next = self._clock() - self._last_ended < RUN_ALL_GAP_SECONDS and cell not in self._run_all
+        is_next = time.monotonic() - self._last_ended < RUN_ALL_GAP_SECONDS and cell not in self._run_all
         if self._run_all and is_next:
             cells = list(self._cells.values())
             jumped = cells[cells.index(self._run_all[-1]) + 1 : cells.index(cell)]
@@ -84,7 +83,7 @@ class CellOrder:
 
     def ended(self) -> None:
         """Note that the running cell has ended."""
-        self._last_ended = self._clock()
+        self._last_ended = time.monotonic()
 
     def forget(self, cell: Cell) -> None:
         self._cells.pop(cell.id, None)
