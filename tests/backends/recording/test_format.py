@@ -30,11 +30,6 @@ def tokens(draw):
     return [*draw(st.sampled_from(top) | ALTERNATIVE if top else ALTERNATIVE), top]
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "replies.jsonl"
-
-
 def rows(numbers, **options):
     return [entry_for(f"Row {number}?", **options) for number in numbers]
 

@@ -18,11 +18,6 @@ scripted.Call.finish = lambda call, cause: (call.say(open("weights").read()), ca
 CELLS = ["%chat record replies.jsonl", "%%chat -o a\nOne", "%%chat -o b\nTwo"]
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "replies.jsonl"
-
-
 @pytest.mark.slow
 def test_run_all_follows_a_recording_that_is_deleted_or_refreshed(path, tmp_path):
     def run_all():

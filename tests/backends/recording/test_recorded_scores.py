@@ -23,16 +23,6 @@ print(json.dumps(mn.Session("m").send("not", among={texts!r}, prefill="n").probs
 """
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "replies.jsonl"
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_model(tmp_path / "model")
-
-
 def ask(path, mode, model, texts=TEXTS, prompt="not", **options):
     mn.record(path, mode)
     reply = mn.Session(model).send(prompt, among=texts, **options)

@@ -12,11 +12,6 @@ from mlx_notebook.chat.runtime import default_runtime as runtime
 V1 = REPOSITORY / "tests/fixtures/recording-v1.jsonl"
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "replies.jsonl"
-
-
 def record(path, *prompts):
     mn.record(path, "auto")
     replies = [mn.Session("m").send(prompt) for prompt in prompts]

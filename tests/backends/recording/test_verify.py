@@ -26,16 +26,6 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "replies.jsonl"
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_model(tmp_path / "model")
-
-
 def run(path, mode, model):
     mn.record(path, mode)
     replies = [mn.Session(model).send("A shared question", **options) for options in REQUESTS]

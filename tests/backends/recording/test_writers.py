@@ -37,11 +37,6 @@ for n in range(int(sys.argv[3])):
 """
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "replies.jsonl"
-
-
 class Killed(BaseException):
     pass
 
