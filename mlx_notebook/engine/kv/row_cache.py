@@ -7,6 +7,10 @@ at exactly the position where it was copied.
 
 from typing import Protocol
 
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
 
 class Snapshot(Protocol):
     """A copy of part of a cache, which later passes never change."""
@@ -17,6 +21,12 @@ class Snapshot(Protocol):
 
     def evaluate(self) -> None:
         """Finish making the copy, so that it no longer keeps the original alive."""
+
+    def to_arrays(self) -> Arrays:
+        """Its content, for the disk and for the runner's `from_arrays`.
+
+        Another thread reads the arrays and frees them, so they must never change, and must not be views of MLX's.
+        """
 
 
 class Block(Snapshot, Protocol):

@@ -6,7 +6,7 @@ from typing import Protocol
 import mlx.core as mx
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv.row_cache import RowCache
+from mlx_notebook.engine.kv.row_cache import Arrays, RowCache, Snapshot
 from mlx_notebook.protocol.backend import ModelStatus
 
 MAX_SPAN = 2048  # the most tokens that the scheduler puts in one span
@@ -55,6 +55,12 @@ class Runner(Protocol):
     trims: bool  # whether a cache can go back to any earlier token; if not, the scheduler stores checkpoints
 
     def new_cache(self) -> RowCache: ...
+
+    def from_arrays(self, arrays: Arrays, start: int) -> Snapshot:
+        """Rebuild the block or state whose `to_arrays` gave these, perhaps in another process. They may be read-only.
+
+        `start` is the position of a block's first token, or the position at which a state was copied.
+        """
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that one row's cache holds at this length."""

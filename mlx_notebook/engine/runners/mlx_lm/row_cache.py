@@ -6,8 +6,8 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv.row_cache import Block, Snapshot
-from mlx_notebook.engine.runners.mlx_lm import layer_caches
+from mlx_notebook.engine.kv.row_cache import Arrays, Block, Snapshot
+from mlx_notebook.engine.runners.mlx_lm import layer_caches, numpy_trees
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import SPARE, KeysAndValues, LayerCaches, copied, flatten, view
 
 
@@ -23,6 +23,10 @@ class LayerCopies:
 
     def evaluate(self) -> None:
         mx.eval(self.by_layer)
+
+    def to_arrays(self) -> Arrays:
+        self.evaluate()
+        return numpy_trees.to_arrays(self.by_layer)
 
 
 class LayerBlock(LayerCopies):

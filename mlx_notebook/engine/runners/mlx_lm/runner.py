@@ -4,13 +4,14 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.row_cache import Arrays
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.tuning import tuning
-from mlx_notebook.engine.runners.mlx_lm import forking, joint_prefill
+from mlx_notebook.engine.runners.mlx_lm import forking, joint_prefill, numpy_trees
 from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
 from mlx_notebook.engine.runners.mlx_lm.cache_traits import CacheTraits
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import LayerCaches, evaluate, flatten
-from mlx_notebook.engine.runners.mlx_lm.row_cache import MlxLmCache, cache_of
+from mlx_notebook.engine.runners.mlx_lm.row_cache import LayerBlock, MlxLmCache, cache_of
 from mlx_notebook.engine.runners.mlx_lm.weights import load_weights, precision, weight_bytes
 from mlx_notebook.engine.runners.protocol import Span
 from mlx_notebook.protocol.backend import ModelStatus
@@ -30,6 +31,10 @@ class MlxLmRunner:
 
     def new_cache(self) -> MlxLmCache:
         return MlxLmCache(list(make_prompt_cache(self._network)))
+
+    def from_arrays(self, arrays: Arrays, start: int) -> LayerBlock:
+        # A state is held just as a block is, and is never cut.
+        return LayerBlock(numpy_trees.from_arrays(arrays))
 
     def cache_bytes(self, tokens: int) -> int:
         return self._traits.row_bytes(tokens)
