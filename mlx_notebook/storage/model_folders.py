@@ -1,4 +1,4 @@
-"""Telling when a model or adapter in a folder has changed."""
+"""Finding the folder of a model or an adapter, and telling when its files have changed."""
 
 from pathlib import Path
 
@@ -8,12 +8,30 @@ MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".tiktoken")
 Signature = tuple[tuple[str, int, int], ...]
 
 
+class AnchoredName(str):
+    """A folder's relative path, which goes on meaning that folder after the working directory has changed.
+
+    As text it stays what the user typed, since outputs, session files and recordings must hold no absolute path.
+    """
+
+    working_directory: Path
+
+
+def anchored(name: str) -> str:
+    """Tie a name to the working directory if it is the relative path of a folder there."""
+    if isinstance(name, AnchoredName) or not local_folder(name) or Path(name).expanduser().is_absolute():
+        return name
+    result = AnchoredName(name)
+    result.working_directory = Path.cwd()
+    return result
+
+
 def local_folder(name: str | None) -> Path | None:
     """The folder that a name means, or None for a Hub name."""
     if not name:
         return None
     try:
-        path = Path(name).expanduser()
+        path = name.working_directory / name if isinstance(name, AnchoredName) else Path(name).expanduser()
         return path.resolve() if path.is_dir() else None
     except (OSError, RuntimeError, ValueError):
         return None
@@ -38,4 +56,7 @@ def signature(model: ModelSpec) -> Signature:
 
 def is_named(spec: ModelSpec, name: str | None) -> bool:
     """Whether `name` means this model, at any revision and however its folder is spelled. None means every model."""
-    return name is None or (local_folder(spec.name) or spec.name) == (local_folder(name) or name)
+    if name is None:
+        return True
+    folder = local_folder(name)
+    return local_folder(spec.name) == folder if folder else spec.name == name

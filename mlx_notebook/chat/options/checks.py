@@ -13,6 +13,7 @@ from typing import Any
 
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.storage.model_folders import anchored
 
 Check = Callable[[Any], Any]
 MAX_SEED = 2**63 - 1
@@ -65,6 +66,10 @@ def name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("a name or a path")
     return os.fspath(value)
+
+
+def name_or_folder(value: Any) -> str:
+    return anchored(name(value))
 
 
 def switch(value: Any) -> bool:

@@ -68,9 +68,9 @@ _recording = _maker(Group.RECORDING, is_setting=True, is_flag=False)
 
 # fmt: off
 _DECLARED: tuple[Option, ...] = (
-    _sticky("model", "ID", "a Hugging Face name or a folder", checks.name, short="-m"),
+    _sticky("model", "ID", "a Hugging Face name or a folder", checks.name_or_folder, short="-m"),
     _sticky("revision", "REV", "the model's branch, tag or commit", checks.name),
-    _sticky("adapter_path", "DIR", "a LoRA adapter", checks.name),
+    _sticky("adapter_path", "DIR", "a LoRA adapter", checks.name_or_folder),
     _sticky("system", "TEXT", "the system prompt", checks.text, escapes=True),
 
     _generation("temp", "T", "0, the default, always takes the likeliest token", number(0),
