@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 GPU_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CLOSED = "The engine was closed. Send the request again."
-CLOSE_SECONDS = 10  # how long closing waits for a model's thread, which may be stuck on the network
+CLOSE_SECONDS = 10  # how long closing waits for a model's thread, which may be hashing its files
 
 
 @dataclass(eq=False)
@@ -73,8 +73,8 @@ class Engine:
 
     def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str]:
         with self._lock:
-            files = self._model_thread(model).files
-        return list(map(files.result().vocabulary.label, ids))
+            thread = self._model_thread(model)
+        return list(map(thread.wait_for_files().vocabulary.label, ids))
 
     def configure(self, settings: EngineSettings) -> None:
         with self._lock:
@@ -135,7 +135,9 @@ class Engine:
             old.post(lambda: self._free_when_idle(old))
             old.stop()
         trust = self._settings.trust_remote_code
-        model = self._models[key] = ModelThread(spec, files, trust, self._report_loading, self._stop_failed)
+        model = self._models[key] = ModelThread(
+            spec, files, trust, self._report_loading, self._stop_failed, self._stop_if_unwanted
+        )
         self._threads = [*filter(threading.Thread.is_alive, self._threads), model.thread]
         return model
 
@@ -151,6 +153,12 @@ class Engine:
         # Holding the lock means that no request can be posted to the thread after it was told to stop.
         with self._lock:
             model.stop()
+
+    def _stop_if_unwanted(self, model: ModelThread) -> bool:
+        with self._lock:
+            if is_unwanted := not any(opened.model is model for opened in self._open):
+                model.stop()
+            return is_unwanted
 
     def _free_when_idle(self, model: ModelThread) -> None:
         with self._lock:

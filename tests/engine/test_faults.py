@@ -218,7 +218,7 @@ def damage(folder, how):
     [
         ("no template", {}, "has no chat template"),
         ("bad template", {}, "does not parse (line 2"),
-        ("bad weights", {}, "Loading"),
+        ("bad weights", {}, "is not a safetensors file"),
         ("no config", {}, "has no config.json"),
         ("", {"adapter_path": "nowhere"}, "adapter_config.json"),
         ("", {"model": "./no/such/folder"}, "There is no folder"),

@@ -21,6 +21,8 @@ class Hub:
         self.refused = {}  # A request whose path contains a key is answered with that status.
         self.is_mirror = False  # A mirror sends statuses without the header that says what is missing.
         self.offline = False
+        self.stalls_at = None  # A GET whose path contains this gets no answer until `resume` is set.
+        self.stalled, self.resume = threading.Event(), threading.Event()
 
     def publish(self, commit, folder):
         self.commits[commit] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
@@ -61,6 +63,9 @@ def serving(cache):
         def do_GET(self):
             if hub.offline:
                 return  # The connection closes with no answer.
+            if hub.stalls_at and hub.stalls_at in self.path and self.command == "GET":
+                hub.stalled.set()
+                hub.resume.wait(60)
             status, headers, body = hub.answer(self.path.partition("?")[0])
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
@@ -84,4 +89,5 @@ def serving(cache):
         try:
             yield hub
         finally:
+            hub.resume.set()
             server.shutdown()

@@ -1,10 +1,11 @@
 """Finding a model's files: a folder, the Hugging Face cache, or a download."""
 
 import io
-import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
+from mlx_notebook.engine.loading.other_formats import no_weights_error
+from mlx_notebook.engine.loading.weight_files import WEIGHTS, DamagedFileError, check_weights, find_weights
 from mlx_notebook.protocol.errors import ChatError, MissingRevisionError, one_line
 from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.model_folders import local_folder
 
-MODEL_FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+MODEL_FILES = ["*.json", WEIGHTS, "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 NOT_FOUND = (401, 403, 404)  # The Hub does not tell strangers whether a model is private or absent.
+TOO_MANY_REQUESTS = 429
 OnBytes = Callable[[int, int], None]
 
 
@@ -29,38 +33,72 @@ def fetch(model: ModelSpec, with_code: bool, on_bytes: OnBytes) -> Path:
     """
     if folder := local_folder(model.name):
         return folder
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model.name):
-        raise ChatError(f"There is no folder {model.name!r}. Give a model's folder or its Hub name (owner/name).")
+    _check_hub_name(model.name)
     patterns = [*MODEL_FILES, "*.py"] if with_code else MODEL_FILES
-    wanted: dict[str, Any] = {"revision": model.revision, "allow_patterns": patterns}
-    with suppress(OSError, ValueError):
-        folder = Path(huggingface_hub.snapshot_download(model.name, local_files_only=True, **wanted))
-        if _has_weights(folder):
-            return folder
     try:
-        return Path(huggingface_hub.snapshot_download(model.name, tqdm_class=_reporter(on_bytes), **wanted))
+        return _cached(model, patterns) or _download(model, patterns, on_bytes)
     except ChatError:
         raise
     except Exception as error:
         raise _explain(model, error) from None
 
 
-def _has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        return all((folder / name).exists() for name in json.loads(index.read_text())["weight_map"].values())
-    return any(folder.glob("model*.safetensors"))
+def _check_hub_name(name: str) -> None:
+    """Raise unless this name, which is no folder's, could be that of a model on the Hub."""
+    # llama.cpp and Ollama name one file of a repository as owner/name-GGUF:Q4_K_M.
+    if re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE):
+        raise no_weights_error(name, ["model.gguf"])
+    if os.path.isfile(os.path.expanduser(name)):
+        raise ChatError(f"{name} is a file. Give the model's folder.")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        where = "" if name.startswith(("/", "~")) else f" in {Path.cwd()}"
+        raise ChatError(f"There is no folder {name!r}{where}. Give a model's folder or its Hub name (owner/name).")
 
 
-def _reporter(on_bytes: OnBytes) -> Any:
-    """A progress bar class for the Hub's client, which reports to `on_bytes` and draws nothing."""
+def _cached(model: ModelSpec, patterns: list[str]) -> Path | None:
+    """The model's folder in the cache, unless it is absent or a download could complete it."""
+    with suppress(OSError, ValueError, DamagedFileError):
+        wanted: dict[str, Any] = {"revision": model.revision, "allow_patterns": patterns}
+        folder = Path(huggingface_hub.snapshot_download(model.name, local_files_only=True, **wanted))
+        if weights := find_weights(folder):
+            check_weights(weights)
+            return folder
+    return None
+
+
+def _download(model: ModelSpec, patterns: list[str], on_bytes: OnBytes) -> Path:
+    """Fetch the files one by one, on this thread.
+
+    `snapshot_download` would use a pool of threads, for which Python waits at exit. It also answers with whatever
+    part of the model is cached when the Hub refuses, which hides the refusal.
+    """
+    # This fetches no file. It resolves the revision and caches the list of files, which later shows what is missing.
+    quiet = _reporter(lambda _: None)
+    folder = Path(
+        huggingface_hub.snapshot_download(model.name, revision=model.revision, ignore_patterns="*", tqdm_class=quiet)
+    )
+    listing = huggingface_hub.HfApi().list_repo_tree(model.name, revision=folder.name, recursive=True)
+    sizes = {entry.path: entry.size for entry in listing if isinstance(entry, huggingface_hub.RepoFile)}
+    if not any(fnmatch(path, WEIGHTS) for path in sizes):
+        raise no_weights_error(model.name, sizes)
+    wanted = {path: size for path, size in sizes.items() if any(fnmatch(path, pattern) for pattern in patterns)}
+    done, total = 0, sum(wanted.values())
+    reporter = _reporter(lambda file_bytes: on_bytes(done + file_bytes, total))
+    on_bytes(done, total)
+    for path, size in wanted.items():
+        huggingface_hub.hf_hub_download(model.name, path, revision=folder.name, tqdm_class=reporter)
+        done += size
+        on_bytes(done, total)
+    return folder
+
+
+def _reporter(on_update: Callable[[int], None]) -> Any:
+    """A progress bar class for the Hub's client, which reports its count and draws nothing."""
 
     class Reporter(tqdm):
         monitor_interval = 0  # Any other value makes tqdm start a thread that never ends.
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            # The client makes bars for files, bytes received and bytes written. Only the last adds up to the total.
-            self.counts_bytes = kwargs.get("unit") == "B" and "Downloading" not in kwargs.get("desc", "")
             kwargs.pop("name", None)
             super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
 
@@ -69,8 +107,13 @@ def _reporter(on_bytes: OnBytes) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             super().update(n)
-            if self.counts_bytes:
-                on_bytes(int(self.n), int(self.total or 0))
+            on_update(int(self.n))
+
+        def update_transfer(self, n: float | None = 1) -> None:
+            """Ignore the bytes on the wire, which may be compressed. Without this method they get a second bar."""
+
+        def set_transfer_postfix_str(self, *args: Any, **kwargs: Any) -> None:
+            """Ignore their rate too."""
 
     return Reporter
 
@@ -90,16 +133,21 @@ def _explain(model: ModelSpec, error: Exception) -> ChatError:
     if status in NOT_FOUND and model.revision and _is_unknown(name, model.revision):
         return MissingRevisionError(f"{name} has no revision {model.revision!r}. Check --revision.")
     if status:
-        return ChatError(
-            f"The files of {name} cannot be fetched: the Hugging Face Hub answered {status}. "
-            "Retry later, or name another commit with --revision."
-        )
+        return ChatError(f"The files of {name} cannot be fetched: the Hugging Face Hub answered {_advice(status)}")
     if isinstance(error, hub_errors.LocalEntryNotFoundError | hub_errors.OfflineModeIsEnabled):
         return ChatError(
             f"{name} is not downloaded and the Hugging Face Hub cannot be reached. "
             "Connect to the network (and unset HF_HUB_OFFLINE), or give a local folder."
         )
     return ChatError(f"Downloading {name} failed: {one_line(error)}. Check the network and disk, then retry.")
+
+
+def _advice(status: int) -> str:
+    if status == TOO_MANY_REQUESTS:
+        return f"{status}, too many requests. Wait a few minutes, or run `hf auth login` for a higher limit."
+    if status >= 500:
+        return f"{status}, so it is down or overloaded. Retry later."
+    return f"{status}. Retry later, or name another commit with --revision."
 
 
 def _is_unknown(name: str, revision: str | None = None) -> bool:

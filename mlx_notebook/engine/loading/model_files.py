@@ -1,12 +1,21 @@
-"""Reading everything about a model except its weights."""
+"""Checking a model's files, and reading all of them but its weights."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 from mlx_lm.utils import load_config, load_tokenizer
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from mlx_notebook.engine.loading.other_formats import no_weights_error
+from mlx_notebook.engine.loading.weight_files import (
+    DamagedFileError,
+    check_weights,
+    find_weights,
+    read_header,
+    refuse_placeholder,
+)
 from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.engine.text.grammars import Grammars
 from mlx_notebook.engine.text.vocabulary import Vocabulary
@@ -17,11 +26,12 @@ from mlx_notebook.storage.model_folders import local_folder, signature
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
 UNSTATED_CONTEXT = 131_072
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 OPT_IN = "If you trust it, run mn.configure(trust_remote_code=True) first."
 
 
 class ModelFiles:
-    """A model's config, tokenizer and chat template, and a name for the content of its weights.
+    """A model's config, tokenizer and chat template, its checked weights files, and a name for their content.
 
     Making one may hash gigabytes. It is made on the model's own thread, and only that thread may call `template`
     and `grammars`, because a tokenizer is not thread-safe.
@@ -32,12 +42,10 @@ class ModelFiles:
         self.folder = folder
         self.trust_remote_code = trust_remote_code
         self.revision = None if local_folder(spec.name) else folder.name
-        self.adapter = local_folder(spec.adapter_path)
-        if spec.adapter_path and not (self.adapter and (self.adapter / "adapter_config.json").exists()):
-            raise ChatError(
-                f"--adapter-path {spec.adapter_path!r} is not a folder with adapter_config.json. "
-                "Give the folder that mlx_lm.lora wrote."
-            )
+        self.adapter = _adapter_folder(spec.adapter_path) if spec.adapter_path else None
+        # These are the safetensors files that a runner reads, apart from the adapter's. Each is known to be whole.
+        self.weight_files: list[Path] = find_weights(folder)
+        self._check()
         config, wrapper = self._read()
         self.tokenizer = wrapper._tokenizer
         self.template = ChatTemplate(wrapper, spec.name)
@@ -58,13 +66,29 @@ class ModelFiles:
         """Whether the files may no longer be those that `content_id` names. It reads only their sizes and dates."""
         return signature(self._absolute) != self._signature
 
-    def _read(self) -> tuple[dict[str, Any], Any]:
+    def _check(self) -> None:
         name = self.spec.name
+        if not self.weight_files:
+            raise no_weights_error(name, [path.name for path in self.folder.iterdir()])
+        try:
+            check_weights(self.weight_files)
+            # Only the first that exists is read, so the other may well be a pointer.
+            if tokenizer := next(filter(Path.exists, map(self.folder.joinpath, TOKENIZER_FILES)), None):
+                refuse_placeholder(tokenizer)
+        except DamagedFileError as error:
+            download = f"Run `hf download {name} --revision {self.revision} --force-download`."
+            remedy = download if self.revision else "Copy or download it again."
+            raise ChatError(f"{name} is incomplete: {error}. {remedy}") from None
         if not (self.folder / "config.json").exists():
             raise ChatError(f"{name} has no config.json. Give a model in Hugging Face or MLX format.")
+
+    def _read(self) -> tuple[dict[str, Any], Any]:
+        name = self.spec.name
         try:
             config = load_config(self.folder)
             wrapper = self._load_tokenizer(config)
+            if not wrapper.has_chat_template and (template := self._processor_template()):
+                wrapper = self._load_tokenizer(config, chat_template=template)
         except ChatError:
             raise
         except Exception as error:
@@ -73,8 +97,19 @@ class ModelFiles:
             raise ChatError(f"{name} runs code from its repository. {OPT_IN}")
         return config, wrapper
 
-    def _load_tokenizer(self, config: dict[str, Any]) -> Any:
-        options = {"trust_remote_code": self.trust_remote_code}
+    def _processor_template(self) -> Any:
+        """The template in chat_template.json, where multimodal models keep it and a tokenizer does not look."""
+        path = self.folder / "chat_template.json"
+        try:
+            return json.loads(path.read_bytes())["chat_template"] if path.exists() else None
+        except (ValueError, KeyError, TypeError):
+            raise ChatError(
+                f'{path.name} of {self.spec.name} is not a JSON object with a "chat_template". Restore that file.'
+            ) from None
+
+    def _load_tokenizer(self, config: dict[str, Any], **options: Any) -> Any:
+        # Given a tekken.json and the mistral-common package, transformers would pick a tokenizer with no template.
+        options |= {"trust_remote_code": self.trust_remote_code, "mistral_format": False}
         try:
             return load_tokenizer(self.folder, options, eos_token_ids=config.get("eos_token_id"))
         except ValueError as error:
@@ -83,6 +118,20 @@ class ModelFiles:
             if is_refusal and "auto_map" in get_tokenizer_config(self.folder):
                 raise ChatError(f"The tokenizer of {self.spec.name} runs code from its repository. {OPT_IN}") from None
             raise
+
+
+def _adapter_folder(name: str) -> Path:
+    folder, remedy = local_folder(name), "Give the folder that mlx_lm.lora wrote."
+    if not (folder and (folder / "adapter_config.json").exists()):
+        raise ChatError(f"--adapter-path {name!r} is not a folder with adapter_config.json. {remedy}")
+    weights = folder / "adapters.safetensors"
+    if not weights.exists() and any(folder.glob("adapter_model.*")):
+        raise ChatError(f"The adapter {name} is in PEFT's format. Merge it into its model with PEFT, and give that.")
+    try:
+        read_header(weights)
+    except DamagedFileError as error:
+        raise ChatError(f"The adapter {name} is incomplete: {error}. {remedy}") from None
+    return folder
 
 
 def _code_digest(folder: Path) -> str:

@@ -4,10 +4,11 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlx_notebook.protocol.errors import as_chat_error
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Progress
 from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.model_folders import Signature
@@ -15,12 +16,15 @@ from mlx_notebook.storage.model_folders import Signature
 if TYPE_CHECKING:
     from mlx_notebook.engine.loading.model_files import ModelFiles
 
+POLL_SECONDS = 0.25  # how often a download checks that something still waits for it
+
 
 class ModelThread:
     """Keeps a download, a fingerprint or a long prompt from holding up the caller, the engine or another model.
 
     The thread calls `on_progress` as loading goes on, and loading stops if that raises. If loading fails, it calls
-    `on_failure` before anything that waits for `files` can see the error.
+    `on_failure` before anything that waits for `files` can see the error. During a download it keeps calling
+    `stop_if_unwanted`, and gives the download up once that has stopped the thread and returned True.
     """
 
     def __init__(
@@ -30,6 +34,7 @@ class ModelThread:
         trust_remote_code: bool,
         on_progress: Callable[["ModelThread", Progress], None],
         on_failure: Callable[["ModelThread"], None],
+        stop_if_unwanted: Callable[["ModelThread"], bool],
     ) -> None:
         self.spec = spec
         self.signature = signature  # of the model's local files when the thread started
@@ -38,6 +43,8 @@ class ModelThread:
         self.stopping = False
         self._trust_remote_code = trust_remote_code
         self._on_progress, self._on_failure = on_progress, on_failure
+        self._stop_if_unwanted = stop_if_unwanted
+        self._blocked_callers: set[int] = set()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._run, name="mlx_notebook model", daemon=True)
         self.thread.start()
@@ -45,6 +52,14 @@ class ModelThread:
     def post(self, task: Callable[[], None]) -> None:
         """Run a task, which must not raise, once loading has succeeded or failed. Not after `stop`."""
         self._tasks.put(task)
+
+    def wait_for_files(self) -> "ModelFiles":
+        """Block until loading has ended. A download goes on meanwhile, even if no request wants it."""
+        try:
+            self._blocked_callers.add(threading.get_ident())
+            return self.files.result()
+        finally:
+            self._blocked_callers.discard(threading.get_ident())
 
     def stop(self) -> None:
         """End the thread after the tasks that were posted so far, without waiting for it."""
@@ -70,12 +85,31 @@ class ModelThread:
         # These libraries' warnings would land in some cell's output, where nbval would compare them.
         for library in ("transformers", "huggingface_hub"):
             logging.getLogger(library).setLevel(logging.ERROR)
-        name = self.spec.name
-        folder = fetch(
-            self.spec, self._trust_remote_code, lambda *sizes: self._report(Progress("download", name, *sizes))
-        )
-        self._report(Progress("load", name))
+        folder = self._while_wanted(lambda: fetch(self.spec, self._trust_remote_code, self._report_bytes))
+        self._report(Progress("load", self.spec.name))
         return ModelFiles(self.spec, folder, self._trust_remote_code)
+
+    def _while_wanted(self, fetch: Callable[[], Path]) -> Path:
+        """Fetch on yet another thread, which can be left behind: nothing can interrupt a wait for the network."""
+        folder: Future[Path] = Future()
+
+        def run() -> None:
+            try:
+                folder.set_result(fetch())
+            except BaseException as error:
+                folder.set_exception(error)
+
+        threading.Thread(target=run, name="mlx_notebook download", daemon=True).start()
+        while not wait([folder], POLL_SECONDS).done:
+            if not self._blocked_callers and self._stop_if_unwanted(self):
+                raise ChatError(f"The download of {self.spec.name} was stopped. Run it again.")
+        return folder.result()
+
+    def _report_bytes(self, done: int, total: int) -> None:
+        # If the download was given up, this raises the reason, and that ends the transfer.
+        if self.files.done():
+            self.files.result()
+        self._report(Progress("download", self.spec.name, done, total))
 
     def _report(self, progress: Progress) -> None:
         self.progress = progress
