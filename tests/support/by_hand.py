@@ -9,6 +9,7 @@ import numpy as np
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import checked, resolve
+from mlx_notebook.engine.decoding.logits import library_of
 from mlx_notebook.engine.decoding.prepared_request import prepare
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.decoding.sampling import Sampler
@@ -112,6 +113,6 @@ def make_model_want(monkeypatch, script):
 
     def choose(self, logits, position):
         wanted = script[min(position, len(script) - 1)]
-        return mx.argmax(logits + 1000 * (mx.arange(logits.size) == wanted))
+        return (logits + 1000 * (library_of(logits).arange(logits.size) == wanted)).argmax()
 
     monkeypatch.setattr(Sampler, "choose", choose)

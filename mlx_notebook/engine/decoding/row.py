@@ -1,7 +1,7 @@
 """One request inside the engine: its tokens so far, and how the next one is chosen and reported."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import mlx.core as mx
@@ -9,8 +9,10 @@ import numpy as np
 
 from mlx_notebook.engine.decoding import verification
 from mlx_notebook.engine.decoding.drafts import Drafter
+from mlx_notebook.engine.decoding.log_probabilities import Choice, DeviceChoices, check_finite, host_choice
+from mlx_notebook.engine.decoding.logits import Logits
 from mlx_notebook.engine.decoding.prepared_request import PreparedRequest
-from mlx_notebook.engine.decoding.sampling import Sampler, log_probabilities, to_numpy
+from mlx_notebook.engine.decoding.sampling import Sampler
 from mlx_notebook.engine.decoding.scoring import Scoring
 from mlx_notebook.engine.kv.row_cache import RowCache
 from mlx_notebook.engine.loading.model_files import ModelFiles
@@ -53,7 +55,8 @@ class Row:
         self.started = False
         self.ending: Ending | None = None
         self._sampler = Sampler(self.request.options, self.request.turn)
-        self._drawn: tuple[mx.array, mx.array] | None = None  # the token being chosen, and its logits
+        self._drawn_id: mx.array | None = None  # the token that the device is choosing
+        self._drawn_in: tuple[DeviceChoices, int] | None = None  # where that choice will be read
         self._progress: Progress | None = None
         self._margin = 0.0  # the largest margin of any token that was verified
 
@@ -84,11 +87,10 @@ class Row:
     def drafter(self) -> Drafter:
         return Drafter(self.prepared.prompt, self.request.draft)
 
-    def next_input(self) -> mx.array:
-        """The token for the next decode pass, which the device may still be choosing."""
-        if not self._drawn:
-            return mx.array(self.tokens[-1], mx.uint32)
-        token = self._drawn[0]
+    def pending_input(self) -> mx.array | None:
+        """The token for the next decode pass, as a scalar array, if the device may still be choosing it."""
+        if (token := self._drawn_id) is None:
+            return None
         for end, stand_in in self.prepared.end_stand_ins.items():
             token = mx.where(token == end, stand_in, token)
         return token
@@ -102,43 +104,53 @@ class Row:
     def fail(self, error: BaseException, doing: str, remedy: str = "Run it again.") -> None:
         self.ending = self.ending or Failed(as_chat_error(error, doing, remedy))
 
-    @fails_alone
-    def draw(self, logits: mx.array) -> None:
-        """Start choosing the next token, without waiting for the device."""
-        logits = logits.astype(mx.float32)
-        token = self._sampler.choose(self._restrict(logits), self.generated)
-        mx.async_eval(token, logits)
-        self._drawn = token, logits
+    @staticmethod
+    def draw(rows: Sequence["Row"], logits: Sequence[Logits]) -> None:
+        """Choose each row's next token from its vector of logits.
 
-    @fails_alone
+        From host logits, the tokens are reported at once. The device's are only queued, all together, until `settle`.
+        """
+        queued = []
+        for row, vector in zip(rows, logits, strict=True):
+            row._draw(vector)
+            if row._drawn_id is not None and not row.ending:
+                queued.append((row, vector, row._drawn_id))
+        if queued:
+            drawing, vectors, ids = zip(*queued, strict=True)
+            choices = DeviceChoices(mx.stack(list(vectors)), mx.stack(list(ids)))
+            for index, row in enumerate(drawing):
+                row._drawn_in = choices, index
+
     def settle(self) -> None:
-        """Wait for the token that `draw` began to choose, if there is one, and report it."""
-        if self._drawn:
-            (token, logits), self._drawn = self._drawn, None
-            mx.eval(token)
-            self._accept(int(token.item()), logits)
+        """Wait for the token that the device is choosing, if there is one, and report it.
+
+        An error from the device is raised, since it concerns every row of the pass and not this one alone.
+        """
+        if self._drawn_in:
+            (choices, index), self._drawn_in, self._drawn_id = self._drawn_in, None, None
+            self._accept(choices.read()[index])
 
     @fails_alone
-    def verify(self, logits: mx.array, expected: Expected) -> None:
+    def verify(self, logits: np.ndarray, expected: Expected) -> None:
         """Take the next recorded token. The row fails if the model prefers another by more than the tolerance."""
-        logits = logits.astype(mx.float32)
         position = self.generated
         id = expected.token_ids[position]
-        restricted = self._restrict(logits)
-        preferred = int(self._sampler.choose(restricted, position).item())
+        check_finite(float(logits.max()))
+        restricted = cast(np.ndarray, self._restrict(logits))
+        preferred = int(self._sampler.choose(restricted, position))
         if preferred != id:
-            margin = verification.margin(self._sampler, to_numpy(restricted), position, id)
+            margin = verification.margin(self._sampler, restricted, position, id)
             if margin > expected.tolerance:
                 before = self.tokens[len(self.prepared.prompt) :]
                 vocabulary = self.files.vocabulary
                 raise verification.drift_error(vocabulary, before, id, preferred, margin, expected.tolerance)
             self._margin = max(self._margin, margin)
-        self._accept(id, logits)
-        if bool(self.ending) != (self.generated == len(expected.token_ids)):
+        self._accept(host_choice(logits, id))
+        if not isinstance(self.ending, Failed) and bool(self.ending) != (self.generated == len(expected.token_ids)):
             self.ending = None
             raise RecordingError(f"The recorded reply does not end where it should, at token {self.generated}.")
 
-    def score(self, scoring: Scoring, logits: list[mx.array]) -> None:
+    def score(self, scoring: Scoring, logits: Sequence[Logits]) -> None:
         """Take the logits of its next texts. After the last of them, report the likeliest as the reply."""
         scoring.take(logits)
         if scoring.waiting:
@@ -146,25 +158,34 @@ class Row:
             return
         if expected := self.request.expected:
             self._margin = verification.check_scores(self.request.options.among, scoring.scores, expected)
-        (answer, rows), scoring.answer = cast(tuple[Candidate, np.ndarray], scoring.answer), None
+        answer, choices = cast(tuple[Candidate, list[Choice]], scoring.answer)
         if expected and tuple(answer.ids) != expected.token_ids:
             raise RecordingError("The recorded reply's tokens are not those of the text with the highest score.")
-        for id, piece, row in zip(answer.ids, answer.pieces, rows, strict=True):
-            self.emit(Delta(piece, token=self._token(id, piece, row)))
+        for piece, choice in zip(answer.pieces, choices, strict=True):
+            self.emit(Delta(piece, token=self._token(choice, piece)))
         self._finish("end", tuple(scoring.scores))
 
     def release(self) -> None:
         """Drop its MLX arrays now. They must be freed on the engine's thread, and another thread may keep the row."""
-        self.cache = self._drawn = self.leader = None
+        self.cache = self._drawn_id = self._drawn_in = self.leader = None
 
-    def _restrict(self, logits: mx.array) -> mx.array:
+    @fails_alone
+    def _draw(self, logits: Logits) -> None:
+        id = self._sampler.choose(self._restrict(logits), self.generated)
+        if isinstance(logits, np.ndarray):
+            self._accept(host_choice(logits, int(id)))
+        else:
+            self._drawn_id = id
+
+    def _restrict(self, logits: Logits) -> Logits:
         allowed = self.prepared.constraint.allowed(logits.size) if self.prepared.constraint else None
         return self._sampler.restrict(logits, self.tokens, allowed)
 
-    def _accept(self, id: int, logits: mx.array) -> None:
-        prepared, vocabulary = self.prepared, self.files.vocabulary
+    @fails_alone
+    def _accept(self, choice: Choice) -> None:
+        id, prepared, vocabulary = choice.id, self.prepared, self.files.vocabulary
         own_text, thinking, text = prepared.detokenizer.add(id)
-        token = self._token(id, own_text, to_numpy(logits))
+        token = self._token(choice, own_text)
         self.tokens.append(prepared.end_stand_ins.get(id, id))
         if prepared.constraint:
             prepared.constraint.advance(id, prepared.detokenizer.reasoning)
@@ -174,10 +195,10 @@ class Row:
         elif prepared.detokenizer.stops.stopped or self.generated == prepared.limit:
             self._finish(prepared.limit_cause)
 
-    def _token(self, id: int, text: str, logits: np.ndarray) -> Token:
-        logprob, likeliest = log_probabilities(logits, id)
+    def _token(self, choice: Choice, text: str) -> Token:
+        logprob, likeliest = choice.log_probabilities()
         top = tuple(Alternative(other, self.files.vocabulary.label(other), value) for other, value in likeliest)
-        return Token(id, text, logprob, top)
+        return Token(choice.id, text, logprob, top)
 
     def _finish(self, cause: Cause, scores: Scores = ()) -> None:
         detokenizer, files = self.prepared.detokenizer, self.files

@@ -7,18 +7,12 @@ recorded or drafted token can be checked at any position. Recordings depend on t
 import math
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
-from mlx_notebook.engine.loading.device import device
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.engine.decoding.logits import Logits, library_of
 from mlx_notebook.protocol.request import Options
 
 PENALTY_WINDOW = 20  # the number of last tokens that the repetition penalty covers, as in mlx-lm
-ALTERNATIVES = 5
-# Further decimals of a log probability would differ from run to run, and would only lengthen recordings.
-DECIMALS = 5
-INVALID_NUMBERS = "The model produced invalid numbers (NaN or infinity). Check its weights."
 
 
 def gumbel_noise(seed: int, turn: int, position: int, size: int) -> np.ndarray:
@@ -29,8 +23,9 @@ def gumbel_noise(seed: int, turn: int, position: int, size: int) -> np.ndarray:
     return -np.log(-np.log(uniform))
 
 
-def cutoff(xp: Any, logits: Any, options: Options) -> Any:
-    """The lowest logit that passes top-k, top-p and min-p. `xp` is numpy or mlx.core."""
+def cutoff(logits: Logits, options: Options) -> Any:
+    """The lowest logit that passes top-k, top-p and min-p."""
+    xp = library_of(logits)
     top = logits.max()
     lowest = top + (math.log(options.min_p) if options.min_p else -math.inf)
     if 0 < options.top_k < logits.size:
@@ -49,47 +44,23 @@ class Sampler:
         self._turn = turn
         self.filters = options.temp > 0 and (options.top_k > 0 or options.top_p < 1 or options.min_p > 0)
 
-    def restrict(self, logits: mx.array, tokens: list[int], allowed: np.ndarray | None) -> mx.array:
-        """Apply the repetition penalty and the constraint."""
+    def restrict(self, logits: Logits, tokens: list[int], allowed: np.ndarray | None) -> Logits:
+        """The logits after the repetition penalty and the constraint. The argument is left as it was."""
+        xp = library_of(logits)
         if (penalty := self.options.repetition_penalty) != 1:
-            recent = mx.array(tokens[-PENALTY_WINDOW:])
+            recent, logits = xp.array(tokens[-PENALTY_WINDOW:]), xp.array(logits)
             seen = logits[recent]
-            logits = mx.put_along_axis(logits, recent, mx.where(seen < 0, seen * penalty, seen / penalty), 0)
-        return logits if allowed is None else mx.where(mx.array(allowed), logits, -mx.inf)
+            logits[recent] = xp.where(seen < 0, seen * penalty, seen / penalty)
+        return logits if allowed is None else xp.where(xp.array(allowed), logits, -math.inf)
 
     def noise(self, position: int, size: int) -> np.ndarray:
         return self.options.temp * gumbel_noise(self.options.seed, self._turn, position, size)
 
-    def choose(self, logits: mx.array, position: int) -> mx.array:
-        """Choose a token. The result is lazy, so that the next pass can be queued before this one ends."""
+    def choose(self, logits: Logits, position: int) -> Any:
+        """A token's id, as a scalar of the logits' own library. On the device it is lazy."""
         if self.options.temp == 0:
-            return mx.argmax(logits)
-        noise = mx.array(self.noise(position, logits.size))
+            return logits.argmax()
+        xp = library_of(logits)
         if self.filters:
-            # On a CPU, NumPy sorts far faster than MLX. A GPU sorts fast itself, and copying would mean waiting for it.
-            on_host = device().is_cpu
-            lowest = float(cutoff(np, to_numpy(logits), self.options)) if on_host else cutoff(mx, logits, self.options)
-            logits = mx.where(logits >= lowest, logits, -mx.inf)
-        return mx.argmax(logits + noise)
-
-
-def to_numpy(array: mx.array) -> np.ndarray:
-    # The conversion would evaluate the array too, but would hold the GIL while it waited.
-    mx.eval(array)
-    return np.asarray(array)
-
-
-def log_probabilities(logits: np.ndarray, id: int) -> tuple[float, list[tuple[int, float]]]:
-    """The log probability of the token `id`, and the likeliest few tokens with theirs, likeliest first."""
-    top = float(logits.max())
-    if not math.isfinite(top):
-        raise ChatError(INVALID_NUMBERS)
-    total = top + math.log(np.exp(logits - top).sum())
-    # Cut the logits into as many parts as there are alternatives. Every part has a logit at or above the lowest of
-    # the parts' maxima, so the likeliest tokens are all at or above it too, and only those few need ranking.
-    floor = logits[: logits.size // ALTERNATIVES * ALTERNATIVES].reshape(ALTERNATIVES, -1).max(axis=1).min()
-    near = np.flatnonzero(logits >= floor)
-    if near.size > ALTERNATIVES:
-        near = near[np.argpartition(logits[near], -ALTERNATIVES)[-ALTERNATIVES:]]
-    best = [(int(i), round(float(logits[i]) - total, DECIMALS)) for i in near]
-    return round(float(logits[id]) - total, DECIMALS), sorted(best, key=lambda pair: (-pair[1], pair[0]))
+            logits = xp.where(logits >= cutoff(logits, self.options), logits, -math.inf)
+        return (logits + xp.array(self.noise(position, logits.size))).argmax()

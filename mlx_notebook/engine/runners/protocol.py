@@ -1,10 +1,12 @@
 """What the scheduler needs of a runner. Every method is called on the engine's thread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_notebook.engine.decoding.logits import Logits
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.row_cache import Arrays, RowCache, Snapshot
 from mlx_notebook.protocol.backend import ModelStatus
@@ -17,13 +19,15 @@ class Span:
     """The tokens that one pass adds to one row's cache."""
 
     row: Row
-    # A scalar array is one token that the device may still be choosing. It lets a pass be queued without a wait.
-    tokens: list[int] | mx.array
+    tokens: list[int]
     logit_count: int = 0  # how many of its last tokens need logits
+    # In place of `tokens`, one token that the device may still be choosing, which lets a pass be queued without a
+    # wait. A runner that returns host logits is never given one.
+    pending: mx.array | None = None
 
     @property
     def length(self) -> int:
-        return len(self.tokens) if isinstance(self.tokens, list) else 1
+        return len(self.tokens) if self.pending is None else 1
 
 
 class BatchCache(Protocol):
@@ -73,18 +77,19 @@ class Runner(Protocol):
         The result is empty if `first` should have a pass of its own.
         """
 
-    def forward(self, spans: list[Span]) -> list[list[mx.array]]:
-        """Run one pass, and return for each span one vector of logits for each token that needs them.
+    def forward(self, spans: list[Span]) -> Sequence[Logits]:
+        """Run one pass, and return for each span its float32 logits, shaped (logit_count, vocabulary).
 
         The spans are one row's, or a prefill group's, or one token for each row of a batch in the batch's order.
-        A pass that needs logits may still be running on return. One that needs none has finished.
+        A pass that returns device logits may still be running. One that needs no logits has finished, and its result
+        is not read. Host logits are only read, and only before the runner is next called, so it may reuse their memory.
         """
 
-    def forward_branches(self, row: Row, branches: list[list[int]]) -> list[mx.array]:
+    def forward_branches(self, row: Row, branches: list[list[int]]) -> Sequence[Logits]:
         """Run several continuations of a row that is in no batch, and leave its cache as it was.
 
-        Returns for each branch the logits after each of its tokens, shaped (position, vocabulary). The branches
-        share a pass if the model allows it, and it may still be running on return.
+        Returns for each branch the logits after each of its tokens, shaped (position, vocabulary), on the same
+        terms as `forward`. The branches share a pass if the model allows it.
         """
 
     def branch_bytes(self, shared: int, own: int) -> int:

@@ -47,11 +47,11 @@ class Batch:
             return
         if rows[0].ending:
             return
-        results = runner.forward([Span(row, row.next_input(), logit_count=1) for row in rows])
+        results = runner.forward([_next_span(row) for row in rows])
         # The device works on this pass while the previous pass's tokens are read and reported.
-        for row, (logits,) in zip(rows, results, strict=True):
+        for row in rows:
             row.settle()
-            row.draw(logits)
+        Row.draw(rows, [logits[0] for logits in results])
         for row in rows:
             # A reply's first token should not wait for another pass, and its last one needs no other pass.
             if row.generated + 1 in (1, row.prepared.limit):
@@ -72,7 +72,7 @@ class Batch:
         (logits,) = self.model.runner.forward([Span(row, [row.tokens[-1], *draft], logit_count=len(draft) + 1)])
         accepted = 0
         while True:
-            row.draw(logits[accepted])
+            Row.draw([row], [logits[accepted]])
             row.settle()
             if row.ending or accepted == len(draft) or row.tokens[-1] != draft[accepted]:
                 break
@@ -80,3 +80,8 @@ class Batch:
         row.cache.trim(len(draft) - accepted)
         drafter.learn(len(draft), accepted)
         return True
+
+
+def _next_span(row: Row) -> Span:
+    pending = row.pending_input()
+    return Span(row, row.tokens[-1:] if pending is None else [], logit_count=1, pending=pending)

@@ -1,7 +1,6 @@
 """Computing a row's prompt, a chunk at a time, up to the reply's first token."""
 
-import mlx.core as mx
-
+from mlx_notebook.engine.decoding.logits import to_host
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.store import KVStore
 from mlx_notebook.engine.runners.protocol import Runner, Span
@@ -48,10 +47,8 @@ def advance(row: Row, model: LoadedModel, store: KVStore, chunk: int) -> int:
     elif expected := row.request.expected:
         _verify(row, model.runner, expected)
     else:
-        ((logits,),) = model.runner.forward([Span(row, row.tokens[start:], logit_count=1)])
-        # Waiting here reports a failed pass as a failure to read the prompt, and not as one to choose a token.
-        mx.eval(logits)
-        row.draw(logits)
+        (logits,) = model.runner.forward([Span(row, row.tokens[start:], logit_count=1)])
+        Row.draw([row], [logits[0]])
         row.settle()
         # A cache that cannot be sliced has already been stored at the row's marks.
         if row.cache and row.cache.is_sliceable:
@@ -87,6 +84,5 @@ def _verify(row: Row, runner: Runner, expected: Expected) -> None:
     # An id outside the vocabulary would read past the embeddings. It fails its check before its stand-in matters.
     forced = [id if 0 <= id < runner.vocabulary_size else 0 for id in recorded]
     (logits,) = runner.forward([Span(row, row.tokens[row.fed :] + forced, logit_count=len(forced) + 1)])
-    mx.eval(logits)
-    for each in logits:
+    for each in to_host(logits):
         row.verify(each, expected)

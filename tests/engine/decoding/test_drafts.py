@@ -2,6 +2,7 @@ import pytest
 from support.by_hand import ByHand, files_of, ids, make_model_want, text
 from support.tiny import SLIDING, assert_matches_cold, reference, write_model
 
+from mlx_notebook.engine.decoding.drafts import MIN_DRAFT
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
 OPTIONS = {"max_tokens": 80, "temp": 1, "regex": "[a-z ]{90}"}
@@ -38,9 +39,10 @@ def test_text_copied_from_the_prompt_saves_passes_and_a_stop_still_cuts_it(tiny,
     assert text(feed) == passage.partition("END")[0] and len(passes) < 25
 
 
-def test_a_useless_draft_costs_no_extra_work(tiny, passes):
+def test_a_useless_draft_costs_almost_no_extra_work(tiny, passes):
     feed = ByHand().ask(tiny, "Write", draft=range(200, 280), **OPTIONS)
-    assert sum(passes) <= len(feed.prompt_ids) + 80
+    # The reply repeats a few of its own letters by chance, and that is worth a short guess or two.
+    assert sum(passes) <= len(feed.prompt_ids) + 80 + 2 * MIN_DRAFT
 
 
 def test_a_cache_that_cannot_be_trimmed_is_never_drafted(tmp_path, passes):

@@ -4,7 +4,8 @@ import pytest
 from mlx_lm import sample_utils
 from support.by_hand import ByHand, ids
 
-from mlx_notebook.engine.decoding.sampling import Sampler, cutoff, gumbel_noise, log_probabilities
+from mlx_notebook.engine.decoding.log_probabilities import host_choice
+from mlx_notebook.engine.decoding.sampling import Sampler, cutoff, gumbel_noise
 from mlx_notebook.engine.decoding.verification import margin
 from mlx_notebook.protocol.request import Options
 
@@ -30,12 +31,12 @@ def test_filters_keep_what_mlx_lm_keeps_on_the_host_and_on_the_device(filters):
         if name in filters:
             kept = getattr(sample_utils, f"apply_{name}")(kept, filters[name])
     for xp in (np, mx):
-        lowest = float(cutoff(xp, xp.array(LOGITS), Options(**filters)))
+        lowest = float(cutoff(xp.array(LOGITS), Options(**filters)))
         assert (lowest <= LOGITS).tolist() == (kept[0] > -mx.inf).tolist()
 
 
 def test_a_top_k_past_the_vocabulary_filters_nothing():
-    assert cutoff(np, LOGITS, Options(top_k=10**6)) == -np.inf
+    assert cutoff(LOGITS, Options(top_k=10**6)) == -np.inf
 
 
 def test_the_repetition_penalty_is_mlx_lms():
@@ -45,7 +46,7 @@ def test_the_repetition_penalty_is_mlx_lms():
 
 
 def test_alternatives_are_the_five_likeliest():
-    logprob, top = log_probabilities(LOGITS, 3)
+    logprob, top = host_choice(LOGITS, 3).log_probabilities()
     table = LOGITS - np.log(np.exp(LOGITS).sum())
     assert [id for id, _ in top] == np.argsort(-LOGITS)[:5].tolist()
     assert (logprob, top[0][1]) == pytest.approx((table[3], table.max()), abs=1e-4)

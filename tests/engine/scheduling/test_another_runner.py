@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from support.by_hand import ByHand, assert_scores_match_cold, ids, request_for
 from support.tiny import VOCABULARY, assert_matches_cold, reference
 
 from mlx_notebook.chat.feed import Feed
+from mlx_notebook.engine.decoding import log_probabilities, logits, row, scoring
 from mlx_notebook.engine.scheduling import loaded_model
 from mlx_notebook.protocol.backend import ModelStatus
 from mlx_notebook.protocol.request import Expected
@@ -78,17 +80,19 @@ class RecomputingRunner:
         self.passes.append([span.length for span in spans])
         results = []
         for span in spans:
-            span.row.cache.tokens += span.tokens if isinstance(span.tokens, list) else [span.tokens.item()]
-            logits = self.network(mx.array([span.row.cache.tokens]))[0]
-            results.append([logits[at] for at in range(-span.logit_count, 0)])
+            span.row.cache.tokens += span.tokens
+            results.append(self._last_logits(span.row.cache.tokens, span.logit_count))
         return results
 
     def forward_branches(self, row, branches):
         self.passes.append(list(map(len, branches)))
-        return [self.network(mx.array([row.cache.tokens + branch]))[0, -len(branch) :] for branch in branches]
+        return [self._last_logits(row.cache.tokens + branch, len(branch)) for branch in branches]
 
     def branch_bytes(self, shared, own):
         return own
+
+    def _last_logits(self, tokens, count):
+        return np.array(self.network(mx.array([tokens])))[0, len(tokens) - count :]
 
 
 @pytest.fixture
@@ -119,6 +123,16 @@ def test_its_own_byte_counts_decide_when_a_row_must_pause(tiny, runner):
     engine.run()
     for feed in feeds:
         assert_matches_cold(runner.network, feed.prompt_ids, feed.tokens)
+
+
+def test_its_logits_are_decoded_without_mlx(tiny, runner, monkeypatch):
+    for module in (log_probabilities, logits, row, scoring):
+        monkeypatch.setattr(module, "mx", None)
+    engine = ByHand()
+    filtered = {"top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2, "max_tokens": 3, **LETTERS}
+    feeds = [engine.send(tiny, "Hi", **options) for options in (filtered, {"max_tokens": 3}, {"among": ["a", "bc"]})]
+    engine.run()
+    assert [feed.error for feed in feeds] == [None] * 3
 
 
 def test_texts_are_scored_on_it(tiny, runner):

@@ -3,8 +3,10 @@
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlx_notebook.engine.decoding.logits import Logits, to_host
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.row_cache import Arrays
+from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm import forking, joint_prefill, numpy_trees
@@ -45,31 +47,30 @@ class MlxLmRunner:
     def prefill_group(self, first: Row, others: list[Row], room: int) -> list[Row]:
         return joint_prefill.choose_group(first, others, room) if self._traits.is_plain else []
 
-    def forward(self, spans: list[Span]) -> list[list[mx.array]]:
+    def forward(self, spans: list[Span]) -> list[Logits]:
         layers = cache_of(spans[0].row).layers
         if cache_of(spans[-1].row).layers is not layers:
             # Rows that do not share a merged cache can only be a prefill group.
             joint_prefill.run_group(spans, self.run_network)
-            return [[] for _ in spans]
+            return []
         logits = self.run_network(_stack(spans), layers)
-        if any(span.logit_count for span in spans):
-            # A merged cache's offsets are arrays, which would pile up unevaluated in a layer that never reads them.
-            mx.async_eval(logits, [getattr(layer, "offset", None) for layer in flatten(layers)])
-        else:
-            # MLX is lazy, so the output layer is never computed for a pass that needs no logits.
-            evaluate(layers)
         for span in spans:
             cache_of(span.row).length += span.length
-        return [[logits[index, at] for at in range(-span.logit_count, 0)] for index, span in enumerate(spans)]
+        if not (count := spans[0].logit_count):
+            # MLX is lazy, so the output layer is never computed for a pass that needs no logits.
+            evaluate(layers)
+            return []
+        # A merged cache's offsets are arrays, which would pile up unevaluated in a layer that never reads them.
+        wanted = _start(logits[:, -count:], [getattr(layer, "offset", None) for layer in flatten(layers)])
+        return [wanted[index] for index in range(len(spans))]
 
-    def forward_branches(self, row: Row, branches: list[list[int]]) -> list[mx.array]:
+    def forward_branches(self, row: Row, branches: list[list[int]]) -> list[Logits]:
         batches, results = self._traits.batches, []
         for together in [branches] if batches else [[branch] for branch in branches]:
             # Padding on the right changes nothing before it, in any kind of layer, and the forked cache is dropped.
             width = max(map(len, together))
             tokens = mx.array([branch + [0] * (width - len(branch)) for branch in together])
-            logits = self.run_network(tokens, forking.fork(cache_of(row).layers, len(together), batches))
-            mx.async_eval(logits)
+            logits = _start(self.run_network(tokens, forking.fork(cache_of(row).layers, len(together), batches)))
             results += [logits[index, : len(branch)] for index, branch in enumerate(together)]
         return results
 
@@ -83,8 +84,17 @@ class MlxLmRunner:
             return self._network(tokens, cache=layers)
 
 
+def _start(logits: mx.array, *also: object) -> Logits:
+    """Start computing the logits. A CPU's are finished and go to the host, where NumPy decodes faster than MLX."""
+    logits = logits.astype(mx.float32)
+    mx.async_eval(logits, *also)
+    return to_host(logits) if device().is_cpu else logits
+
+
 def _stack(spans: list[Span]) -> mx.array:
     """The tokens of spans of equal length, shaped (row, position)."""
-    if isinstance(spans[0].tokens, list):
+    if all(span.pending is None for span in spans):
         return mx.array([span.tokens for span in spans])
-    return mx.stack([span.tokens for span in spans])[:, None]
+    return mx.stack(
+        [mx.array(span.tokens, mx.uint32) if span.pending is None else span.pending[None] for span in spans]
+    )
