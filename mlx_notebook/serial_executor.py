@@ -24,9 +24,10 @@ class SerialExecutor:
 
     def drain(self) -> None:
         """Wait for what was posted so far."""
-        done = threading.Event()
-        self.post(done.set)
-        done.wait()
+        # An interrupt in `Event.wait` can leave the event locked, and this thread would then wait on it for ever.
+        done: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.post(done.put, None)
+        done.get()
 
     def close(self) -> None:
         """Finish what was posted, then stop."""

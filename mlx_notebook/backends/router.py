@@ -1,11 +1,11 @@
 """Choosing the back end for a request, and refusing what that back end cannot do."""
 
-import threading
 from collections.abc import Callable, Iterable
 from datetime import date
 
 from mlx_notebook.backends.recording.recorder import Recorder
 from mlx_notebook.backends.recording.verification import at_commit
+from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, LocalBackend, Status
 from mlx_notebook.protocol.events import Ending, Finished
 from mlx_notebook.protocol.request import ModelSpec
@@ -27,7 +27,7 @@ class Router:
         self.recorder: Recorder | None = None
         # Chat templates can print the date. If it moved at midnight, no cached prefix would match any more.
         self.first_day = date.today()
-        self._starting = threading.Lock()  # It keeps two threads from each starting an engine.
+        self._starting = StateLock()  # It keeps two threads from each starting an engine.
 
     @property
     def today(self) -> date:
@@ -43,6 +43,8 @@ class Router:
 
     def engine(self) -> LocalBackend:
         """The local engine, which starts on first use."""
+        if engine := self.started_engine:
+            return engine
         with self._starting:
             self.started_engine = self.started_engine or _start_mlx_engine(self.engine_settings)
             return self.started_engine

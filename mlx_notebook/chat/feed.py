@@ -1,6 +1,7 @@
 """All that is known of one reply so far. A back end writes to it, from any thread, and anyone reads."""
 
 import logging
+import queue
 import threading
 import time
 from array import array
@@ -8,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import cast
 
+from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.backend import Cancel
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import (
@@ -30,7 +32,9 @@ _local = threading.local()
 
 class Feed:
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        # An interrupt can leave a Condition locked, as its methods are Python. A bare lock and a queue are safe.
+        self._lock = threading.RLock()
+        self._waiters: list[queue.SimpleQueue[None]] = []
         # These lists only grow, so a reader needs just the count of what it has seen.
         self.text: list[str] = []
         self.thinking: list[str] = []
@@ -59,7 +63,8 @@ class Feed:
         return self.ending.error if isinstance(self.ending, Failed) else None
 
     def push(self, event: Event) -> None:
-        with self.changed:
+        """Take an event, and call those who listen. On the main thread, call it only while `uninterrupted`."""
+        with self._lock:
             if self.ending:
                 return
             self._apply(event)
@@ -67,7 +72,8 @@ class Feed:
             if self.ending:
                 callbacks += self._when_done
                 self._watchers, self._when_done = [], []
-            self.changed.notify_all()
+            while self._waiters:
+                self._waiters.pop().put(None)
         _call_in_turn(callbacks)
 
     def restart_clock(self) -> None:
@@ -77,22 +83,23 @@ class Feed:
         """Take the function that stops the back end. It is called if the reply is lost, or already has been."""
         self.when_done(lambda: cancel() if self.lost else None)
 
+    @uninterrupted()
     def cancel(self, note: str = "") -> None:
         """End the reply now, however long the back end takes to notice."""
         self.push(Cancelled(note))
 
     def watch(self, callback: Callback) -> None:
         """Call after each event, on whichever thread brought it."""
-        with self.changed:
+        with self._lock:
             if not self.ending:
                 self._watchers.append(callback)
 
     def unwatch(self, callback: Callback) -> None:
-        with self.changed:
+        with self._lock:
             self._watchers = [each for each in self._watchers if each is not callback]
 
     def when_done(self, callback: Callback) -> None:
-        with self.changed:
+        with self._lock:
             if not self.ending:
                 self._when_done.append(callback)
                 return
@@ -105,8 +112,14 @@ class Feed:
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait for a condition on the feed, or for its end. An interrupt ends only the wait, and says so."""
         try:
-            with self.changed:
-                self.changed.wait_for(lambda: self.ending or condition())
+            while True:
+                with self._lock:
+                    if self.ending or condition():
+                        return
+                    next_event: queue.SimpleQueue[None] = queue.SimpleQueue()
+                    self._waiters.append(next_event)
+                with interruptible():
+                    next_event.get()
         except KeyboardInterrupt:
             raise KeyboardInterrupt(ONLY_THE_WAIT_ENDED) from None
 

@@ -7,6 +7,7 @@ from mlx_notebook.chat.context import Context, Drop, Entry
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Turn
+from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.protocol.messages import Message
 
 
@@ -39,6 +40,7 @@ class History:
             self._entries = [entry for entry in self._entries if not entry.lost]
             return Context(self._base, tuple(self._entries), self.name)
 
+    @uninterrupted()
     def start(self, turn: Turn) -> None:
         """Send a turn as this session's work, without adding it to the conversation."""
         turn.start()

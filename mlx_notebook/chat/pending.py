@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.protocol.errors import ChatError
 
 
@@ -40,6 +41,7 @@ class PendingWork:
         self._work[work] = None
         work.when_done(lambda: self._work.pop(work, None))
 
+    @uninterrupted()
     def cancel(self, note: str = "") -> None:
         # A sweep is older than its rows, so it goes first. Otherwise each cancelled row would send the next.
         for work in self:

@@ -1,7 +1,6 @@
 """What the sessions of one process share: their defaults, their back ends and their pending work."""
 
 import atexit
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
@@ -13,6 +12,7 @@ from mlx_notebook.chat.options import checks
 from mlx_notebook.chat.options.declarations import OPTIONS, SETTINGS, Group
 from mlx_notebook.chat.options.resolution import checked, main_name
 from mlx_notebook.chat.pending import PendingWork
+from mlx_notebook.interrupts import StateLock, uninterrupted
 from mlx_notebook.protocol.backend import EngineSettings
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
 
@@ -28,8 +28,9 @@ class Runtime:
         self.pending = PendingWork()
         self.notify: Callable[[str], None] = _warn  # tells the user of a back end's notice
         # One lock guards every history, because a fork or a notebook's order changes several at once.
-        self.history_lock = threading.RLock()
+        self.history_lock = StateLock()
 
+    @uninterrupted()
     def configure(self, changes: Mapping[str, Any]) -> None:
         """Change defaults and the engine's settings. None restores a setting's default."""
         values, named = checked(changes, SETTINGS), set(map(main_name, changes))
@@ -44,6 +45,7 @@ class Runtime:
         path = None if path is None else checks.check_value("The recording", path, checks.name)
         self.router.record(path, mode, lambda: float(self.defaults.get("verify_tolerance", DEFAULT_TOLERANCE)))
 
+    @uninterrupted()
     def unload(self, name: str | None) -> None:
         """Cancel a model's requests and free it, or every model."""
         # Rows that a sweep has yet to send go first: one that started later would load the model again.
@@ -54,6 +56,7 @@ class Runtime:
             loaded = [model.name for model in self.router.status().models]
             raise ChatError(f"{name} is not loaded.{did_you_mean(name, loaded) or ' `%chat status` lists what is.'}")
 
+    @uninterrupted()
     def shut_down(self, note: str = "the engine was closed") -> None:
         """End every reply and thread. Sessions stay, and the next request starts a new engine."""
         self.pending.cancel(note)

@@ -11,6 +11,7 @@ from mlx_notebook.chat.options.resolution import for_turn, resolve
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
+from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.protocol.backend import Feature
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Progress
@@ -100,6 +101,7 @@ class Turn:
         earlier = (previous.reply, *previous.reply.earlier) if previous.feed.text else previous.reply.earlier
         self.reply.earlier, previous.reply.earlier = earlier[:EARLIER_REPLIES], ()
 
+    @uninterrupted()
     def start(self) -> None:
         """Send it now, or when the turn before it finishes. Raises only if the back end refuses it on the spot."""
         if check := current_check.get():
@@ -116,6 +118,7 @@ class Turn:
     def cancel(self, note: str = "") -> None:
         self.raw_feed.cancel(note)
 
+    @uninterrupted()
     def fail(self, error: ChatError) -> None:
         self.raw_feed.push(Failed(error))
 

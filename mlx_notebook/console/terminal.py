@@ -18,18 +18,16 @@ def stream(feed: Feed) -> None:
     """Print until the reply ends. An interrupt cancels it, and is raised again."""
     thinking_shown = text_shown = 0
     progress = None
+
+    def has_news() -> bool:
+        return (len(feed.thinking), len(feed.text), feed.progress) != (thinking_shown, text_shown, progress)
+
     try:
         while True:
-            with feed.changed:
-                while (len(feed.thinking), len(feed.text), feed.progress, feed.ending) == (
-                    thinking_shown,
-                    text_shown,
-                    progress,
-                    None,
-                ):
-                    feed.changed.wait()
-                thinking, text, ended = feed.thinking[thinking_shown:], feed.text[text_shown:], feed.ending
-                progress = feed.progress
+            feed.wait_until(has_news)
+            # These are read in the reverse of the order that they arrive in, so that nothing earlier is missed.
+            ended, text, thinking = feed.ending, feed.text[text_shown:], feed.thinking[thinking_shown:]
+            progress = feed.progress
             if not thinking_shown and not text_shown:
                 _show_status(wording.waiting(progress) if progress and not (thinking or text) else "")
             if thinking:
@@ -42,7 +40,7 @@ def stream(feed: Feed) -> None:
                 break
     except KeyboardInterrupt:
         feed.cancel()
-        raise
+        raise KeyboardInterrupt from None
     finally:
         if thinking_shown or text_shown:
             print(flush=True)

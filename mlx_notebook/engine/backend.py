@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_thread import ModelThread
+from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress, Token
@@ -42,7 +43,7 @@ class Engine:
 
     def __init__(self, settings: EngineSettings) -> None:
         # The lock guards every field below. No listener is called, and no thread is waited for, while it is held.
-        self._lock = threading.RLock()
+        self._lock = StateLock()
         self._settings = settings
         self._open: dict[_OpenRequest, None] = {}  # a set that keeps its order
         self._models: dict[Hashable, ModelThread] = {}

@@ -5,6 +5,8 @@ import queue
 import threading
 from collections.abc import Callable
 
+from mlx_notebook.interrupts import StateLock, uninterrupted
+
 PAUSE_SECONDS = 2.0
 
 
@@ -19,7 +21,7 @@ class Worker:
         self._tidy, self._expects_more = tidy, expects_more
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()  # It keeps a call from being posted just as the thread ends.
+        self._lock = StateLock()  # It keeps a call from being posted just as the thread ends.
 
     def post(self, call: Callable[[], object]) -> None:
         with self._lock:
@@ -29,6 +31,7 @@ class Worker:
                 self._thread = thread
             self._calls.put(call)
 
+    @uninterrupted()  # On Python 3.11, an interrupted join marks a thread as ended while it still runs.
     def finish(self) -> None:
         """Wait for the calls so far, for any that they post, and for the thread to end."""
         with self._lock:

@@ -1,10 +1,10 @@
 """The finished rows of earlier runs, so that running a sweep again computes only what is new."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 
 from mlx_notebook.chat.turn import Turn
+from mlx_notebook.interrupts import StateLock
 from mlx_notebook.storage.model_folders import Signature
 
 # Rows are kept beyond those of the latest run, so that trying a few rows, or taking back an edit, loses nothing.
@@ -16,7 +16,7 @@ class RowMemory:
 
     def __init__(self) -> None:
         self._turns: OrderedDict[Hashable, Turn] = OrderedDict()  # least recently used first
-        self._lock = threading.Lock()
+        self._lock = StateLock()
 
     def copy(self) -> "RowMemory":
         copy = RowMemory()

@@ -19,6 +19,7 @@ from mlx_notebook.chat.sweeps.memory import RowMemory
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import clip, inert
+from mlx_notebook.interrupts import interrupt_is_held, uninterrupted
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.storage.model_folders import is_named, signature
@@ -56,6 +57,7 @@ class SweepRun:
         self._earlier = RowMemory()
         self.all_graded = Feed()  # ends when every row is graded
         self._grader = grader
+        self._is_starting = False
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
         self.first_sent = self._unsent[0] if self._unsent else rows[0]
         self._files = {model: signature(model) for model in {row.turn.model for row in rows if row.turn}}
@@ -85,11 +87,11 @@ class SweepRun:
     def when_done(self, callback: Callable[[], None]) -> None:
         self.all_graded.when_done(callback)
 
+    @uninterrupted()
     def start(self, history: History) -> None:
+        """Send the first rows. Each row that ends sends another, so a recording may answer them all in this call."""
         # A row never reuses one of its own run, since which of two equal rows ended first is down to chance.
         self._earlier = self.memory.copy()
-        history.pending.add(self)
-        history.runtime.pending.add(self)
         for row in self.rows:
             row.raw_feed.when_done(functools.partial(self._request_ended, row))
             row.feed.when_done(functools.partial(self._ended.put, row))
@@ -97,9 +99,14 @@ class SweepRun:
         grading = [self._grade_rows, self._grader]
         name = "mlx_notebook sweep"
         threading.Thread(target=contextvars.copy_context().run, args=grading, name=name, daemon=True).start()
+        history.pending.add(self)
+        history.runtime.pending.add(self)
+        self._is_starting = True
         for _ in range(2 * history.runtime.router.engine_settings.max_batch):
             self._send_next()
+        self._is_starting = False
 
+    @uninterrupted()
     def cancel(self, note: str = "") -> None:
         self._unsent.clear()
         if self._grader:
@@ -107,6 +114,7 @@ class SweepRun:
         for row in self.rows:
             row.raw_feed.cancel(note)
 
+    @uninterrupted()
     def fail(self, error: ChatError) -> None:
         self._unsent.clear()
         for row in self.rows:
@@ -143,6 +151,8 @@ class SweepRun:
             self._send_next()
 
     def _send_next(self) -> None:
+        if self._is_starting and self._unsent and interrupt_is_held():
+            self.cancel("it was interrupted")
         with suppress(IndexError):  # No row is left.
             while (row := self._unsent.popleft()).feed.ending or not row.turn:
                 pass

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Progress
 from mlx_notebook.protocol.request import ModelSpec
@@ -53,10 +54,16 @@ class ModelThread:
         """Run a task, which must not raise, once loading has succeeded or failed. Not after `stop`."""
         self._tasks.put(task)
 
+    @uninterrupted()
     def wait_for_files(self) -> "ModelFiles":
         """Block until loading has ended. A download goes on meanwhile, even if no request wants it."""
+        # An interrupt in `Future.result` can leave the future locked, so the wait is on a queue.
+        loaded: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.files.add_done_callback(loaded.put)
         try:
             self._blocked_callers.add(threading.get_ident())
+            with interruptible():
+                loaded.get()
             return self.files.result()
         finally:
             self._blocked_callers.discard(threading.get_ident())

@@ -5,11 +5,13 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import mlx.core as mx
 
 from mlx_notebook.engine.loading.device import wired_memory
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
+from mlx_notebook.interrupts import interruptible
 from mlx_notebook.protocol.backend import EngineSettings
 from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Failed
@@ -25,6 +27,7 @@ class EngineThread:
         self._scheduler = Scheduler(settings)
         self.status = self._scheduler.status()  # It is immutable and replaced whole, so any thread may read it.
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._has_ended = False
         self._thread = threading.Thread(target=self._run, name="mlx_notebook engine", daemon=True)
         self._thread.start()
 
@@ -34,11 +37,13 @@ class EngineThread:
 
     def call(self, command: Command) -> None:
         """Run a command between two steps, and wait until it has run or the thread has ended."""
-        done = threading.Event()
+        done: queue.SimpleQueue[None] = queue.SimpleQueue()  # An interrupt could leave an Event locked.
         self.post(command)
-        self.post(lambda _: done.set())
-        while not done.wait(0.5) and self._thread.is_alive():
-            pass
+        self.post(lambda _: done.put(None))
+        while not self._has_ended:
+            with suppress(queue.Empty), interruptible():
+                done.get(timeout=0.5)
+                return
 
     def close(self) -> None:
         """Free every model, and wait for the thread to end."""
@@ -50,6 +55,7 @@ class EngineThread:
             while (command := self._inbox.get()) and self._work(command):
                 pass
         finally:
+            self._has_ended = True
             self._scheduler.models.clear()
             del self._scheduler
             gc.collect()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mlx_notebook.chat.feed import ONLY_THE_WAIT_ENDED
+from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_run import CellRun
 from mlx_notebook.notebook.cells.notebook import Notebook
@@ -95,10 +96,12 @@ class Executions:
             if request["content"].get("silent"):
                 self._on_page(page)
 
+    @uninterrupted()
     def _before_cell(self, info: Any) -> None:
         running = self._thread.running
         running.append(_Running(info) if running else self._begin(info, info.raw_cell, info.cell_id))
 
+    @uninterrupted()
     def _after_cell(self, result: Any) -> None:
         running = self._thread.running
         # IPython also reports the end of a blank cell, whose start it did not report.

@@ -11,6 +11,7 @@ from mlx_notebook.chat.session import Session, find_history, find_session, histo
 from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.chat.templating.render import single_brace_hint
 from mlx_notebook.console.flags import BY_FLAG
+from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar as grammar
 from mlx_notebook.notebook.cells.cell import Branch
 from mlx_notebook.notebook.cells.executions import Execution
@@ -58,26 +59,32 @@ class ChatCell:
         if role != "system" and not message.text.strip():
             raise ChatError("The message is empty. Write it below the %%chat line.")
         settings = self._arguments.options(self._variables)
-        call = self._place.add(self._history, self._fork_point(), message, settings)
-        self._keep(None)
-        self._showing.added(call, self._name, message)
+        fork = self._fork_point()
+        with uninterrupted():
+            call = self._place.add(self._history, fork, message, settings)
+            self._keep(None)
+            self._showing.added(call, self._name, message)
 
     def _ask(self) -> None:
         variables, once = self._variables, "once" in self._arguments
         messages, given = question(self._text(variables)), self._arguments.options(variables)
-        if once:
-            call, turn = self._place.ask_once(self._history, self._branch(variables), messages, given)
-        else:
-            call, turn = self._place.ask(self._history, self._fork_point(), messages, given)
-        self._keep(turn.reply)
-        self._showing.reply(call, turn, once)
+        branch = self._branch(variables) if once else self._fork_point()
+        # The model must not get a turn that has no output, so an interrupt is held until the cell waits or ends.
+        with uninterrupted():
+            if once and branch:
+                call, turn = self._place.ask_once(self._history, branch, messages, given)
+            else:
+                call, turn = self._place.ask(self._history, branch, messages, given)
+            self._keep(turn.reply)
+            self._showing.reply(call, turn, once)
 
     def _sweep(self) -> None:
         history = self._history
         run = plan_cell(self._arguments, self._body, self._variables, history, lambda row: self._branch(row).context)
-        call = self._place.sweep(history, tuple(self._branches.values()), run)
-        self._keep(Sweep(run, history, has_view=True))
-        self._showing.sweep(call, self._name, run)
+        with uninterrupted():
+            call = self._place.sweep(history, tuple(self._branches.values()), run)
+            self._keep(Sweep(run, history, has_view=True))
+            self._showing.sweep(call, self._name, run)
 
     def _text(self, variables: Variables) -> str:
         return self._arguments.message(self._body, variables)

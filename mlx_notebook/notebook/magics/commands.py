@@ -16,6 +16,7 @@ from mlx_notebook.chat.session import Session, find_history, history_of, session
 from mlx_notebook.chat.templating.render import render
 from mlx_notebook.console import wording
 from mlx_notebook.formatting import clip, inert, plural
+from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.cells.place import Place
@@ -148,10 +149,11 @@ def _save(scope: Scope, session: str, file: str) -> Result:
 @command("load S FILE", "replace a session with a saved one, or with a list of messages")
 def _load(scope: Scope, session: str, file: str) -> Result:
     name, context = session_name(session), session_file.load(file)
-    if name not in sessions:
-        sessions[name] = Session()
-        scope.place.will_make(history_of(sessions[name]))
-    scope.place.load(find_history(name), context)
+    with uninterrupted():
+        if name not in sessions:
+            sessions[name] = Session()
+            scope.place.will_make(history_of(sessions[name]))
+        scope.place.load(find_history(name), context)
     text = f"Loaded {plural(context.turn_count, 'turn')} from {file} into {name}."
     if "system" not in context.settings({}) and (default := scope.runtime.defaults.get("system")):
         text += (

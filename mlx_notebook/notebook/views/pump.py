@@ -5,6 +5,8 @@ import threading
 import time
 from typing import Protocol
 
+from mlx_notebook.interrupts import uninterrupted
+
 FRAME_SECONDS = 1 / 30
 # Jupyter's server drops messages past 1,000 a second, final outputs included.
 MESSAGES_A_SECOND = 200
@@ -22,6 +24,7 @@ class Pump:
         self._thread: threading.Thread | None = None
         self._closing = False
 
+    @uninterrupted()
     def wake(self, view: Flushable) -> None:
         with self._changed:
             self._due[view] = None
