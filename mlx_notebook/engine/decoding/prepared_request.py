@@ -38,8 +38,8 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     prepared = _for_scoring(files, request) if request.options.among else _for_generating(files, request)
     if files.needs_checkpoints:
         prepared.branch_points = template.branch_points(request, prepared.prompt)
-        if (turn_end := template.turn_end) is not None:
-            prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {turn_end}, turn_end)
+        if (after_answer := template.after_answer) is not None:
+            prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {after_answer}, after_answer)
     if request.expected:
         check_prompt(files.vocabulary, request.expected.prompt_ids, prepared.prompt)
     return prepared

@@ -49,7 +49,7 @@ class ModelFiles:
         config, wrapper = self._read()
         self.tokenizer = wrapper._tokenizer
         self.template = ChatTemplate(wrapper, spec.name)
-        self.vocabulary = Vocabulary(self.tokenizer, wrapper.eos_token_ids)
+        self.vocabulary = Vocabulary(self.tokenizer, self.template.end_ids)
         self.grammars = Grammars(self.tokenizer, self.vocabulary.end_ids)
         self.context = _context_length(config)
         # The engine's thread clears this if the loaded weights turn out to have a cache that can be trimmed.

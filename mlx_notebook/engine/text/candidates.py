@@ -53,7 +53,9 @@ def candidates(
     template: ChatTemplate, vocabulary: Vocabulary, texts: tuple[str, ...], start: str, space: str
 ) -> list[Candidate]:
     """The texts that begin with `start`, each from there on and after `space`. Raises ChatError if there is none."""
-    end, found = _end_token(template, vocabulary), []
+    if (end := template.end) is None:
+        raise ChatError("This model has no token that ends a reply, so --among cannot score one. Use --choice.")
+    found = []
     for index, text in enumerate(texts):
         if text.startswith(start):
             rest = space + text.removeprefix(start)
@@ -77,18 +79,3 @@ def candidates(
             "words at the start of each, or remove --prefill."
         )
     return found
-
-
-def _end_token(template: ChatTemplate, vocabulary: Vocabulary) -> int:
-    """The token with which the model ends its turn."""
-    after_answer, format = template.turn_end, template.reasoning
-    # In gpt-oss's history an answer ends with the token that closes reasoning, but the model itself writes another.
-    if (
-        after_answer is not None
-        and (after_answer in vocabulary.end_ids or after_answer in vocabulary.special_ids)
-        and not (format and vocabulary.label(after_answer) == format.close)
-    ):
-        return after_answer
-    if template.eos is None:
-        raise ChatError("This model has no token that ends a reply, so --among cannot score one. Use --choice.")
-    return template.eos

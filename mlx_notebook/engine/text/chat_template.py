@@ -13,6 +13,7 @@ import jinja2
 
 from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.text.reasoning import ReasoningFormat, detect_format
+from mlx_notebook.engine.text.turn_ends import closing_tokens, end_ids
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.messages import Message, Reasoning
 from mlx_notebook.protocol.request import Request
@@ -82,8 +83,12 @@ class ChatTemplate:
         # Some templates refuse an empty answer, yet a reply that was cut before its first word must fit the history.
         if self._render_answer("") is None:
             self._empty_answer = " "
-        self.turn_end = self._token_after_an_answer()
-        self.eos: int | None = self._tokenizer.eos_token_id
+        self.after_answer = self._token_after_an_answer()
+        markers = "".join(self.reasoning.markers) if self.reasoning else ""
+        closing_ids = closing_tokens(self._render_finished, self._control_tokens_in, markers)
+        # The model is expected to write `end` straight after its answer. Any of `end_ids` ends a reply.
+        self.end: int | None = closing_ids[0] if closing_ids else self._tokenizer.eos_token_id
+        self.end_ids = end_ids(closing_ids, wrapper.eos_token_ids)
 
     def prompt(self, request: Request) -> list[int]:
         """The conversation's tokens, ready for a reply. Raises ChatError if any message is refused or dropped."""
@@ -161,6 +166,9 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], arguments: dict[str, Any], tokenize: bool) -> Any:
         shaped = [self._shape(message) for message in messages]
+        return self._apply(shaped, {**arguments, "add_generation_prompt": True}, tokenize)
+
+    def _apply(self, shaped: list[dict[str, Any]], arguments: dict[str, Any], tokenize: bool) -> Any:
         if not self._source:
             return self._render_in_python(shaped, arguments, tokenize)
         try:
@@ -170,7 +178,6 @@ class ChatTemplate:
                 return_dict=False,
                 sanitize_control_tokens=tokenize,
                 tokenizer_kwargs={"verbose": False},
-                add_generation_prompt=True,
                 tokenize=tokenize,
                 **arguments,
             )
@@ -187,11 +194,12 @@ class ChatTemplate:
         its first character, and encode the two sides apart.
         """
         seam = uuid.uuid4().hex
-        for message in messages:
-            for key in message.keys() - {"role"}:
-                message[key] = self._control_text.sub(lambda match: match[0] + seam, message[key])
+        messages = [
+            {key: self._control_text.sub(lambda match: match[0] + seam, text) for key, text in message.items()}
+            for message in messages
+        ]
         arguments = {name: value for name, value in arguments.items() if name != "pinned_date"}
-        text = self._wrapper.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
+        text = self._wrapper.apply_chat_template(messages, tokenize=False, **arguments)
         first, *rest = text.split(seam)
         if not tokenize:
             return "".join([first, *rest])
@@ -238,6 +246,17 @@ class ChatTemplate:
         one, other = self._render_answer("A"), self._render_answer("B")
         after = common_prefix(one[::-1], other[::-1]) if one and other else 0
         return one[-after] if one and after else None
+
+    def _render_finished(self, shaped: list[dict[str, Any]]) -> str:
+        """A conversation's text with no prompt for a further reply, or nothing if the template refuses it."""
+        try:
+            return self._apply(shaped, {"pinned_date": [], "add_generation_prompt": False}, tokenize=False)
+        except Exception:
+            # A template can refuse with any error. If it refuses a real request too, `prompt` reports that.
+            return ""
+
+    def _control_tokens_in(self, text: str) -> list[int]:
+        return [id for id in self.encode_marker(text) if id in self._control_tokens]
 
     def _check_nothing_dropped(self, messages: Sequence[Message], arguments: dict[str, Any]) -> None:
         # Templates trim and rewrite contents, so we render plain stand-ins and look for those.
