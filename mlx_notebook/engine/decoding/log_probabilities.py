@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_notebook.engine.decoding.logits import Logits, library_of, log_sum_exp
+from mlx_notebook.engine.decoding.logits import log_sum_exp
 from mlx_notebook.protocol.errors import ChatError
 
 ALTERNATIVES = 5
@@ -41,8 +41,13 @@ def check_finite(number: float) -> None:
 
 def host_choice(logits: np.ndarray, id: int) -> Choice:
     """The choice of token `id` from one vector of host logits."""
-    ids, values = _likeliest(logits[None])
-    return Choice(id, float(logits[id]), log_sum_exp(logits), ids[0].tolist(), values[0].tolist())
+    # A few passes of argmax cost less than a partition. Of equal logits, they find the lowest id first.
+    remaining, ids, values = logits.copy(), [], []
+    for _ in range(ALTERNATIVES):
+        ids.append(best := int(remaining.argmax()))
+        values.append(remaining.item(best))
+        remaining[best] = -math.inf
+    return Choice(id, logits.item(id), log_sum_exp(logits), ids, values)
 
 
 class DeviceChoices:
@@ -63,13 +68,12 @@ class DeviceChoices:
         return self._choices
 
 
-def _likeliest(logits: Logits) -> tuple[Any, Any]:
-    """The ids and the values of each vector's highest logits. Of equal logits, the lowest id comes first."""
-    # A few passes of argmax cost less than a partition, which MLX does on a GPU by sorting the whole vocabulary.
-    xp = library_of(logits)
-    remaining, vectors, ids, values = xp.array(logits), xp.arange(logits.shape[0]), [], []
+def _likeliest(logits: mx.array) -> tuple[mx.array, mx.array]:
+    """The ids and the values of each vector's highest logits."""
+    # On a GPU, MLX would partition the logits by sorting the whole vocabulary.
+    remaining, vectors, ids, values = mx.array(logits), mx.arange(logits.shape[0]), [], []
     for _ in range(ALTERNATIVES):
         ids.append(best := remaining.argmax(axis=1))
         values.append(remaining[vectors, best])
         remaining[vectors, best] = -math.inf
-    return xp.stack(ids, axis=1), xp.stack(values, axis=1)
+    return mx.stack(ids, axis=1), mx.stack(values, axis=1)

@@ -28,6 +28,10 @@ def to_host(array: Logits) -> np.ndarray:
 
 
 def log_sum_exp(logits: np.ndarray) -> float:
-    """What turns one vector of host logits into log probabilities. It is not finite if they hold NaN or infinity."""
+    """What turns one contiguous vector of host logits into log probabilities.
+
+    It is not finite if they hold NaN or infinity. Decoding on the host computes no other float32 exponential or
+    logarithm, so its results depend on the processor only as far as this one does.
+    """
     top = float(logits.max())
     return top + math.log(np.exp(logits - top).sum()) if math.isfinite(top) else top

@@ -1,47 +1,54 @@
-"""Choosing a token: argmax(logits + temp * noise), with noise keyed by seed, turn and position.
+"""Choosing a token: argmax(logits + temp * noise), among the tokens that pass the filters.
 
 No state is shared between draws, so a request's reply does not depend on its neighbours, and a
-recorded or drafted token can be checked at any position. Recordings depend on the exact noise.
+recorded or drafted token can be checked at any position.
 """
 
 import math
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
-from mlx_notebook.engine.decoding.logits import Logits, library_of
+from mlx_notebook.engine.decoding.log_probabilities import check_finite
+from mlx_notebook.engine.decoding.logits import Logits, library_of, log_sum_exp
+from mlx_notebook.engine.decoding.noise import Noise, gumbel
 from mlx_notebook.protocol.request import Options
 
 PENALTY_WINDOW = 20  # the number of last tokens that the repetition penalty covers, as in mlx-lm
-
-
-def gumbel_noise(seed: int, turn: int, position: int, size: int) -> np.ndarray:
-    """Gumbel noise made from Philox's raw bits, which are the same on every machine and in every NumPy release."""
-    generator = np.random.Philox(key=seed, counter=np.array([0, 0, position, turn], np.uint64))
-    bits = generator.random_raw((size + 1) // 2).view(np.uint32)[:size]
-    uniform = ((bits >> 9).astype(np.float32) + 0.5) * np.float32(2.0**-23)
-    return -np.log(-np.log(uniform))
+# One token in 256 has bits this high. The noise of any two others differs by less than ORDINARY_SPREAD.
+LUCKY_BITS, ORDINARY_SPREAD = 0xFF000000, 8.4
 
 
 def cutoff(logits: Logits, options: Options) -> Any:
     """The lowest logit that passes top-k, top-p and min-p."""
     xp = library_of(logits)
-    top = logits.max()
-    lowest = top + (math.log(options.min_p) if options.min_p else -math.inf)
+    lowest = logits.max() + math.log(options.min_p) if options.min_p else -math.inf
     if 0 < options.top_k < logits.size:
         lowest = xp.maximum(lowest, xp.partition(logits, logits.size - options.top_k)[-options.top_k])
     if options.top_p < 1:
-        ranked = xp.sort(logits)[::-1]
-        weights = xp.exp(ranked - top)
-        needed = (xp.cumsum(weights) < options.top_p * weights.sum()).sum()
-        lowest = xp.maximum(lowest, ranked[xp.minimum(needed, logits.size - 1)])
+        lowest = xp.maximum(lowest, _top_p_cutoff(logits, options.top_p))
     return lowest
+
+
+def _top_p_cutoff(logits: Logits, top_p: float) -> Any:
+    xp = library_of(logits)
+    total: Any
+    if isinstance(logits, np.ndarray):
+        # All the tokens below this floor have less than 1 - top_p between them, so only the rest need sorting.
+        total = log_sum_exp(logits)
+        floor = min(total + math.log((1 - top_p) / logits.size), logits.max())
+        ranked: Any = np.sort(logits[logits >= floor]).astype(np.float64)[::-1]
+    else:
+        total, ranked = mx.logsumexp(logits), mx.sort(logits)[::-1]
+    needed = (xp.cumsum(xp.exp(ranked - total)) < top_p).sum()
+    return ranked[xp.minimum(needed, ranked.size - 1)]
 
 
 class Sampler:
     def __init__(self, options: Options, turn: int) -> None:
         self.options = options
-        self._turn = turn
+        self._noise = Noise(options.seed, turn)
         self.filters = options.temp > 0 and (options.top_k > 0 or options.top_p < 1 or options.min_p > 0)
 
     def restrict(self, logits: Logits, tokens: list[int], allowed: np.ndarray | None) -> Logits:
@@ -51,16 +58,31 @@ class Sampler:
             recent, logits = xp.array(tokens[-PENALTY_WINDOW:]), xp.array(logits)
             seen = logits[recent]
             logits[recent] = xp.where(seen < 0, seen * penalty, seen / penalty)
-        return logits if allowed is None else xp.where(xp.array(allowed), logits, -math.inf)
+        return logits if allowed is None else xp.where(xp.asarray(allowed), logits, -math.inf)
 
     def noise(self, position: int, size: int) -> np.ndarray:
-        return self.options.temp * gumbel_noise(self.options.seed, self._turn, position, size)
+        """What is added to each logit at this position."""
+        return self.options.temp * gumbel(self._noise.bits(position, size))
 
     def choose(self, logits: Logits, position: int) -> Any:
         """A token's id, as a scalar of the logits' own library. On the device it is lazy."""
         if self.options.temp == 0:
             return logits.argmax()
-        xp = library_of(logits)
+        if isinstance(logits, np.ndarray):
+            ids, bits = self._contenders(logits, position)
+            # The last bits of a float32 logarithm depend on the processor. In float64 they are too small to decide.
+            return ids[(logits[ids] + self.options.temp * gumbel(bits, "float64")).argmax()]
         if self.filters:
-            logits = xp.where(logits >= cutoff(logits, self.options), logits, -math.inf)
-        return (logits + xp.array(self.noise(position, logits.size))).argmax()
+            logits = mx.where(logits >= cutoff(logits, self.options), logits, -math.inf)
+        return (logits + self.options.temp * gumbel(mx.array(self._noise.bits(position, logits.size)))).argmax()
+
+    def _contenders(self, logits: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the tokens that might be drawn, which are usually few, and the bits of their noise."""
+        check_finite(top := float(logits.max()))
+        if self.filters:
+            ids = np.flatnonzero(logits >= np.float32(cutoff(logits, self.options)))
+            return ids, self._noise.bits_of(ids, position, logits.size)
+        # A token with ordinary noise can beat the likeliest only if its logit is near enough.
+        bits = self._noise.bits(position, logits.size)
+        ids = np.flatnonzero((bits >= LUCKY_BITS) | (logits >= top - self.options.temp * ORDINARY_SPREAD))
+        return ids, bits[ids]

@@ -4,9 +4,11 @@ import pytest
 from mlx_lm import sample_utils
 from support.by_hand import ByHand, ids
 
-from mlx_notebook.engine.decoding.log_probabilities import host_choice
-from mlx_notebook.engine.decoding.sampling import Sampler, cutoff, gumbel_noise
+from mlx_notebook.engine.decoding.log_probabilities import DeviceChoices, host_choice
+from mlx_notebook.engine.decoding.noise import Noise, gumbel
+from mlx_notebook.engine.decoding.sampling import LUCKY_BITS, ORDINARY_SPREAD, Sampler, cutoff
 from mlx_notebook.engine.decoding.verification import margin
+from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.request import Options
 
 LOGITS = (np.random.default_rng(0).standard_normal(500) * 3).astype(np.float32)
@@ -15,7 +17,45 @@ FILTERS = [{"top_k": 7}, {"top_p": 0.8}, {"min_p": 0.05}, {"top_k": 20, "top_p":
 
 def test_the_noise_never_changes():
     """Recordings can be verified only with the noise that made them."""
-    np.testing.assert_allclose(gumbel_noise(7, 2, 5, 4), [0.23913, -0.27425, 3.30255, 0.1764], atol=1e-5)
+    noise = Sampler(Options(temp=1.0, seed=7), turn=2).noise(5, 4)
+    np.testing.assert_allclose(noise, [0.23913, -0.27425, 3.30255, 0.1764], atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**63 - 1])
+def test_jumping_to_a_few_tokens_gives_their_bits(seed):
+    noise, ids = Noise(seed, turn=3), np.array([0, 1, 7, 8, 12_345, 50_000])
+    for position in (0, 9, 2):
+        assert noise.bits_of(ids, position, 50_001).tolist() == noise.bits(position, 50_001)[ids].tolist()
+
+
+def test_a_token_that_is_not_lucky_cannot_gain_the_whole_spread():
+    least, most = gumbel(np.array([0, LUCKY_BITS - 1], np.uint32))
+    assert most - least < ORDINARY_SPREAD
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_p": 1e-9}, {"top_p": 0.99}, *FILTERS])
+@pytest.mark.parametrize(("temp", "spread"), [(0.1, 3), (0.8, 3), (1.0, 0.01), (2.0, 6)])
+def test_every_shortcut_draws_what_the_plain_formula_does(filters, temp, spread):
+    sampler, generator = Sampler(Options(temp=temp, seed=3, **filters), 2), np.random.default_rng(2)
+    for position in range(12):
+        logits = (generator.standard_normal(12_001) * spread).astype(np.float32)
+        logits[generator.random(logits.size) < position / 20] = -np.inf
+        kept = np.where(logits >= float(cutoff(mx.array(logits), sampler.options)), logits, -np.inf)
+        expected = (kept + sampler.noise(position, logits.size)).argmax()
+        assert sampler.choose(logits, position) == sampler.choose(mx.array(logits), position).item() == expected
+
+
+def test_a_lucky_token_wins_from_far_behind():
+    sampler = Sampler(Options(temp=1.0), 1)
+    logits, noise = np.full(50_000, -9, np.float32), sampler.noise(0, 50_000)
+    logits[noise.argmin()] = 0
+    assert sampler.choose(logits, 0) == noise.argmax()
+
+
+@pytest.mark.parametrize("filters", [{}, *FILTERS])
+def test_sampling_from_invalid_numbers_is_an_error(filters):
+    with pytest.raises(ChatError, match="invalid numbers"):
+        Sampler(Options(temp=1.0, **filters), 1).choose(np.append(LOGITS, np.float32("nan")), 0)
 
 
 def test_draws_follow_the_tempered_distribution():
@@ -39,14 +79,27 @@ def test_a_top_k_past_the_vocabulary_filters_nothing():
     assert cutoff(LOGITS, Options(top_k=10**6)) == -np.inf
 
 
-def test_the_repetition_penalty_is_mlx_lms():
+@pytest.mark.parametrize("xp", [np, mx])
+def test_the_repetition_penalty_is_mlx_lms(xp):
     tokens = list(range(100, 130))
     theirs = sample_utils.make_repetition_penalty(1.3, 20)(mx.array(tokens), mx.array(LOGITS)[None])[0]
-    assert mx.allclose(Sampler(Options(repetition_penalty=1.3), 1).restrict(mx.array(LOGITS), tokens, None), theirs)
+    logits = xp.array(LOGITS)
+    np.testing.assert_allclose(Sampler(Options(repetition_penalty=1.3), 1).restrict(logits, tokens, None), theirs, 1e-6)
+    assert logits.tolist() == LOGITS.tolist()
 
 
-def test_alternatives_are_the_five_likeliest():
-    logprob, top = host_choice(LOGITS, 3).log_probabilities()
+def device_choice(logits, id):
+    return DeviceChoices(mx.array(np.stack([-logits, logits])), mx.array([0, id])).read()[1]
+
+
+@pytest.mark.parametrize("choose", [host_choice, device_choice])
+def test_of_equally_likely_tokens_the_lowest_ids_are_the_alternatives(choose):
+    assert [id for id, _ in choose(np.arange(99, dtype=np.float32) % 2, 0).log_probabilities()[1]] == [1, 3, 5, 7, 9]
+
+
+@pytest.mark.parametrize("choose", [host_choice, device_choice])
+def test_alternatives_are_the_five_likeliest(choose):
+    logprob, top = choose(LOGITS, 3).log_probabilities()
     table = LOGITS - np.log(np.exp(LOGITS).sum())
     assert [id for id, _ in top] == np.argsort(-LOGITS)[:5].tolist()
     assert (logprob, top[0][1]) == pytest.approx((table[3], table.max()), abs=1e-4)
