@@ -117,9 +117,13 @@ class StateLock:
 _state_locks: weakref.WeakSet[StateLock] = weakref.WeakSet()
 
 
-def _free_locks() -> None:
+def _after_fork() -> None:
+    """In a forked child, give up the locks and the hold of the threads that did not come along."""
     for lock in _state_locks:
         lock._lock = threading.RLock()
+    for handler in map(signal.getsignal, SIGNALS):
+        if isinstance(handler, _Hold) and handler is not _this_thread.hold:
+            handler.is_on = False
 
 
-os.register_at_fork(after_in_child=_free_locks)
+os.register_at_fork(after_in_child=_after_fork)

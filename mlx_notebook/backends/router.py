@@ -7,8 +7,14 @@ from mlx_notebook.backends.recording.recorder import Recorder
 from mlx_notebook.backends.recording.verification import at_commit
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, LocalBackend, Status
+from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Ending, Finished
 from mlx_notebook.protocol.request import ModelSpec
+
+FORKED = (
+    "This process was forked from one that had started the engine, and MLX does not survive a fork. Send the request "
+    'from the parent, or start workers with multiprocessing.get_context("spawn").'
+)
 
 
 def _start_mlx_engine(settings: EngineSettings) -> LocalBackend:
@@ -28,6 +34,8 @@ class Router:
         # Chat templates can print the date. If it moved at midnight, no cached prefix would match any more.
         self.first_day = date.today()
         self._starting = StateLock()  # It keeps two threads from each starting an engine.
+        self._has_used_mlx = self._parent_used_mlx = False
+        self._parents_engines: list[LocalBackend] = []  # Freeing one would call into MLX, so they are kept.
 
     @property
     def today(self) -> date:
@@ -45,7 +53,10 @@ class Router:
         """The local engine, which starts on first use."""
         if engine := self.started_engine:
             return engine
+        if self._parent_used_mlx:
+            raise ChatError(FORKED)
         with self._starting:
+            self._has_used_mlx = True
             self.started_engine = self.started_engine or _start_mlx_engine(self.engine_settings)
             return self.started_engine
 
@@ -81,6 +92,15 @@ class Router:
         # A cell reuses its last reply only on the same back end, so naming the same recording again keeps it.
         if not (recorder and self.recorder and recorder.matches(self.recorder)):
             self.recorder = recorder
+
+    def after_fork(self) -> None:
+        """In a forked child, let go of all that depends on the parent's threads. A recording still answers."""
+        if self.started_engine:
+            self._parents_engines.append(self.started_engine)
+        self._parent_used_mlx = self._has_used_mlx or bool(self._parents_engines)
+        self.started_engine = None
+        if self.recorder:
+            self.recorder.after_fork()
 
     def close(self) -> None:
         """End the engine and finish writing the recording. The next request starts a new engine."""

@@ -1,9 +1,11 @@
 """All that is known of one reply so far. A back end writes to it, from any thread, and anyone reads."""
 
 import logging
+import os
 import queue
 import threading
 import time
+import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable
@@ -27,13 +29,17 @@ from mlx_notebook.protocol.events import (
 
 Callback = Callable[[], None]
 ONLY_THE_WAIT_ENDED = "The wait has ended, but the reply goes on. To stop it, call its cancel(), or run `%chat stop`."
+LEFT_TO_THE_PARENT = (
+    "This was still running at os.fork, and only the parent process gets it. Wait for it before forking."
+)
 _local = threading.local()
+# One lock guards every feed. An interrupt could leave a Condition held, since its methods are written in Python.
+_lock = threading.RLock()
+_unended: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 
 
 class Feed:
     def __init__(self) -> None:
-        # An interrupt can leave a Condition locked, as its methods are Python. A bare lock and a queue are safe.
-        self._lock = threading.RLock()
         self._waiters: list[queue.SimpleQueue[None]] = []
         # These lists only grow, so a reader needs just the count of what it has seen.
         self.text: list[str] = []
@@ -48,6 +54,7 @@ class Feed:
         self.first_token_at = self.last_token_at = 0.0
         self._watchers: list[Callback] = []
         self._when_done: list[Callback] = []
+        _unended.add(self)
 
     @property
     def finished(self) -> bool:
@@ -64,7 +71,7 @@ class Feed:
 
     def push(self, event: Event) -> None:
         """Take an event, and call those who listen. On the main thread, call it only while `uninterrupted`."""
-        with self._lock:
+        with _lock:
             if self.ending:
                 return
             self._apply(event)
@@ -90,16 +97,16 @@ class Feed:
 
     def watch(self, callback: Callback) -> None:
         """Call after each event, on whichever thread brought it."""
-        with self._lock:
+        with _lock:
             if not self.ending:
                 self._watchers.append(callback)
 
     def unwatch(self, callback: Callback) -> None:
-        with self._lock:
+        with _lock:
             self._watchers = [each for each in self._watchers if each is not callback]
 
     def when_done(self, callback: Callback) -> None:
-        with self._lock:
+        with _lock:
             if not self.ending:
                 self._when_done.append(callback)
                 return
@@ -113,7 +120,7 @@ class Feed:
         """Wait for a condition on the feed, or for its end. An interrupt ends only the wait, and says so."""
         try:
             while True:
-                with self._lock:
+                with _lock:
                     if self.ending or condition():
                         return
                     next_event: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -158,6 +165,7 @@ class Feed:
             self.notice = f"{self.notice} {event.text}".strip()
         else:
             self.ending, self.progress = event, None
+            _unended.discard(self)
 
 
 def _call_in_turn(callbacks: list[Callback]) -> None:
@@ -166,11 +174,27 @@ def _call_in_turn(callbacks: list[Callback]) -> None:
         queued.extend(callbacks)
         return
     queued = _local.queued = deque(callbacks)
+    interrupt = None
     try:
         while queued:
             try:
                 queued.popleft()()
             except Exception:
                 logging.getLogger("mlx_notebook").exception("A reply's callback failed")
+            except KeyboardInterrupt as error:
+                interrupt = error  # It broke out of a callback that had stalled. Other replies depend on the rest.
     finally:
         _local.queued = None
+    if interrupt:
+        raise interrupt
+
+
+def _fail_inherited_feeds() -> None:
+    """In a forked child, no thread is left to end them. Their listeners are not called, as they act for the parent."""
+    global _lock
+    _lock = threading.RLock()
+    for feed in list(_unended):
+        feed._apply(Failed(ChatError(LEFT_TO_THE_PARENT)))
+
+
+os.register_at_fork(after_in_child=_fail_inherited_feeds)

@@ -35,7 +35,8 @@ class PendingWork:
         self._work: dict[Work, None] = {}
 
     def __iter__(self) -> Iterator[Work]:
-        return iter(list(self._work))
+        # Work that a forked child inherits has ended there without calling back.
+        return (work for work in list(self._work) if not work.done)
 
     def add(self, work: Work) -> None:
         self._work[work] = None

@@ -1,6 +1,7 @@
 """What the sessions of one process share: their defaults, their back ends and their pending work."""
 
 import atexit
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
@@ -66,3 +67,4 @@ class Runtime:
 # Only the entry points use this: the public classes and functions, the IPython extension and the command.
 default_runtime = Runtime()
 atexit.register(default_runtime.shut_down, "the kernel has gone")
+os.register_at_fork(after_in_child=default_runtime.router.after_fork)

@@ -103,6 +103,10 @@ class RecordingFile:
                 write_atomically(self.path, new.text())
             return len(wanted), len(old.entries.keys() - wanted.keys()) + len(old.orphans) if old else 0
 
+    def after_fork(self) -> None:
+        """In a forked child, forget the parent's write, which this process will never see end."""
+        self._appending_to, self._is_unsorted = None, False
+
     def _current(self) -> _Snapshot:
         snapshot = self._snapshot
         try:
@@ -163,4 +167,6 @@ def _locked(path: Path) -> Iterator[None]:
         fcntl.flock(folder, fcntl.LOCK_EX)
         yield
     finally:
+        # Closing would not be enough, since a child that was forked meanwhile shares the lock until it exits.
+        fcntl.flock(folder, fcntl.LOCK_UN)
         os.close(folder)

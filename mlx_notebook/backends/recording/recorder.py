@@ -73,6 +73,12 @@ class Recorder:
         """Wait until the replies that have finished are written and the file is in order."""
         self._worker.finish()
 
+    def after_fork(self) -> None:
+        """In a forked child, leave to the parent what it was generating or writing."""
+        self._generating = {}
+        self._worker = Worker(self._sort, lambda: bool(self._generating))
+        self._file.after_fork()
+
     def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
         recorded = self._recorded(entry.key_of(self._describe(request)))
         return recorded is not None and (recorded["text"], entry.tokens_of(recorded)) == (text, list(tokens))

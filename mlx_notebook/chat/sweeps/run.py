@@ -82,7 +82,10 @@ class SweepRun:
         return self.all_graded.ending is not None
 
     def wait(self) -> object:
-        return self.all_graded.wait()
+        """Raises ChatError in a forked child if the sweep was unfinished at the fork, since it has no results there."""
+        if isinstance(ending := self.all_graded.wait(), Failed):
+            raise as_chat_error(ending.error, "The sweep")
+        return ending
 
     def when_done(self, callback: Callable[[], None]) -> None:
         self.all_graded.when_done(callback)
@@ -102,9 +105,14 @@ class SweepRun:
         history.pending.add(self)
         history.runtime.pending.add(self)
         self._is_starting = True
-        for _ in range(2 * history.runtime.router.engine_settings.max_batch):
-            self._send_next()
-        self._is_starting = False
+        try:
+            for _ in range(2 * history.runtime.router.engine_settings.max_batch):
+                self._send_next()
+        except KeyboardInterrupt:  # It broke out of a send that had stalled, so that row would never end.
+            self.cancel("it was interrupted")
+            raise
+        finally:
+            self._is_starting = False
 
     @uninterrupted()
     def cancel(self, note: str = "") -> None:

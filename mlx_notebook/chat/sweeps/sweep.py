@@ -115,7 +115,7 @@ class Sweep(Sequence[Reply]):
 
     def __repr__(self) -> str:
         run = self._run
-        if not self.done:
+        if not run.all_graded.finished:
             return f"<Sweep {plural(len(self), 'row')}, {len(run.graded)} done>"
         rate, stopped = _pass_rate(run), sum(row.stopped for row in run.rows)
         state = "done" if rate is None else f"{rate:.0%} passed"
