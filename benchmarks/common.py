@@ -1,9 +1,11 @@
 """Timing, reporting and the model that the benchmarks share."""
 
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from support.hub_models import SMOL, model_folder
@@ -29,6 +31,17 @@ def require(holds: bool, otherwise: str) -> None:
     """End the benchmark with a failing status if a result is wrong, as its speed then means nothing."""
     if not holds:
         sys.exit(f"  {otherwise}")
+
+
+def cores() -> list[int]:
+    """One processor number for each core that this process may use. A core's hyperthreads count once."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return list({Path(siblings.format(cpu)).read_text(): cpu for cpu in sorted(os.sched_getaffinity(0))}.values())
+
+
+def peak_memory(pid: int) -> int:
+    """The most bytes that a process has had resident. `ru_maxrss` would start at its parent's figure."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def report(name: str, value: float, detail: str, at_least: float | None = None, at_most: float | None = None) -> None:

@@ -8,6 +8,7 @@ from support.kernels import run_python
 
 from benchmarks import ours
 from benchmarks.common import REPEATS, ask, forget_caches, medians, mlx_lm_model, report, seconds
+from benchmarks.workloads import BURST, COLD, FOLLOW_UP
 
 PREFILL = "Count the words. " + "one two three four " * 56
 AS_INSTALLED = f"""
@@ -62,8 +63,9 @@ def main() -> None:
     report("Of mlx_lm and transformers, imported by %load_ext", int(run_python(LOAD_EXT).stdout), "", at_most=0)
     assert ask("Warm up", max_tokens=2).text
 
-    runs = [ours.cold_and_follow_up() for _ in range(REPEATS)]
-    cold, warm, tokens = map(statistics.median, zip(*runs, strict=True))
+    runs = [ours.chat() for _ in range(REPEATS)]
+    cold, warm = (statistics.median(run[name].seconds for run in runs) for name in (COLD, FOLLOW_UP))
+    (tokens,) = runs[0][COLD].prompt_tokens
     report(
         f"First token of a follow-up on {tokens:,} tokens, against cold",
         cold / warm,
@@ -71,7 +73,7 @@ def main() -> None:
         25,
     )
 
-    together, apart = medians(ours.burst, lambda: ours.burst(together=False))
+    together, apart = medians(lambda: ours.burst()[BURST].seconds, lambda: ours.burst(together=False)[BURST].seconds)
     report("8 seeded requests together, against one by one", apart / together, f"{together:.1f} s and {apart:.1f} s", 3)
 
     (rate,), installed = medians(our_prefill_rate), float(run_python(AS_INSTALLED).stdout)

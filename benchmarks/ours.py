@@ -1,33 +1,67 @@
-"""The reference workloads on our engine, each from an empty cache, in seconds."""
+"""The reference workloads on our engine, through its public interface, each from an empty cache."""
+
+import time
+from collections.abc import Callable, Iterable
 
 from support.hub_models import SMOL
 
 import mlx_notebook as mn
 from benchmarks import workloads
-from benchmarks.common import ask, finish, forget_caches, seconds
+from benchmarks.common import ask, finish, forget_caches
+from benchmarks.workloads import BURST, COLD, FOLLOW_UP, FULL, ONE_STREAM, SWEEP, Sizes, Timed
 
 
-def cold_and_follow_up() -> tuple[float, float, int]:
-    """Time the first token of a long chat and of its follow-up. The third value is the long prompt's tokens."""
+def chat(model: str = SMOL, sizes: Sizes = FULL) -> dict[str, Timed]:
+    """The first token of a long chat, and the median over several follow-ups to it."""
     forget_caches()
-    chat, replies = workloads.long_chat("Handbook A"), []
-    cold = seconds(lambda: replies.append(ask(chat, max_tokens=1)) or finish(replies))
-    warm = seconds(lambda: ask(workloads.follow_up(chat, replies[0].text), max_tokens=1).text)
-    return cold, warm, replies[0].usage.prompt_tokens
+    messages = workloads.long_chat("Handbook A", sizes)
+
+    def first_token(messages: workloads.Messages) -> Timed:
+        return _timed(lambda: [ask(messages, model=model, max_tokens=1)])
+
+    cold = first_token(messages)
+    follow_ups = [first_token(workloads.follow_up(messages, answer)) for answer in workloads.ANSWERS]
+    return {COLD: cold, FOLLOW_UP: workloads.median(follow_ups)}
 
 
-def burst(together: bool = True) -> float:
+def one_stream(model: str = SMOL, sizes: Sizes = FULL) -> dict[str, Timed]:
     forget_caches()
-    replies = (ask(messages, max_tokens=64, temp=0.7, seed=seed) for seed, messages in enumerate(workloads.burst()))
-    return seconds(lambda: finish(replies) if together else [reply.text for reply in replies])
+    return {ONE_STREAM: _timed(lambda: [ask(workloads.one_stream(), model=model, max_tokens=sizes.stream_tokens)])}
 
 
-def start_sweep() -> mn.Sweep:
+def burst(model: str = SMOL, sizes: Sizes = FULL, together: bool = True) -> dict[str, Timed]:
     forget_caches()
-    rows = workloads.sweep("Manual B")
-    session = mn.Session(SMOL, system=rows[0][0]["content"])
-    return session.sweep("{{ question }}", {"question": [row[1]["content"] for row in rows]}, max_tokens=8)
+
+    def send(seed: int, messages: workloads.Messages) -> mn.Reply:
+        reply = ask(messages, model=model, max_tokens=sizes.burst_tokens, temp=workloads.BURST_TEMP, seed=seed)
+        if not together:
+            finish([reply])
+        return reply
+
+    return {BURST: _timed(lambda: [send(seed, messages) for seed, messages in enumerate(workloads.burst())])}
 
 
-def sweep() -> float:
-    return seconds(lambda: finish(start_sweep()))
+def start_sweep(model: str = SMOL, sizes: Sizes = FULL) -> mn.Sweep:
+    forget_caches()
+    rows = workloads.sweep("Manual B", sizes)
+    session, questions = mn.Session(model, system=rows[0][0]["content"]), [row[1]["content"] for row in rows]
+    return session.sweep("{{ question }}", {"question": questions}, max_tokens=workloads.SWEEP_TOKENS)
+
+
+def sweep(model: str = SMOL, sizes: Sizes = FULL) -> dict[str, Timed]:
+    # Emptying the cache here keeps the cost of freeing it out of the time.
+    forget_caches()
+    return {SWEEP: _timed(lambda: start_sweep(model, sizes))}
+
+
+def _timed(send: Callable[[], Iterable[mn.Reply]]) -> Timed:
+    began = time.perf_counter()
+    replies = list(send())
+    finish(replies)
+    took, usages = time.perf_counter() - began, [reply.usage for reply in replies]
+    return Timed(
+        took,
+        [usage.prompt_tokens for usage in usages],
+        [usage.completion_tokens for usage in usages],
+        replies[0].timing.tokens_per_second,
+    )

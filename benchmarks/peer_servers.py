@@ -1,98 +1,115 @@
-"""Starting llama-server and mlx_lm.server on loopback, on the same weights, and asking them."""
+"""Starting llama-server on loopback, and timing the reference workloads on it."""
 
 import json
-import os
-import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from ctypes.util import find_library
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from support.hub_models import model_folder
+from benchmarks import workloads
+from benchmarks.common import require
+from benchmarks.workloads import BURST, COLD, FOLLOW_UP, ONE_STREAM, SWEEP, Messages, Sizes, Timed
 
-from benchmarks.to_gguf import write_gguf
-from benchmarks.workloads import Messages
-
+CLIENTS = 8
+# The longest request fits in this many tokens. A larger context would only add to the server's memory.
+SLOT_TOKENS = 2048
+PATIENCE = 900.0
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-OPENBLAS = find_library("openblas") if sys.platform == "linux" else None
-WITH_OPENBLAS = {"LD_PRELOAD": OPENBLAS, "OPENBLAS_THREAD_TIMEOUT": "4"} if OPENBLAS else {}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Setting:
-    peer: str
-    label: str
-    command: list[str]
-    environment: dict[str, str] = field(default_factory=dict)
+    slots: int
+    flash_attention: str
+
+    def __str__(self) -> str:
+        return f"-np {self.slots} -fa {self.flash_attention}"
 
 
-def llama_settings(scratch: Path) -> list[Setting]:
-    """The settings to try for every llama-server on PATH, because builds differ more than flags do."""
-    found = (shutil.which("llama-server", path=folder) for folder in os.get_exec_path())
-    servers = list(dict.fromkeys(os.path.realpath(path) for path in found if path))
-    if not servers:
-        print("  Skipping llama-server: put it on PATH.")
-        return []
-    gguf = scratch / "model.gguf"
-    write_gguf(model_folder(), gguf)
-    for number, server in enumerate(servers, 1):
-        print(f"  llama-server {number} is {server}")
-    common = ["-m", str(gguf), "-t", str(os.cpu_count())]
-    flags = [f"{slots}{attention}" for slots in ("-np 8 -c 32768", "-np 1") for attention in (" -fa off", "")]
-    # conda-forge's build links MKL, which is slow on some processors, so OpenBLAS is tried in its place.
-    libraries = {"": {}} | ({", OpenBLAS": WITH_OPENBLAS} if OPENBLAS else {})
-    return [
-        Setting(f"llama-server {number}", each + library, [server, *common, *each.split()], environment)
-        for number, server in enumerate(servers, 1)
-        for library, environment in libraries.items()
-        for each in flags
-    ]
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
 
+    def complete(self, messages: Messages, deadline: float, **options: float) -> dict[str, Any]:
+        """The server's response. Raises TimeoutError at `deadline`, which is on `time.perf_counter`'s clock."""
+        body = json.dumps({"messages": messages, "temperature": 0, **options}).encode()
+        request = urllib.request.Request(f"{self.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+        if (left := deadline - time.perf_counter()) <= 0:
+            raise TimeoutError
+        with _opener.open(request, timeout=left) as response:
+            return json.load(response)
 
-def mlx_lm_settings(scratch: Path) -> list[Setting]:
-    import mlx.core as mx
+    def timed(self, prompts: list[Messages], ours: Timed, limit: float, temp: float = 0) -> Timed:
+        """Time the prompts, each answered in as many tokens as our engine's reply had, for at most `limit` seconds."""
+        began = time.perf_counter()
 
-    folder = shutil.copytree(model_folder(), scratch / "model")
-    if sys.platform == "linux":
-        if not OPENBLAS:
-            print("  Skipping mlx_lm.server: install OpenBLAS, or the comparison would be of BLAS libraries.")
-            return []
-        weights = mx.load(str(model_folder() / "model.safetensors"))
-        mx.save_safetensors(str(folder / "model.safetensors"), {k: w.astype(mx.float32) for k, w in weights.items()})
-    command = [sys.executable, "-m", "mlx_lm", "server", "--model", str(folder)]
-    return [Setting("mlx_lm.server", "OpenBLAS" if OPENBLAS else "defaults", command, WITH_OPENBLAS)]
+        def usage(seed: int, messages: Messages, tokens: int) -> dict[str, int]:
+            options = {"max_tokens": tokens, "ignore_eos": True, "temperature": temp, "seed": seed}
+            return self.complete(messages, began + limit, **options)["usage"]
+
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            usages = list(pool.map(usage, range(len(prompts)), prompts, ours.completion_tokens))
+        took = time.perf_counter() - began
+        theirs = Timed(took, [each["prompt_tokens"] for each in usages], [each["completion_tokens"] for each in usages])
+        same = (theirs.prompt_tokens, theirs.completion_tokens) == (ours.prompt_tokens, ours.completion_tokens)
+        require(same, f"The two sides did DIFFERENT WORK. Ours: {ours}. llama-server's: {theirs}.")
+        return theirs
 
 
 @contextmanager
-def serving(setting: Setting) -> Iterator[str]:
+def serving(program: str, gguf: Path, threads: int, setting: Setting) -> Iterator[Server]:
+    """A new server that has given one short reply. It is killed afterwards, with any work that it still has."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command, url = [*setting.command, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}"
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    server = subprocess.Popen(command, env=os.environ | setting.environment, **quiet)
-    try:
-        for _ in range(300):
-            with suppress(OSError):
-                _opener.open(f"{url}/health", timeout=5)
-                break
-            time.sleep(0.2)
-        complete(url, [{"role": "user", "content": "Warm up"}], time.monotonic() + 120, max_tokens=2, temperature=0.7)
-        yield url
-    finally:
-        server.kill()
-        server.wait()
+    flags = f"{setting} -c {setting.slots * SLOT_TOKENS} -t {threads} --spec-type none --host 127.0.0.1 --port {port}"
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([program, "-m", gguf, *flags.split()], stdout=log, stderr=log) as process,
+    ):
+        try:
+            server = Server(f"http://127.0.0.1:{port}", process.pid)
+            if not _comes_up(server, process):
+                sys.exit(f"  llama-server did not start:\n{Path(log.name).read_text(errors='replace')[-2000:]}")
+            server.complete(workloads.WARM_UP, time.perf_counter() + PATIENCE, max_tokens=2, temperature=0.7)
+            yield server
+        finally:
+            process.kill()
 
 
-def complete(url: str, messages: Messages, deadline: float, **options: float) -> str:
-    body = json.dumps({"model": "default_model", "messages": messages, "temperature": 0, **options}).encode()
-    request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
-    if (left := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return json.load(_opener.open(request, timeout=left))["choices"][0]["message"].get("content") or ""
+def _comes_up(server: Server, process: subprocess.Popen[bytes]) -> bool:
+    deadline = time.perf_counter() + PATIENCE
+    while process.poll() is None and time.perf_counter() < deadline:
+        with suppress(OSError), _opener.open(f"{server.url}/health", timeout=5):
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def chat(server: Server, sizes: Sizes, ours: dict[str, Timed], limit: float) -> dict[str, Timed]:
+    messages = workloads.long_chat("Handbook A", sizes)
+    cold = server.timed([messages], ours[COLD], limit)
+    follow_ups = [workloads.follow_up(messages, answer) for answer in workloads.ANSWERS]
+    times = [server.timed([follow_up], ours[FOLLOW_UP], limit) for follow_up in follow_ups]
+    return {COLD: cold, FOLLOW_UP: workloads.median(times)}
+
+
+def one_stream(server: Server, sizes: Sizes, ours: dict[str, Timed], limit: float) -> dict[str, Timed]:
+    return {ONE_STREAM: server.timed([workloads.one_stream()], ours[ONE_STREAM], limit)}
+
+
+def burst(server: Server, sizes: Sizes, ours: dict[str, Timed], limit: float) -> dict[str, Timed]:
+    return {BURST: server.timed(workloads.burst(), ours[BURST], limit, workloads.BURST_TEMP)}
+
+
+def sweep(server: Server, sizes: Sizes, ours: dict[str, Timed], limit: float) -> dict[str, Timed]:
+    return {SWEEP: server.timed(workloads.sweep("Manual B", sizes), ours[SWEEP], limit)}

@@ -1,95 +1,188 @@
-"""The reference workloads beside llama-server and mlx_lm.server. Everyone gets their best time.
+"""The reference workloads beside llama-server, at 16, 8 and 4 bits, with memory and bandwidth."""
 
-Each of a peer's settings runs once, and is abandoned when it can no longer be that peer's best.
-The best setting then runs again, as we do.
-"""
-
-import itertools
-import tempfile
-import time
+import argparse
+import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cache
 
-from benchmarks import ours, workloads
-from benchmarks.common import ask, report, seconds
-from benchmarks.peer_servers import Setting, complete, llama_settings, mlx_lm_settings, serving
+from benchmarks import converted, ours, peer_servers
+from benchmarks.bandwidth import read_bandwidth
+from benchmarks.common import cores, peak_memory, report, require
+from benchmarks.converted import GGUF_TYPES, file_bytes
+from benchmarks.options import option_parser
+from benchmarks.our_process import Loaded, Workload, our_process
+from benchmarks.peer_search import Trial, best, contenders, search
+from benchmarks.peer_servers import Server, Setting, serving
+from benchmarks.workloads import BURST, COLD, FOLLOW_UP, ONE_STREAM, SWEEP, Sizes, Timed
 
-PATIENCE = 600
-COLD, FOLLOW_UP, BURST, SWEEP = "Cold first token", "Follow-up first token", "Burst of 8", "Sweep of 32"
-TARGETS = {
-    "llama-server": {FOLLOW_UP: 2, BURST: 1.5, SWEEP: 2.5, COLD: 1 / 1.5},
-    "mlx_lm.server": {FOLLOW_UP: 2, BURST: 5, SWEEP: 2, COLD: None},
+TARGETS = {COLD: 1.5, FOLLOW_UP: 1.5, ONE_STREAM: 1.25, BURST: 1.5, SWEEP: 3}
+# These are multiples of the checkpoint's size. Loading may hold a tensor twice while it repacks it.
+WEIGHTS_TARGET, LOADING_TARGET = 1.5, 2
+ONE_SLOT = [Setting(1, "off"), Setting(1, "on")]
+EIGHT_SLOTS = [Setting(8, "off"), Setting(8, "on")]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A workload on both sides. Each side's best of `runs` counts.
+
+    `settings` are those of llama-server's that can win, with the likeliest first.
+    """
+
+    ours: Workload
+    theirs: Callable[[Server, Sizes, dict[str, Timed], float], dict[str, Timed]]
+    settings: list[Setting]
+    runs: int = 1
+
+
+# A request that comes alone uses one slot, so more slots cannot make the chat or the stream faster.
+CONTESTS = {
+    "chat": Contest(ours.chat, peer_servers.chat, ONE_SLOT),
+    "stream": Contest(ours.one_stream, peer_servers.one_stream, ONE_SLOT, runs=2),
+    "burst": Contest(ours.burst, peer_servers.burst, EIGHT_SLOTS + ONE_SLOT),
+    "sweep": Contest(ours.sweep, peer_servers.sweep, ONE_SLOT + EIGHT_SLOTS),
 }
-Times = dict[str, float]
 
 
-def chat(url: str, deadline: float) -> Times:
-    messages, answers = workloads.long_chat("Handbook A"), []
-    cold = seconds(lambda: answers.append(complete(url, messages, deadline, max_tokens=1)))
-    follow_up = workloads.follow_up(messages, answers[0])
-    return {COLD: cold, FOLLOW_UP: seconds(lambda: complete(url, follow_up, deadline + PATIENCE, max_tokens=1))}
+@dataclass
+class Row:
+    """One model at one precision: each side's best run of each measure."""
+
+    model: str
+    bits: int
+    ours: dict[str, Timed] = field(default_factory=dict)
+    theirs: dict[str, Trial] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}, {self.bits} bits, against {GGUF_TYPES[self.bits]}"
+
+    def ratio(self, measure: str) -> float:
+        return self.theirs[measure].seconds[measure] / self.ours[measure].seconds
 
 
-def together(url: str, deadline: float, calls: list[tuple[workloads.Messages, dict[str, float]]]) -> float:
-    with ThreadPoolExecutor(8) as pool:
-        return seconds(lambda: list(pool.map(lambda call: complete(url, call[0], deadline, **call[1]), calls)))
+class Comparison:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.threads = options, len(cores())
+        if not options.ours_only:
+            self.server, self.quantize = (_find(name, options.llama) for name in ("llama-server", "llama-quantize"))
+            print(f"  The peer is {self.server}")
+        self.bandwidth = read_bandwidth(self.threads)
+        print(f"  {self.threads} threads, which read memory at {self.bandwidth / 1e9:.1f} GB a second", flush=True)
+        # For each precision and workload, the settings that are worth trying on the next model.
+        self.contenders: dict[tuple[int, str], list[Setting]] = {}
+
+    def measure(self, model: str, bits: int) -> Row:
+        row = Row(model, bits)
+        print(f"\n  {row.title}", flush=True)
+        our_peak = self._time_ours(row)
+        if self.options.ours_only:
+            return row
+        for name in self.options.workloads:
+            self._time_theirs(row, name)
+        their_peak = max(trial.peak_memory for trial in row.theirs.values())
+        detail = f"{our_peak / 1e6:,.0f} MB and {their_peak / 1e6:,.0f} MB"
+        report("Peak memory / llama-server's at its best settings", our_peak / their_peak, detail)
+        return row
+
+    def _time_ours(self, row: Row) -> int:
+        """Fill in our times, and return our process's peak memory."""
+        folder, overhead = converted.for_us(row.model, row.bits), _memory_besides_weights(row.model, self.threads)
+        with our_process(folder, self.threads) as process:
+            _report_weights(process.loaded, file_bytes(folder), overhead)
+            for contest in (CONTESTS[name] for name in self.options.workloads):
+                runs = [process.start(contest.ours, self.options.sizes).result() for _ in range(contest.runs)]
+                for measure in runs[0]:
+                    row.ours[measure] = timed = min((run[measure] for run in runs), key=lambda run: run.seconds)
+                    tokens = f"{sum(timed.prompt_tokens):,} tokens in, {sum(timed.completion_tokens):,} out"
+                    print(f"      ours: {measure.lower()} {timed.seconds:.3f} s, {tokens}", flush=True)
+            peak = peak_memory(process.loaded.pid)
+        print(f"      ours: peak memory {peak / 1e6:,.0f} MB")
+        if ONE_STREAM in row.ours and (rate := row.ours[ONE_STREAM].tokens_per_second):
+            # These models' embeddings are also their output matrix, so a token reads the whole file.
+            read = rate * file_bytes(folder)
+            detail = f"{rate:.1f} tokens and {read / 1e9:.1f} GB a second"
+            report("One stream's reading / memory bandwidth", read / self.bandwidth, detail)
+        return peak
+
+    def _time_theirs(self, row: Row, name: str) -> None:
+        contest, gguf = CONTESTS[name], converted.for_llama_cpp(row.model, row.bits, self.quantize)
+
+        def attempt(setting: Setting, limit: float) -> Trial:
+            with serving(self.server, gguf, self.threads, setting) as server:
+                times = contest.theirs(server, self.options.sizes, row.ours, limit)
+                return Trial(setting, {key: timed.seconds for key, timed in times.items()}, peak_memory(server.pid))
+
+        settings = self.contenders.get((row.bits, name), contest.settings)
+        if self.options.every_setting:
+            settings = list(dict.fromkeys(settings + ONE_SLOT + EIGHT_SLOTS))
+        # The chat is never abandoned, as a slower cold prompt may still lead to a faster follow-up.
+        trials = search(settings, attempt, abandon=name != "chat")
+        require(bool(trials), f"llama-server finished the {name} workload at no setting.")
+        trials += search(contenders(trials)[:1] * (contest.runs - 1), attempt, abandon=False)
+        self.contenders[row.bits, name] = contenders(trials)
+        for measure in trials[0].seconds:
+            row.theirs[measure] = winner = best(trials, measure)
+            detail = f"{row.ours[measure].seconds:.3f} s and {winner.seconds[measure]:.3f} s ({winner.setting})"
+            report(f"{measure}, against llama-server", row.ratio(measure), detail, at_least=TARGETS[measure])
 
 
-def burst(url: str, deadline: float) -> Times:
-    calls = [(m, {"max_tokens": 64, "temperature": 0.7, "seed": seed}) for seed, m in enumerate(workloads.burst())]
-    return {BURST: together(url, deadline, calls)}
+def _find(program: str, folder: str | None) -> str:
+    found = shutil.which(program, path=folder)
+    require(bool(found), f"{program} is not in {folder or 'PATH'}. Name its folder with --llama, or use --ours-only.")
+    return str(found)
 
 
-def sweep(url: str, deadline: float) -> Times:
-    return {SWEEP: together(url, deadline, [(m, {"max_tokens": 8}) for m in workloads.sweep("Manual B")])}
+@cache
+def _memory_besides_weights(model: str, threads: int) -> int:
+    """The bytes that Python, the libraries and this model's tokenizer keep resident."""
+    with our_process(converted.weightless(model), threads) as process:
+        return process.loaded.memory - process.loaded.weight_bytes
 
 
-def best_of(
-    settings: list[Setting], name: str, workload: Callable[[str, float], Times]
-) -> dict[str, tuple[float, Setting]]:
-    best: dict[str, tuple[float, Setting]] = {}
-
-    def attempt(setting: Setting) -> None:
-        # A slower cold prompt may still lead to a faster follow-up.
-        limit = best[name][0] * (2.5 if name == COLD else 1) if best else PATIENCE
-        try:
-            with serving(setting) as url:
-                times = workload(url, time.monotonic() + limit)
-        except TimeoutError:
-            print(f"    {setting.peer} {setting.label}: {name} abandoned after {limit:.0f} s", flush=True)
-            return
-        for measure, took in times.items():
-            print(f"    {setting.peer} {setting.label}: {measure} {took:.2f} s", flush=True)
-            best[measure] = min(best.get(measure, (took, setting)), (took, setting), key=lambda pair: pair[0])
-
-    for setting in settings:
-        attempt(setting)
-    if best:
-        attempt(best[name][1])
-    return best
+def _report_weights(loaded: Loaded, on_disk: int, overhead: int) -> None:
+    detail = f"{loaded.weight_bytes / 1e6:,.0f} MB ({loaded.precision}) and {on_disk / 1e6:,.0f} MB"
+    report("weight_bytes / the file", loaded.weight_bytes / on_disk, detail, at_most=WEIGHTS_TARGET)
+    # The system's count is a check on `weight_bytes`, which is the engine's own.
+    resident, peak = loaded.memory - overhead, loaded.peak_memory - overhead
+    detail = f"{resident / 1e6:,.0f} MB, above {overhead / 1e6:,.0f} MB for Python, libraries and the tokenizer"
+    report("Resident memory after loading / the file", resident / on_disk, detail, at_most=WEIGHTS_TARGET)
+    report("Peak memory while loading / the file", peak / on_disk, f"{peak / 1e6:,.0f} MB", at_most=LOADING_TARGET)
 
 
-def our_times() -> Times:
-    cold, follow_up, _ = ours.cold_and_follow_up()
-    return {COLD: cold, FOLLOW_UP: follow_up, BURST: ours.burst(), SWEEP: ours.sweep()}
+def table(rows: list[Row]) -> str:
+    """The rows in Markdown. A cell has the ratio, in bold if it misses its target, then our seconds and theirs."""
+
+    def cell(row: Row, measure: str) -> str:
+        if measure not in row.theirs:
+            return f"{row.ours[measure].seconds:.3g} s"
+        ratio = row.ratio(measure)
+        marked = f"{ratio:.2f}" if ratio >= TARGETS[measure] else f"**{ratio:.2f}**"
+        return f"{marked} ({row.ours[measure].seconds:.3g} s, {row.theirs[measure].seconds[measure]:.3g} s)"
+
+    measures = [measure for measure in TARGETS if measure in rows[0].ours]
+    lines = [
+        ["SmolLM2", *measures],
+        ["---"] * (len(measures) + 1),
+        *([row.title, *(cell(row, measure) for measure in measures)] for row in rows),
+    ]
+    if rows[0].theirs:
+        lines.append(["Target", *(f"{TARGETS[measure]:g}" for measure in measures)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def main() -> None:
-    assert ask("Warm up", max_tokens=2).text
-    runs, theirs = [our_times()], {}
-    with tempfile.TemporaryDirectory() as folder:
-        everyone = [*llama_settings(Path(folder)), *mlx_lm_settings(Path(folder))]
-        for peer, group in itertools.groupby(everyone, key=lambda setting: setting.peer):
-            settings = list(group)
-            for name, workload in ((COLD, chat), (BURST, burst), (SWEEP, sweep)):
-                theirs.setdefault(peer, {}).update(best_of(settings, name, workload))
-    runs.append(our_times())
-    for measure in runs[0]:
-        mine = min(run[measure] for run in runs)
-        print(f"  {measure}: {' and '.join(f'{run[measure]:.2f} s' for run in runs)}")
-        for peer, results in theirs.items():
-            if measure in results:
-                took, setting = results[measure]
-                target = TARGETS[peer.split()[0]][measure]
-                report(f"  against {peer}", took / mine, f"{took:.2f} s ({setting.label})", target)
+def main(arguments: list[str]) -> None:
+    parser = option_parser("peers", __doc__, models=list(converted.MODELS), bits=list(GGUF_TYPES))
+    parser.add_argument("--workloads", nargs="+", choices=CONTESTS, default=list(CONTESTS), help="default: all")
+    parser.add_argument("--ours-only", action="store_true", help="time mlx_notebook alone")
+    parser.add_argument("--llama", metavar="FOLDER", help="where llama-server and llama-quantize are; default: PATH")
+    parser.add_argument(
+        "--every-setting",
+        action="store_true",
+        help="try all four of llama-server's settings on every workload and model",
+    )
+    options = parser.parse_args(arguments)
+    comparison = Comparison(options)
+    rows = [comparison.measure(model, bits) for model in options.models for bits in options.bits]
+    print(f"\n{table(rows)}")

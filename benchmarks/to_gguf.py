@@ -10,9 +10,10 @@ import numpy as np
 
 
 def write_gguf(folder: Path, destination: Path) -> None:
-    """Convert the model in `folder`, with its tokenizer and chat template, to one float32 file."""
+    """Convert the model in `folder`, with its tokenizer and chat template, to one f16 file."""
     config = _read_json(folder / "config.json")
     writer = gguf.GGUFWriter(destination, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     _add_architecture(writer, config)
     _add_tokenizer(writer, folder, config)
     _add_weights(writer, folder, config)
@@ -57,6 +58,8 @@ def _add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) 
             weight = _interleave_rotary_halves(weight, config["num_attention_heads"])
         elif name.endswith("k_proj.weight"):
             weight = _interleave_rotary_halves(weight, config["num_key_value_heads"])
+        # llama.cpp needs the norms' vectors in float32 at every precision.
+        weight = weight.astype(np.float16) if weight.ndim == 2 else weight
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight)
 
 

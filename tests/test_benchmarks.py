@@ -28,12 +28,18 @@ drafts.compare("A case", None, "Reply number {{{{ next(numbers) }}}}", at_least=
 def test_every_benchmark_imports():
     names = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)} - {"__main__"}
     modules = [importlib.import_module(f"benchmarks.{name}") for name in sorted(names)]
-    assert sum(hasattr(module, "main") for module in modules) >= 9
+    assert sum(hasattr(module, "main") for module in modules) >= 10
 
 
 def test_the_workloads_are_those_of_the_published_figures():
-    text = json.dumps([workloads.long_chat("Handbook A"), workloads.burst(), workloads.sweep("Manual B")])
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "1c70d98ee2110f57"
+    prompts = [
+        workloads.long_chat("Handbook A"),
+        workloads.one_stream(),
+        workloads.burst(),
+        workloads.sweep("Manual B"),
+    ]
+    text = json.dumps(prompts)
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "fa9ea126a585d09a"
 
 
 def test_the_drafts_benchmark_fails_if_drafts_change_the_text(tmp_path):
