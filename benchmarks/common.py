@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import psutil
 from support.hub_models import SMOL, model_folder
 
 import mlx_notebook as mn
 
 REPEATS = 3
+# A machine is busy when other programs use this many cores.
+BUSY_CORES = 0.25
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -37,6 +40,16 @@ def cores() -> list[int]:
     """One processor number for each core that this process may use. A core's hyperthreads count once."""
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     return list({Path(siblings.format(cpu)).read_text(): cpu for cpu in sorted(os.sched_getaffinity(0))}.values())
+
+
+def warn_if_busy() -> None:
+    """Say so if other programs are using our cores. Call it while the benchmark itself is idle.
+
+    Threads that spin while they wait, as llama-server's do, slow down many times over on a shared core.
+    """
+    percents = psutil.cpu_percent(interval=1, percpu=True)
+    if (used := sum(percents[cpu] for cpu in os.sched_getaffinity(0)) / 100) >= BUSY_CORES:
+        print(f"  THE MACHINE IS BUSY: other programs use {used:.1f} cores, so do not trust these timings.", flush=True)
 
 
 def peak_memory(pid: int) -> int:

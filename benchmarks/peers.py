@@ -8,7 +8,7 @@ from functools import cache
 
 from benchmarks import converted, ours, peer_servers
 from benchmarks.bandwidth import read_bandwidth
-from benchmarks.common import cores, peak_memory, report, require
+from benchmarks.common import cores, peak_memory, report, require, warn_if_busy
 from benchmarks.converted import GGUF_TYPES, file_bytes
 from benchmarks.options import option_parser
 from benchmarks.our_process import Loaded, Workload, our_process
@@ -76,9 +76,11 @@ class Comparison:
     def measure(self, model: str, bits: int) -> Row:
         row = Row(model, bits)
         print(f"\n  {row.title}", flush=True)
+        warn_if_busy()
         our_peak = self._time_ours(row)
         if self.options.ours_only:
             return row
+        warn_if_busy()
         for name in self.options.workloads:
             self._time_theirs(row, name)
         their_peak = max(trial.peak_memory for trial in row.theirs.values())

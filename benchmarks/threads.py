@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks import converted, ours
-from benchmarks.common import cores, report
+from benchmarks.common import cores, report, warn_if_busy
 from benchmarks.options import option_parser
 from benchmarks.our_process import OurProcess, our_process
 from benchmarks.workloads import COLD, ONE_STREAM, Sizes
@@ -62,5 +62,6 @@ def main(arguments: list[str]) -> None:
         for bits in options.bits:
             print(f"\n  {model}, {bits} bits", flush=True)
             folder = converted.for_us(model, bits)
+            warn_if_busy()
             scaling(folder, options.sizes)
             sharing(folder, options.sizes)

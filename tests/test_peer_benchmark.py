@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from benchmarks import converted, peers, threads
+from benchmarks import common, converted, peers, threads
 from benchmarks.our_process import our_process
 from benchmarks.peer_search import Trial, best, contenders, search
 from benchmarks.peer_servers import PATIENCE, Server, Setting
@@ -142,6 +142,14 @@ def test_a_failed_conversion_is_not_kept(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="disk full"):
         converted.for_llama_cpp("135M", 8, str(quantize))
     assert [path.name for path in tmp_path.glob("cache/*/*")] == ["f16.gguf"]
+
+
+@pytest.mark.parametrize(("percents", "warns"), [([3, 5, 100], False), ([3, 60, 0], True)])
+def test_other_programs_on_our_cores_bring_a_warning(monkeypatch, capsys, percents, warns):
+    monkeypatch.setattr(os, "sched_getaffinity", Mock(return_value={0, 1}), raising=False)
+    monkeypatch.setattr(psutil, "cpu_percent", Mock(return_value=percents))
+    common.warn_if_busy()
+    assert ("BUSY" in capsys.readouterr().out) == warns
 
 
 def test_thread_counts_reach_every_core():
