@@ -59,6 +59,7 @@ class EngineSettings:
     max_batch: int = 32
     trust_remote_code: bool = False
     drafts: bool = True
+    wire_memory: bool = True
 
 
 @dataclass(frozen=True)

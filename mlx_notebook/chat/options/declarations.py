@@ -122,6 +122,7 @@ _DECLARED: tuple[Option, ...] = (
             number(0, whole=True)),
     _engine("max_batch", "N", "how many requests run at once; None is 32", number(1, 256, whole=True)),
     _engine("drafts", None, "False stops guessing tokens from the prompt and from a cell's last reply"),
+    _engine("wire_memory", None, "False leaves Metal's limit on wired memory alone"),
     _engine("trust_remote_code", None, "True lets a model's repository run its own code"),
 
     _recording("verify_tolerance", "X", "the largest margin that verify mode accepts; None is 1", number(0)),

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import mlx.core as mx
 
@@ -66,10 +66,11 @@ class EngineThread:
 
     def _work(self, command: Command) -> bool:
         """Run a command, then step until no row is left. Returns False if told to close meanwhile."""
-        # Memory stays wired only while there is work, so that an idle kernel does not hold on to it.
-        with wired_memory():
+        self._guard(command)
+        # Memory stays wired only while there are rows, so that an idle kernel does not hold on to it.
+        wires = self._scheduler.settings.wire_memory and self._scheduler.waiting
+        with wired_memory() if wires else nullcontext():
             try:
-                self._guard(command)
                 busy = True
                 while self._scheduler.waiting or self._scheduler.running:
                     if not self._run_posted(wait=not busy):

@@ -1,0 +1,69 @@
+"""How much memory this process can have: the machine's, or less under the limit of a Linux control group."""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+MEMBERSHIPS, MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Group:
+    """A control group, with the names that its version of cgroups gives to each figure."""
+
+    folder: Path
+    limit_file: str
+    usage_file: str
+    stat_prefix: str  # of the lines in memory.stat that include the groups below
+
+    def limit_bytes(self) -> int:
+        """Raises ValueError if it has no limit, since the file then holds "max"."""
+        return int((self.folder / self.limit_file).read_text())
+
+    def free_bytes(self) -> int:
+        # Usage includes cached files, such as the weights that were just read, which Linux drops when it needs room.
+        stats = dict(line.split() for line in (self.folder / "memory.stat").read_text().splitlines())
+        cached = sum(int(stats.get(self.stat_prefix + name, 0)) for name in ("active_file", "inactive_file"))
+        return self.limit_bytes() - int((self.folder / self.usage_file).read_text()) + cached
+
+
+def total_bytes() -> int:
+    return min([psutil.virtual_memory().total, *_read_groups(Group.limit_bytes)])
+
+
+def free_bytes() -> int:
+    """What is left after all that this process and others hold, whichever library allocated it."""
+    return max(min([psutil.virtual_memory().available, *_read_groups(Group.free_bytes)]), 0)
+
+
+def _read_groups(figure: Callable[[Group], int]) -> list[int]:
+    figures = []
+    for group in limiting_groups():
+        with suppress(OSError, ValueError):
+            figures.append(figure(group))
+    return figures
+
+
+@functools.cache
+def limiting_groups() -> list[Group]:
+    """The process's own group and those above it, if they allow less than the machine has."""
+    groups, machine = [], psutil.virtual_memory().total
+    for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        # A container may see its own group as the root, and then the folders that are named here do not exist.
+        own = Path(name.lstrip("/"))
+        for path in (own, *own.parents):
+            if not controllers:
+                group = Group(MOUNT / path, "memory.max", "memory.current", "")
+            elif "memory" in controllers.split(","):
+                group = Group(MOUNT / "memory" / path, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            else:
+                break
+            with suppress(OSError, ValueError):
+                if group.limit_bytes() < machine:
+                    groups.append(group)
+    return groups
