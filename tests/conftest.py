@@ -1,3 +1,4 @@
+import os
 import warnings
 
 import pytest
@@ -8,6 +9,9 @@ import mlx_notebook as mn
 from mlx_notebook.backends.recording import environment
 from mlx_notebook.chat.options.declarations import SETTINGS
 from mlx_notebook.chat.runtime import default_runtime as runtime
+
+# The tiny models are float32, and tests compare them to 1e-3. A GPU would otherwise multiply with 10-bit mantissas.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 QUICK = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, **QUICK)

@@ -46,8 +46,9 @@ class ByHand:
 
     capabilities = Capabilities(frozenset(Feature))
 
-    def __init__(self, clock=None, **settings):
-        self.scheduler = Scheduler(EngineSettings(**settings), *[clock] if clock else [])
+    def __init__(self, clock=lambda: 0.0, **settings):
+        """By default its clock stands still, so that what it does never depends on the machine's speed."""
+        self.scheduler = Scheduler(EngineSettings(**settings), clock)
 
     def submit(self, request, emit):
         files = files_of(request.model.name)

@@ -18,10 +18,11 @@ MEMORY_REMEDY = "If memory ran out, lower cache_bytes or max_batch, or use a sma
 
 
 class Admission:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], finish_passes: Callable[[], None]) -> None:
         self.prompt_tokens = self.cached_tokens = 0  # totals over the rows that have started
         self.notices_given: set[str] = set()
         self._clock = clock
+        self._finish_passes = finish_passes  # to be called before anything that may use the device
         self._stalled_since: float | None = None
 
     def admit(self, state: SchedulerState) -> None:
@@ -69,6 +70,7 @@ class Admission:
 
     def _try_start(self, state: SchedulerState, row: Row, alone: bool) -> bool:
         """Start a row unless it must wait. Returns False only if what it waits for is room in the budget."""
+        self._finish_passes()
         model, store = self._model_for(state, row), state.store
         if model is None:
             return True

@@ -1,8 +1,9 @@
-"""A model whose weights are in memory: its runner, its key in the store, and how fast it reads prompts."""
+"""A model whose weights are in memory: its runner, its key in the store, and how fast it runs."""
 
 import time
 import uuid
 
+from mlx_notebook.engine.decoding.draft_credit import DraftCredit
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.identity import WeightsId
 from mlx_notebook.engine.loading.model_files import ModelFiles
@@ -20,6 +21,7 @@ class LoadedModel:
         content = uuid.uuid4().hex if files.have_changed() else files.content_id
         self.weights = WeightsId(content, self.runner.status.precision, self.runner.name)
         files.needs_checkpoints = not self.runner.trims
+        self.draft_credit = DraftCredit()
         self._prefill_rate = 0.0  # tokens a second
 
     def prefill(self, row: Row, tokens: list[int]) -> None:

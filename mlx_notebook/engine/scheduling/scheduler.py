@@ -30,7 +30,8 @@ STEPS_BETWEEN_CLEARING_BUFFERS = 256
 class Scheduler(SchedulerState):
     def __init__(self, settings: EngineSettings, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(settings)
-        self._admission = Admission(clock)
+        self._admission = Admission(clock, self._finish_passes)
+        self._clock = clock
         self._outdated: set[ModelFiles] = set()
         self._steps = 0
 
@@ -49,7 +50,7 @@ class Scheduler(SchedulerState):
         busy = bool(self.running)
         self._prefill()
         self._join()
-        for batch in list(self.batches):
+        for batch in self._surviving_batches():
             with self._failing_together(batch):
                 batch.seat_newcomers()
                 batch.decode(self.settings.drafts)
@@ -93,6 +94,8 @@ class Scheduler(SchedulerState):
         )
 
     def _prefill(self) -> None:
+        if self.prefilling:
+            self._finish_passes()
         seconds = SHARED_PREFILL_SECONDS if self.batches else LONE_PREFILL_SECONDS
         spent = 0.0  # the share of those seconds that has been used
         while spent < 1 and (rows := [row for row in self.prefilling if not row.ending]):
@@ -132,29 +135,54 @@ class Scheduler(SchedulerState):
             fitting = (b for b in self.batches if b.suits(row) and b.reserved_bytes(row) - b.reserved_bytes() <= spare)
             batch = next(fitting, None)
             if batch is None:
-                self.batches.append(batch := Batch(self.models[row.files]))
+                self.batches.append(batch := Batch(self.models[row.files], self._clock))
             self.ready.remove(row)
             batch.add(row)
 
     @contextmanager
     def _failing_together(self, batch: Batch) -> Iterator[None]:
-        """Work on a batch. An error ends all its rows and stores nothing, since their caches may be damaged."""
+        """Work on a batch. An error ends it, and any batch in flight, whose pass the error may have come from."""
         try:
             yield
         except Exception as error:
+            self._fail([other for other in self.batches if other is batch or other.is_in_flight], error)
+        else:
+            if not batch.members:
+                self.batches.remove(batch)
+
+    def _finish_passes(self) -> None:
+        """Wait for the batches in flight. This must come before any use of the device that is not a batch's own.
+
+        MLX raises a GPU's error once, at whatever next uses the device. Anywhere else it would be blamed on the wrong
+        work, and the batch would go on with a damaged cache.
+        """
+        if in_flight := [batch for batch in self.batches if batch.is_in_flight]:
+            try:
+                mx.synchronize()
+            except Exception as error:
+                self._fail(in_flight, error)
+            for batch in in_flight:
+                batch.is_in_flight = False
+
+    def _fail(self, batches: list[Batch], error: Exception) -> None:
+        """End all the rows of these batches and store nothing, since their caches may be damaged."""
+        for batch in batches:
             self.batches.remove(batch)
             for row in batch.members:
                 row.fail(error, "The model's forward pass", MEMORY_REMEDY)
                 row.release()
                 self._end(row)
-        else:
-            if not batch.members:
-                self.batches.remove(batch)
+
+    def _surviving_batches(self) -> Iterator[Batch]:
+        """Each batch in turn, except those that fail during an earlier one's turn."""
+        return (batch for batch in list(self.batches) if batch in self.batches)
 
     def _retire(self) -> None:
         """Take out every row that has an ending, store its cache, and tell its listener."""
+        if any(row.ending for row in self.running):
+            self._finish_passes()
         ended = []
-        for batch in list(self.batches):
+        for batch in self._surviving_batches():
             if leaving := [row for row in batch.rows if row.ending]:
                 with self._failing_together(batch):
                     batch.remove(leaving)
@@ -177,7 +205,10 @@ class Scheduler(SchedulerState):
 
     def _preempt(self) -> None:
         """While growing replies exceed the budget, send the last row to have joined back to wait. It resumes later."""
-        while self.batches and len(self.running) > 1 and self.reserved_bytes() > self.budget:
+        if not self._is_over_budget():
+            return
+        self._finish_passes()
+        while self._is_over_budget():
             batch = self.batches[-1]
             row = batch.rows[-1]
             with self._failing_together(batch):
@@ -186,6 +217,9 @@ class Scheduler(SchedulerState):
                 self.fit_store()
                 self._store_and_release(row)
                 self.waiting.insert(0, row)
+
+    def _is_over_budget(self) -> bool:
+        return bool(self.batches) and len(self.running) > 1 and self.reserved_bytes() > self.budget
 
     def _free_outdated(self) -> None:
         if self._outdated:

@@ -52,6 +52,7 @@ class MlxLmRunner:
         if cache_of(spans[-1].row).layers is not layers:
             # Rows that do not share a merged cache can only be a prefill group.
             joint_prefill.run_group(spans, self.run_network)
+            mx.clear_cache()
             return []
         logits = self.run_network(_stack(spans), layers)
         for span in spans:
@@ -59,6 +60,8 @@ class MlxLmRunner:
         if not (count := spans[0].logit_count):
             # MLX is lazy, so the output layer is never computed for a pass that needs no logits.
             evaluate(layers)
+            # MLX keeps freed buffers for reuse, but each chunk needs other sizes. They would outgrow the KV itself.
+            mx.clear_cache()
             return []
         # A merged cache's offsets are arrays, which would pile up unevaluated in a layer that never reads them.
         wanted = _start(logits[:, -count:], [getattr(layer, "offset", None) for layer in flatten(layers)])

@@ -1,0 +1,142 @@
+"""The path that Metal and CUDA take, in which logits stay in MLX and a pass may fail after it has been queued."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from support.by_hand import ByHand, assert_scores_match_cold, ids, request_for
+from support.tiny import assert_matches_cold, reference
+
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.engine.decoding import noise
+from mlx_notebook.engine.kv.store import KVStore
+from mlx_notebook.engine.runners.mlx_lm import runner
+from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
+from mlx_notebook.engine.scheduling import loaded_model
+from mlx_notebook.protocol.request import Expected
+
+LETTERS = {"regex": "[a-z]{900}", "max_tokens": 10}
+
+
+def keep_logits(monkeypatch, where):
+    monkeypatch.setattr(runner, "device", lambda: SimpleNamespace(is_cpu=where == "host"))
+
+
+@pytest.fixture(autouse=True)
+def logits_on_the_device(monkeypatch):
+    monkeypatch.setattr(loaded_model, "load_runner", runner.MlxLmRunner)
+    keep_logits(monkeypatch, "device")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """As MLX does, it raises a failed pass's error once, at the next call that uses the device. It counts waits."""
+    gpu = SimpleNamespace(error=None, waits=0)
+
+    def checked(function, waits):
+        def call(*args):
+            gpu.waits += waits
+            error, gpu.error = gpu.error, None
+            if error:
+                raise error
+            return function(*args)
+
+        return call
+
+    for name, waits in (("eval", 1), ("synchronize", 1), ("async_eval", 0)):
+        monkeypatch.setattr(mx, name, checked(getattr(mx, name), waits))
+    return gpu
+
+
+def test_replies_and_alternatives_are_those_of_the_host(tiny, monkeypatch):
+    options = [{}, {"temp": 1}, {"temp": 0.8, "top_k": 9, "top_p": 0.9, "min_p": 0.01}, {"repetition_penalty": 1.5}]
+
+    def tokens():
+        engine = ByHand()
+        feeds = [engine.send(tiny, f"Hi {index}", **LETTERS | each) for index, each in enumerate(options)]
+        engine.run()
+        return [each for feed in feeds for token in feed.tokens for each in (token, *token.top)]
+
+    on_device = tokens()
+    keep_logits(monkeypatch, "host")
+    on_host = tokens()
+    assert [each.id for each in on_device] == [each.id for each in on_host] and len(on_host) == 4 * 10 * 6
+    np.testing.assert_allclose([each.logprob for each in on_device], [each.logprob for each in on_host], atol=1e-4)
+
+
+def test_drafts_scores_and_verification_work(tiny):
+    engine, options, network = ByHand(), {"temp": 1, **LETTERS, "max_tokens": 24}, reference(tiny)
+    plain = engine.ask(tiny, "Hi", **options)
+    drafted = engine.ask(tiny, "Hi", draft=[*ids(plain)[:15], 0, 0], **options)
+    assert ids(drafted) == ids(plain)
+    assert_matches_cold(network, drafted.prompt_ids, drafted.tokens)
+    assert_scores_match_cold(network, tiny, engine.ask(tiny, "Hi", among=["a", "bcd"]), ["a", "bcd"])
+    expected, verified = Expected(tuple(plain.prompt_ids), tuple(ids(plain)), tolerance=0.01), Feed()
+    engine.submit(replace(request_for(tiny, "Hi", **options), expected=expected), verified.push)
+    engine.run()
+    assert verified.finished
+
+
+def test_a_step_waits_once_and_makes_one_seeds_noise_once_whatever_the_batch(tiny, gpu):
+    engine = ByHand()
+    for index in range(6):
+        engine.send(tiny, f"Row {index}", temp=1, background=True, **LETTERS)
+    engine.step(4)
+    assert [len(batch.rows) for batch in engine.scheduler.batches] == [6]
+    gpu.waits = 0
+    noise._all_bits.cache_clear()
+    engine.step(3)
+    # The row that computed the shared prefix is one token ahead of the others.
+    assert (gpu.waits, noise._all_bits.cache_info().misses) == (3, 4)
+
+
+WHAT_COMES_NEXT = {
+    "its own next pass": lambda engine, tiny, feeds: None,
+    "a new request": lambda engine, tiny, feeds: engine.send(tiny, "Hi 0 and more", **LETTERS),
+    "one of its rows leaving": lambda engine, tiny, feeds: feeds.pop().stop(),
+    "all of its rows leaving": lambda engine, tiny, feeds: [feeds.pop().stop() for _ in range(3)] and None,
+}
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("what", WHAT_COMES_NEXT)
+def test_an_error_that_surfaces_late_fails_every_row_in_flight_and_no_other(tiny, gpu, monkeypatch, what, batches):
+    monkeypatch.setattr(PaddedBatch, "suits", lambda *_: batches == 1)
+    engine, stored = ByHand(), []
+    feeds = [engine.send(tiny, f"Hi {index}", **LETTERS) for index in range(3)]
+    engine.step(4)
+    assert len(engine.scheduler.batches) == batches
+    gpu.error = RuntimeError("[METAL] Command buffer execution failed")
+    newcomer = WHAT_COMES_NEXT[what](engine, tiny, feeds)
+    with monkeypatch.context() as patch:
+        patch.setattr(KVStore, "insert", lambda self, weights, keys, *_: stored.append(keys))
+        engine.step()
+    assert all(keys[: len(newcomer.prompt_ids)] == list(newcomer.prompt_ids) for keys in stored if newcomer)
+    assert newcomer or not stored
+    assert all("Command buffer" in str(feed.error) for feed in feeds)
+    later = newcomer or engine.send(tiny, "Hi 0", **LETTERS)
+    engine.run()
+    assert later.finished and engine.scheduler.reserved_bytes() == 0
+    assert_matches_cold(reference(tiny), later.prompt_ids, later.tokens)
+
+
+def test_an_error_that_surfaces_late_is_not_blamed_on_a_prompt_that_is_being_read(tiny, gpu, monkeypatch):
+    monkeypatch.setattr(loaded_model.LoadedModel, "chunk_size", lambda self, seconds: 64)
+    engine = ByHand()
+    stream = engine.send(tiny, "Go", **LETTERS)
+    engine.step()
+    long = engine.send(tiny, "x" * 300, max_tokens=1)
+    engine.step(2)
+    gpu.error = RuntimeError("[METAL] Command buffer execution failed")
+    engine.run()
+    assert "Command buffer" in str(stream.error) and long.finished
+
+
+def test_freed_buffers_do_not_pile_up_while_a_prompt_is_read(tiny, monkeypatch):
+    monkeypatch.setattr(loaded_model.LoadedModel, "chunk_size", lambda self, seconds: 128)
+    engine = ByHand()
+    engine.send(tiny, "x" * 1500, max_tokens=1)
+    engine.step(10)
+    assert mx.get_cache_memory() < engine.scheduler.reserved_bytes()
