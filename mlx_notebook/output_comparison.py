@@ -26,6 +26,9 @@ _PRINTED_STATUS = re.compile(
 _ALREADY_LOADED = "The mlx_notebook extension is already loaded. To reload it, use:\n  %reload_ext mlx_notebook\n"
 # Python prints a warning after the path of the cell's code, which differs in every kernel, and above its line.
 _SWEEP_WARNING = re.compile(r"^.*:\d+: SweepWarning: .*\n(  .*\n)?", re.MULTILINE)
+# In a kernel that has not loaded the extension, a loop is reported as a warning, which a replayed reply never gives.
+_LOOP_WARNING = re.compile(r"^.*:\d+: RuntimeWarning: At the prompt that begins .*\n(  .*\n)?", re.MULTILINE)
+_NOT_COMPARED = (_PRINTED_STATUS, _SWEEP_WARNING, _LOOP_WARNING)
 
 
 def comparable(running: list[Output], saved: list[Output]) -> tuple[list[Output], list[Output]]:
@@ -48,7 +51,9 @@ def _compared(outputs: list[Output]) -> list[Output]:
     for output in map(copy.deepcopy, outputs):
         if output["output_type"] == "stream":
             printed = output["text"]
-            output["text"] = _SWEEP_WARNING.sub("", _PRINTED_STATUS.sub("", printed)).replace(_ALREADY_LOADED, "")
+            for pattern in _NOT_COMPARED:
+                output["text"] = pattern.sub("", output["text"])
+            output["text"] = output["text"].replace(_ALREADY_LOADED, "")
             if printed and not output["text"]:
                 continue
         is_inspector = _is_ours(output) and _UNMARKED_INSPECTOR in _html(output)

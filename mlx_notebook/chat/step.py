@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.loops import LoopWatch
 from mlx_notebook.protocol.backend import Backend
-from mlx_notebook.protocol.events import Event, Finished, Notice
+from mlx_notebook.protocol.events import Delta, Event, Finished, Notice
 from mlx_notebook.protocol.messages import Message, Reasoning
 from mlx_notebook.protocol.request import Request
 
@@ -27,10 +28,13 @@ class Step:
 
     def send(self, backend: Backend, feed: Feed, draft: tuple[int, ...], notify: Callable[[str], None]) -> None:
         """Submit the request, with `draft` as a guess at its reply. `feed` gets the events, and `notify` notices."""
+        loops = LoopWatch(self.request, notify)
 
         def receive(event: Event) -> None:
             feed.push(event)
             if isinstance(event, Notice):
                 notify(event.text)
+            elif isinstance(event, Delta) and (notice := loops.read(event)):
+                feed.push(notice)
 
         feed.on_cancel(backend.submit(replace(self.request, draft=draft), receive))

@@ -1,5 +1,6 @@
 """The messages that bring a live view of a sweep up to date. js/src/sweep-view.js reads them."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -37,12 +38,15 @@ class SweepStream:
         self._text_numbers: dict[str, int] = {}
         self._status: dict[str, Any] = {}
         self._first_sent = self._run.first_sent
+        self._with_notice: dict[int, SweepRow] = {}  # running rows that have a notice, such as of a loop
 
     def watch(self, callback: Callable[[], None]) -> None:
         self._run.on_graded = callback
         self._run.when_done(callback)
         for row in self._run.rows if self._cards else [self._first_sent]:
             row.feed.watch(callback)
+        for row in self._run.rows:
+            row.feed.watch(functools.partial(self._look_for_notice, row, callback))
 
     def setup(self) -> dict[str, Any]:
         final = self._final
@@ -104,5 +108,17 @@ class SweepStream:
             "phase": "writing",
             "label": label,
             "share": round(self._sent / total, 3),
-            "notice": first.notice,
+            "notice": self._notice(),
         }
+
+    def _look_for_notice(self, row: SweepRow, callback: Callable[[], None]) -> None:
+        if row.feed.ending:
+            self._with_notice.pop(row.index, None)
+        elif row.feed.notice and self._with_notice.get(row.index) is not row:
+            self._with_notice[row.index] = row
+            callback()
+
+    def _notice(self) -> str:
+        """The first row's notice, which may be about the whole engine, and that of one other running row."""
+        others = (row.feed.notice for row in list(self._with_notice.values()) if row is not self._first_sent)
+        return f"{self._first_sent.feed.notice} {next(others, '')}".strip()

@@ -202,3 +202,15 @@ def test_live_traffic_is_linear_in_the_rows_and_a_keyframe_holds_the_same(engine
     assert keyframe["rows"] == [row for delta in many for row in delta["rows"]] and keyframe["texts"] == {"0": page}
     assert keyframe["rates"] == many[-1]["rates"] and "fixed 0 rows and broke 0 of 120" in keyframe["rates"]
     assert not any("fixed" in delta.get("rates", "") for delta in many[:-1])
+
+
+def test_the_live_view_says_that_a_row_loops_until_that_row_ends(engine):
+    engine.manual = True
+    stream, wakings = SweepStream(output_of(sweep("{{ n }}", numbered(40))), ""), []
+    stream.watch(lambda: wakings.append(1))
+    with pytest.warns(RuntimeWarning, match="loop"):
+        for _ in range(400):
+            engine.calls[5].say("ha ")
+    assert wakings == [1] and "fallen into a loop" in stream.delta(last=False)["status"]["notice"]
+    engine.calls[5].finish()
+    assert stream.delta(last=False)["status"]["notice"] == ""
