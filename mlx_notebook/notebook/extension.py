@@ -1,7 +1,6 @@
 """Putting the magics into a shell, and taking them out again."""
 
 import logging
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,25 +9,11 @@ from mlx_notebook.console import terminal
 from mlx_notebook.notebook.cells.executions import Executions
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.idle_interrupt import on_idle_interrupt
+from mlx_notebook.notebook.magics.as_typed import keep_body_as_typed
 from mlx_notebook.notebook.magics.chat_magics import ChatMagics
 from mlx_notebook.notebook.magics.completion import make_matcher
 from mlx_notebook.notebook.page_sync import correct_page
 from mlx_notebook.notebook.views.pump import pump
-
-
-def keep_body_as_typed(lines: list[str]) -> list[str]:
-    """Call the magic before IPython strips `>>> ` prompts from the cell, or refuses an empty body."""
-    start = next((index for index, line in enumerate(lines) if line.strip()), len(lines))
-    first, _, body = "".join(lines[start:]).partition("\n")
-    if not (magic := re.fullmatch(r"\s*%%chat(?:\s(.*))?", first, re.DOTALL)):
-        return lines
-    line, body = magic[1] or "", body or "\n"
-    return [f"get_ipython().run_cell_magic('chat', {line!r}, {body!r})\n"]
-
-
-# This keeps terminal IPython from applying it when it decides whether a cell is complete.
-keep_body_as_typed.has_side_effects = True  # type: ignore[attr-defined]
-
 
 # Like the sessions, what is known of the cells outlasts %reload_ext.
 notebook = Notebook(default_runtime)
@@ -42,7 +27,7 @@ def load(shell: Any) -> None:
     executions.attach()
     _undo_on_unload.extend([executions.detach, on_idle_interrupt(kernel, executions.stop_streaming)])
     shell.input_transformers_cleanup.insert(0, keep_body_as_typed)
-    shell.Completer.custom_matchers.append(matcher := make_matcher(default_runtime))
+    shell.Completer.custom_matchers.append(matcher := make_matcher(default_runtime, shell.Completer))
     _undo_on_unload.append(lambda: shell.Completer.custom_matchers.remove(matcher))
     # A warning would land in a cell's output, where nbval compares it. The view shows notices instead.
     kernel_log: logging.Logger | None = getattr(kernel, "log", None)

@@ -10,8 +10,9 @@ from mlx_notebook.notebook import line_grammar
 from mlx_notebook.protocol.errors import ChatError
 
 QUOTE_CHARACTERS = 32
-# Other cell magics, such as %%time, may stand above %%chat.
-_CHAT_CELL = re.compile(r"\s*(?:%%(?!chat\b).*\n\s*)*%%chat(?!\S)(.*)\n?")
+_CELL_MAGIC = re.compile(r"\s*%%(\S+)[^\S\n]?(.*)\n?")
+# These of IPython's cell magics never run their body in the kernel. People use them to turn a cell off.
+_ONLY_TEXT = {"writefile", "file", "script", "bash", "sh", "python", "python3", "markdown", "html", "HTML", "latex"}
 _COMMAND = re.compile(r"^%chat +(?:undo|reset|load)\b *([^\W\d]\w*|\{\{)?.*", re.MULTILINE)
 _ONLY_READS = {"once", *in_groups(Group.SWEEP)}
 
@@ -23,8 +24,27 @@ class Intent:
     sets_system: bool = False
 
 
+@dataclass(frozen=True)
+class CellMagic:
+    name: str
+    line: str
+    body: str
+
+
+def split_magics(source: str) -> list[CellMagic]:
+    """The cell magics at the top of a cell, such as %%time, down to %%chat. Empty if they do not lead to one."""
+    magics = []
+    while match := _CELL_MAGIC.match(source):
+        source = source[match.end() :]
+        magics.append(CellMagic(match[1], match[2], source))
+        if match[1] == "chat":
+            return magics
+    return []
+
+
 def is_chat_cell(source: str) -> bool:
-    return _CHAT_CELL.match(source) is not None
+    magics = split_magics(source)
+    return bool(magics) and not any(magic.name in _ONLY_TEXT for magic in magics)
 
 
 def intents(source: str) -> list[Intent]:
@@ -57,5 +77,5 @@ def quote(source: str) -> str:
 
 
 def _line_and_body(source: str) -> tuple[str, str]:
-    magic = _CHAT_CELL.match(source)
-    return line_grammar.continue_line(magic[1], source[magic.end() :]) if magic else ("", source)
+    chat = split_magics(source)[-1]
+    return line_grammar.continue_line(chat.line, chat.body)

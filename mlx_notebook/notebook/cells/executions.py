@@ -6,15 +6,31 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from IPython.core.displaypub import CapturingDisplayPublisher
+
 from mlx_notebook.chat.feed import ONLY_THE_WAIT_ENDED
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_run import CellRun
+from mlx_notebook.notebook.cells.cell_source import split_magics
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.page import Page, read_page
 from mlx_notebook.notebook.cells.place import Place
 
 Audience = Literal["live", "headless", "terminal"]
+
+
+@dataclass
+class Wrapping:
+    """The cell magics that stand above %%chat in one run of a cell, and what has happened under them."""
+
+    names: tuple[str, ...] = ()
+    repeat: Callable[[], None] | None = None  # what each loop of %%timeit does after the first
+    raised: bool = False  # %%chat raised an error, which the outer magic may have swallowed
+
+    @classmethod
+    def of(cls, source: str) -> "Wrapping":
+        return cls(tuple(magic.name for magic in split_magics(source)[:-1]))
 
 
 @dataclass(frozen=True)
@@ -24,11 +40,14 @@ class Execution:
     place: Place
     audience: Audience
     cell_id: str | None  # as the front end knows the cell
+    wrapping: Wrapping
+    is_captured: bool  # what it displays goes to a variable or nowhere, and not to the cell
 
 
 @dataclass
 class _Running:
     info: Any  # IPython's ExecutionInfo, or None for the cell that loaded the extension
+    wrapping: Wrapping = field(default_factory=Wrapping)
     run: CellRun | None = None
     cell_id: str | None = None
     id: str = field(default_factory=lambda: secrets.token_hex(4))
@@ -47,6 +66,7 @@ class Executions:
         self.notebook = notebook
         self._shell, self._on_page = shell, on_page
         self._thread = _ThreadState()
+        self._last_request: dict[str, Any] | None = None  # the request that began the latest cell
 
     def attach(self) -> None:
         for event, callback in self._callbacks().items():
@@ -65,13 +85,16 @@ class Executions:
 
     def current(self, live: bool | None) -> Execution:
         """Where a magic that is called now acts. `live` overrides what the front end seems to be."""
-        outer = self._thread.running[0] if self._thread.running else _Running(None)
+        running = self._thread.running or [_Running(None)]
+        outer = running[0]
         if live is None:
             # nbval, nbclient and papermill send no cell id, and accept no input.
             live = bool(outer.cell_id and self._request().get("content", {}).get("allow_stdin"))
         is_terminal = any(kind.__name__ == "TerminalInteractiveShell" for kind in type(self._shell).__mro__)
-        audience: Audience = "terminal" if is_terminal else "live" if live else "headless"
-        return Execution(outer.id, self._shell, outer.run or Place(), audience, outer.cell_id)
+        is_captured = isinstance(self._shell.display_pub, CapturingDisplayPublisher)
+        audience: Audience = "terminal" if is_terminal else "live" if live and not is_captured else "headless"
+        wrapping = next((each.wrapping for each in running if each.wrapping.names), Wrapping())
+        return Execution(outer.id, self._shell, outer.run or Place(), audience, outer.cell_id, wrapping, is_captured)
 
     def stop_streaming(self) -> None:
         """Cancel all that the cells' magics have started, as the kernel's interrupt should."""
@@ -99,7 +122,12 @@ class Executions:
     @uninterrupted()
     def _before_cell(self, info: Any) -> None:
         running = self._thread.running
-        running.append(_Running(info) if running else self._begin(info, info.raw_cell, info.cell_id))
+        # A user's thread or callback may call `run_cell`, as %%capture does. It then finds another cell's request.
+        is_new = threading.current_thread() is threading.main_thread() and self._request() is not self._last_request
+        if running or not (info.cell_id or is_new):
+            running.append(_Running(info, Wrapping.of(info.raw_cell)))
+        else:
+            running.append(self._begin(info, info.raw_cell, info.cell_id))
 
     @uninterrupted()
     def _after_cell(self, result: Any) -> None:
@@ -114,18 +142,19 @@ class Executions:
 
     def _begin(self, info: Any, source: str, cell_id: str | None) -> _Running:
         request, notebook = self._request(), self.notebook
-        metadata = request.get("metadata", {})
+        self._last_request = request
+        wrapping, metadata = Wrapping.of(source), request.get("metadata", {})
         cell_id = cell_id or metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         page = read_page(metadata)
         on_screen = page is not None and any(each.id == cell_id for each in page.cells)
         with notebook.lock:
             if (cell := self._find_cell(request, cell_id, on_screen)) is None:
-                return _Running(info)
+                return _Running(info, wrapping)
             # A deleted cell's reply has no Stop button any more, and by now the deletion is not about to be undone.
             for work in notebook.pending_work(only_deleted=True):
                 work.cancel("its cell was deleted")
             notebook.running.cell = cell
-            return _Running(info, CellRun(notebook, cell, source, on_screen or cell_id is None), cell_id)
+            return _Running(info, wrapping, CellRun(notebook, cell, source, on_screen or cell_id is None), cell_id)
 
     def _find_cell(self, request: dict[str, Any], cell_id: str | None, on_screen: bool) -> Cell | None:
         order = self.notebook.order
@@ -145,7 +174,7 @@ class Executions:
         if run := running.run:
             with self.notebook.lock:
                 self.notebook.running.cell = None
-                run.end(succeeded)
+                run.end(succeeded and not running.wrapping.raised)
                 self.notebook.order.ended()
                 if running.cell_id is None and not (any(run.cell) or run.cell.source):
                     self.notebook.order.forget(run.cell)

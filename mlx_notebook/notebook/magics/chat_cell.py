@@ -1,6 +1,7 @@
 """Running one %%chat cell."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from mlx_notebook.chat.history import History
@@ -8,6 +9,7 @@ from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.session import Session, find_history, find_session, history_of, sessions
+from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.chat.templating.render import single_brace_hint
 from mlx_notebook.console.flags import BY_FLAG
@@ -16,7 +18,7 @@ from mlx_notebook.notebook import line_grammar as grammar
 from mlx_notebook.notebook.cells.cell import Branch
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables
-from mlx_notebook.notebook.magics.showing import Showing
+from mlx_notebook.notebook.magics.showing import Showing, block, raise_failure
 from mlx_notebook.notebook.magics.sweep_cell import plan_cell
 from mlx_notebook.protocol.errors import ChatError
 
@@ -29,7 +31,7 @@ class ChatCell:
         self._arguments = arguments = Arguments(grammar.parse(line, BY_FLAG, "%%chat"))
         self._body = re.sub(r"\A(?:[ \t]*\n)+", "", body[: _end_of_last_line(body)])
         self._variables = variables
-        self._place = execution.place
+        self._place, self._wrapping = execution.place, execution.wrapping
         self._branches: dict[tuple[History, int | None], Branch] = {}
         self._namespace = defaults.shell.user_ns
         self._name = arguments.session(variables)
@@ -42,7 +44,8 @@ class ChatCell:
         self._showing = Showing(
             execution,
             format=arguments.value("format", variables) or defaults.format,
-            wait="wait" in arguments or "min_pass" in arguments or defaults.wait,
+            # An outer magic, such as %%time, is meant for the whole reply.
+            wait="wait" in arguments or "min_pass" in arguments or defaults.wait or bool(self._wrapping.names),
             hint="" if "raw" in arguments else single_brace_hint(self._body, variables),
         )
 
@@ -64,10 +67,13 @@ class ChatCell:
             call = self._place.add(self._history, fork, message, settings)
             self._keep(None)
             self._showing.added(call, self._name, message)
+        self._in_later_loops(lambda: None, was_reused=False)
 
     def _ask(self) -> None:
         variables, once = self._variables, "once" in self._arguments
         messages, given = question(self._text(variables)), self._arguments.options(variables)
+        if "timeit" in self._wrapping.names:
+            self._branch(variables)  # Later loops need the conversation as it is before this turn joins it.
         branch = self._branch(variables) if once else self._fork_point()
         # The model must not get a turn that has no output, so an interrupt is held until the cell waits or ends.
         with uninterrupted():
@@ -78,13 +84,42 @@ class ChatCell:
             self._keep(turn.reply)
             self._showing.reply(call, turn, once)
 
+        def ask_again() -> None:
+            again = self._branch(variables).context.plan_turn(self._history.runtime, messages, given, self._name)
+            again.start()
+            block(again)
+            if again.feed.error:
+                raise again.feed.error
+
+        self._in_later_loops(ask_again, was_reused=turn.reused or turn is call.finished_before)
+
     def _sweep(self) -> None:
         history = self._history
-        run = plan_cell(self._arguments, self._body, self._variables, history, lambda row: self._branch(row).context)
+        run = self._plan_sweep()
         with uninterrupted():
             call = self._place.sweep(history, tuple(self._branches.values()), run)
             self._keep(Sweep(run, history, has_view=True))
             self._showing.sweep(call, self._name, run)
+
+        def sweep_again() -> None:
+            again = self._plan_sweep()
+            again.start(history)
+            block(again)
+            raise_failure(again)
+
+        self._in_later_loops(sweep_again, was_reused=any(row.reused for row in run.rows))
+
+    def _plan_sweep(self) -> SweepRun:
+        return plan_cell(
+            self._arguments, self._body, self._variables, self._history, lambda row: self._branch(row).context
+        )
+
+    def _in_later_loops(self, repeat: Callable[[], None], was_reused: bool) -> None:
+        """Under %%timeit, have every loop generate what the first asked for, while only the first is kept and shown."""
+        if "timeit" in self._wrapping.names:
+            self._wrapping.repeat = repeat
+            if was_reused:
+                repeat()
 
     def _text(self, variables: Variables) -> str:
         return self._arguments.message(self._body, variables)

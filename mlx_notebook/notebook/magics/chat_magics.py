@@ -54,9 +54,17 @@ class ChatMagics(Magics):
     @needs_local_scope
     @cell_magic("chat")
     def chat_cell(self, line: str, cell: str, local_ns: dict[str, Any] | None = None) -> None:
-        for problem in self._bad_settings.values():
-            raise ChatError(problem)
-        ChatCell(line, cell, self._variables(local_ns), self.executions.current(self.live), self).run()
+        execution = self.executions.current(self.live)
+        try:
+            for problem in self._bad_settings.values():
+                raise ChatError(problem)
+            if repeat := execution.wrapping.repeat:
+                repeat()
+            else:
+                ChatCell(line, cell, self._variables(local_ns), execution, self).run()
+        except BaseException:
+            execution.wrapping.raised = True
+            raise
 
     chat_cell.__doc__ = f"""Send the cell's body to a local language model.
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from IPython.core.completer import SimpleCompletion, context_matcher
+import IPython
 
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.session import sessions
@@ -10,19 +10,29 @@ from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.commands import COMMANDS, RECORD_FLAGS
 
 
-def make_matcher(runtime: Runtime) -> Any:
+def make_matcher(runtime: Runtime, completer: Any) -> Any:
     """A matcher for IPython's completer."""
+    if IPython.version_info < (8, 6):
+        # Colab has IPython 7, where a matcher only lists words, and cannot hide those of the other matchers.
+        return lambda _token: _matches(runtime, completer.text_until_cursor)[1]
+
+    from IPython.core.completer import SimpleCompletion, context_matcher
 
     @context_matcher(priority=100)
     def complete_chat(context: Any) -> dict[str, Any]:
-        *before, typed = context.text_until_cursor.lstrip().split(" ")
-        words = [word for word in before if word]
-        found = sorted(name for name in _candidates(runtime, words, typed) if name.startswith(typed)) if words else []
+        typed, found = _matches(runtime, context.text_until_cursor)
         # The whole word is replaced, although IPython's own token would stop at a slash in a model's name.
         completions = [SimpleCompletion(name, type="keyword") for name in found]
         return {"completions": completions, "matched_fragment": typed, "suppress": bool(found)}
 
     return complete_chat
+
+
+def _matches(runtime: Runtime, line: str) -> tuple[str, list[str]]:
+    """The word that is being typed at the end of the line, and the words that it could become."""
+    *before, typed = line.lstrip().split(" ")
+    words = [word for word in before if word]
+    return typed, sorted(name for name in _candidates(runtime, words, typed) if name.startswith(typed)) if words else []
 
 
 def _candidates(runtime: Runtime, words: list[str], typed: str) -> list[str]:

@@ -38,10 +38,10 @@ class Showing:
         elif is_live and not turn.done:
             output.stream(ReplyStream(final, self._hint_for(call)), blocking=self.wait)
             if self.wait:
-                _block(turn)
+                block(turn)
                 output.finish()
         else:
-            _block(turn)
+            block(turn)
             if not (turn.feed.error and final.raises):
                 output.show()
         if final.raises and (error := turn.feed.error):
@@ -55,21 +55,14 @@ class Showing:
             output.stream(SweepStream(final, self._hint_for(call)), blocking=self.wait)
             if not self.wait:
                 return
-        _block(run)
+        block(run)
         if is_live:
             output.finish()
         else:
             output.show()
         if call.refusal:
             raise _explained(call.refusal, call)
-        # A row with an error is a result of the sweep. The cell fails if every row has one, or if a recording does.
-        errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
-        # Version 0.1.0 passed a cell whose replies the schema all rejected, unless its check read their values.
-        # Notebooks that it saved must still pass, so that rule stays.
-        if not errors and all(row.error and (run.check_uses_value or not row.rejected) for row in run.rows):
-            errors = [row.error for row in run.rows if row.error]
-        if errors:
-            raise _explained(errors[0], call, f"{len(errors)} of {len(run.rows)} rows failed. The first: ")
+        raise_failure(run, call)
         run.check_min_pass()
 
     def _hint_for(self, call: Call) -> str:
@@ -77,14 +70,25 @@ class Showing:
         return " ".join(filter(None, (call.mark.text if call.mark else "", self.hint)))
 
 
-def _explained(error: ChatError, call: Call, lead: str = "") -> ChatError:
+def raise_failure(run: SweepRun, call: Call | None = None) -> None:
+    """A row with an error is a result of the sweep. The cell fails if every row has one, or if a recording does."""
+    errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
+    # Version 0.1.0 passed a cell whose replies the schema all rejected, unless its check read their values.
+    # Notebooks that it saved must still pass, so that rule stays.
+    if not errors and all(row.error and (run.check_uses_value or not row.rejected) for row in run.rows):
+        errors = [row.error for row in run.rows if row.error]
+    if errors:
+        raise _explained(errors[0], call, f"{len(errors)} of {len(run.rows)} rows failed. The first: ")
+
+
+def _explained(error: ChatError, call: Call | None, lead: str = "") -> ChatError:
     """The error to raise. A miss in a recording may only follow from a cell above that has no turn."""
-    if isinstance(error, RecordingError) and call.mark_when_sent and not call.refusal:
+    if isinstance(error, RecordingError) and call and call.mark_when_sent and not call.refusal:
         lead = f"This may only follow from a cell above. {call.mark_when_sent.text}\n{lead}"
     return type(error)(f"{lead}{error}")
 
 
-def _block(work: Work) -> None:
+def block(work: Work) -> None:
     """Wait for a cell's own work. An interrupt cancels it."""
     try:
         work.wait()

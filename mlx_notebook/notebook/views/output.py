@@ -23,7 +23,7 @@ class Output:
     def __init__(self, execution: Execution, call: Call, make_bundle: Callable[[], Bundle]) -> None:
         self.lock = threading.RLock()
         self._publisher, self._cell_id = execution.shell.display_pub, execution.cell_id
-        self._make_bundle, self._link = make_bundle, call.link
+        self._make_bundle, self._link = make_bundle, None if execution.is_captured else call.link
         # The page tells from the first part which outputs belong to one run of a cell.
         self.id = f"{execution.id}-{secrets.token_hex(4)}" if execution.audience == "live" else None
         # ipykernel finds the cell that a message belongs to in a context variable.
@@ -33,7 +33,8 @@ class Output:
         self._saved: Bundle | None = None
         self._page_has_had_it = False
         with call.history.runtime.history_lock:
-            self._mark, call.view = call.mark, self
+            # A captured output is in no cell, and may later be shown in any, so it has no link and follows no mark.
+            self._mark, call.view = call.mark, None if execution.is_captured else self
 
     def show(self) -> None:
         """Display the finished output."""
