@@ -67,7 +67,8 @@ def pytest_runtest_teardown(item: Any) -> None:
         item.parent.kernel.kc.execute(_EXCUSE_FAILURES, silent=True, store_history=False, stop_on_error=False)
 
 
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+# The annotation is quoted because pytest has exported that class only since version 8.4.
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
     journal = config.stash.get(_journal, None)
     records = [json.loads(line) for line in journal.read_text().splitlines()] if journal else []
     # nbval shows nothing of a cell that passes, so this is the only place where CI's reader sees a sweep's warning.
