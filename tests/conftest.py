@@ -12,6 +12,8 @@ from mlx_notebook.chat.runtime import default_runtime as runtime
 
 # The tiny models are float32, and tests compare them to 1e-3. A GPU would otherwise multiply with 10-bit mantissas.
 os.environ["MLX_ENABLE_TF32"] = "0"
+# No test, and no process that one starts, may use the developer's disk cache. Its own tests name another folder.
+os.environ["MLX_NOTEBOOK_DISK_CACHE"] = "0"
 
 QUICK = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, **QUICK)

@@ -20,6 +20,7 @@ SHADOWED = TESTS / "support" / "shadowed"
 def child_environment(**more):
     """The variables for a child process, without those by which this run of pytest would steer it."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MLX_NOTEBOOK_", "PYTEST_"))}
+    inherited["MLX_NOTEBOOK_DISK_CACHE"] = os.environ.get("MLX_NOTEBOOK_DISK_CACHE", "0")
     if "HF_ENDPOINT" in more:
         # Tests run offline, but this child has been given a stand-in for the Hub.
         inherited.pop("HF_HUB_OFFLINE", None)

@@ -1,0 +1,131 @@
+"""The folder of entries, which any number of processes may read and write at once."""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from mlx_notebook.engine.kv.disk.entry import Entry
+from mlx_notebook.engine.kv.disk.names import OURS, UNFINISHED
+
+VARIABLE = "MLX_NOTEBOOK_DISK_CACHE"  # An absolute path names another folder. Any other text turns the cache off.
+LOCK_SECONDS = 10.0  # how long to wait for another writer, whose process may have been suspended
+LEFT_FREE = 10**9  # The cache leaves this much of the disk, so that it is never why a notebook cannot be saved.
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Readers take no lock, since a file appears whole or not at all. Files that we did not name are left alone."""
+
+    path: Path
+    limit: int  # the most bytes that its entries may take
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self.path, name))
+
+    def used_bytes(self) -> int:
+        with suppress(OSError):
+            return sum(stat.st_size for stat in self._files().values())
+        return 0
+
+    def read(self, name: str) -> Entry | None:
+        """None if the entry is missing or damaged. A damaged one is deleted, so that it will be written again."""
+        with suppress(OSError):
+            if entry := Entry.decode(name, (self.path / name).read_bytes()):
+                return entry
+            (self.path / name).unlink()
+        return None
+
+    def mark_used(self, names: list[str]) -> None:
+        """Date a prompt's files so that its end is evicted first, since a chunk is useless without those before it."""
+        now = time.time_ns()
+        for index, name in enumerate(names):
+            with suppress(OSError):
+                os.utime(self.path / name, ns=(now, now - 1000 * index))
+
+    def write(self, entries: list[Entry], prompt: list[str]) -> None:
+        """Add entries in order, as far as they fit once the least recently used files have gone. Raises OSError.
+
+        `prompt` names all the files of the prompt that they belong to, none of which is evicted for them.
+        """
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._locked():
+            files, own = self._files(), set(prompt)
+            for name in [name for name in files if name.endswith(UNFINISHED)]:
+                # Nobody else holds the lock, so its writer was killed.
+                del files[name]
+                (self.path / name).unlink(missing_ok=True)
+            used = sum(stat.st_size for stat in files.values())
+            others = sorted(files.keys() - own, key=lambda name: files[name].st_mtime_ns, reverse=True)
+            evictable = sum(files[name].st_size for name in others)
+            limit = min(self.limit, used + shutil.disk_usage(self.path).free - LEFT_FREE)
+            for entry in (entry for entry in entries if entry.name not in files):
+                data = entry.encode()
+                if used - evictable + len(data) > limit:
+                    if limit < self.limit:
+                        raise OSError("the disk is nearly full")
+                    break
+                while used + len(data) > limit:
+                    oldest = others.pop()
+                    (self.path / oldest).unlink(missing_ok=True)
+                    used, evictable = used - files[oldest].st_size, evictable - files[oldest].st_size
+                self._put(entry.name, data)
+                used += len(data)
+            self.mark_used(prompt)
+
+    def _put(self, name: str, data: bytes) -> None:
+        # There is no need to wait for the disk: an entry that a power cut has torn fails its checksum.
+        unfinished = (self.path / name).with_suffix(UNFINISHED)
+        try:
+            with open(unfinished, "xb", opener=_open_privately) as file:
+                file.write(data)
+            unfinished.replace(self.path / name)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+    def _files(self) -> dict[str, os.stat_result]:
+        files = {}
+        for name in filter(OURS.fullmatch, os.listdir(self.path)):
+            with suppress(FileNotFoundError):  # Another process, or the user, has just deleted it.
+                files[name] = os.stat(os.path.join(self.path, name))
+        return files
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with open(self.path / "lock", "ab", opener=_open_privately) as lock:
+            deadline = time.monotonic() + LOCK_SECONDS
+            while not _try_lock(lock.fileno()):
+                if time.monotonic() > deadline:
+                    raise TimeoutError("another process has kept the folder locked")
+                time.sleep(0.02)
+            try:
+                yield
+            finally:
+                # Closing the file would not release the lock if a child that was forked meanwhile has it open too.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def chosen_folder(limit: int) -> Folder | None:
+    """The user's folder, which may not exist yet, or None if the disk cache is off."""
+    named = os.environ.get(VARIABLE)
+    path = Path(os.path.expanduser(named)) if named else platformdirs.user_cache_path("mlx_notebook") / "kv"
+    # Taking "0" or "off" for a folder would leave private prompts beside the notebook, where they might be committed.
+    return Folder(path, limit) if limit and path.is_absolute() else None
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
