@@ -78,9 +78,11 @@ def status_report(status: Status, recording: str) -> str:
             f"Model     {model.name}: {size(model.weight_bytes)} {model.precision}, {batching}, "
             f"reuses its cache by {model.reuse}"
         )
+    disk = f"{size(status.disk_cache_bytes)} of {size(status.disk_budget_bytes)} in {status.disk_folder}"
     lines += [
         f"Requests  {status.running} running, {status.waiting} waiting",
         f"Cache     {size(status.cache_bytes)} of {size(status.budget_bytes)}",
+        f"Disk      {disk if status.disk_folder else 'off'}",
         f"Hit rate  {status.hit_rate:.0%} of {plural(status.prompt_tokens, 'prompt token')}",
         f"Recording {recording}",
     ]

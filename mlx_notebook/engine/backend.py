@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from mlx_notebook.engine.kv.disk.folder import chosen_folder
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_thread import ModelThread
 from mlx_notebook.interrupts import StateLock
@@ -84,6 +85,13 @@ class Engine:
             thread.call(lambda scheduler: scheduler.configure(settings))
 
     def status(self) -> Status:
+        status = self._status_in_memory()
+        if folder := chosen_folder(self._settings.disk_cache_bytes):
+            used, path = folder.used_bytes(), str(folder.path)
+            return replace(status, disk_cache_bytes=used, disk_budget_bytes=folder.limit, disk_folder=path)
+        return status
+
+    def _status_in_memory(self) -> Status:
         with self._lock:
             name, thread, open_count = self._tune_device(), self._engine_thread, len(self._open)
             budget = self._settings.cache_bytes

@@ -56,6 +56,7 @@ class Backend(Protocol):
 @dataclass(frozen=True)
 class EngineSettings:
     cache_bytes: int | None = None  # None takes a share of the device's memory
+    disk_cache_bytes: int = 4 * 10**9  # 0 keeps nothing on disk
     max_batch: int = 32
     trust_remote_code: bool = False
     drafts: bool = True
@@ -82,6 +83,9 @@ class Status:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     notice: str = ""
+    disk_cache_bytes: int = 0  # of all processes that share the folder
+    disk_budget_bytes: int = 0
+    disk_folder: str | None = None  # None if nothing is kept on disk
 
     @property
     def hit_rate(self) -> float:

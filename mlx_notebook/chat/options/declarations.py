@@ -120,6 +120,8 @@ _DECLARED: tuple[Option, ...] = (
 
     _engine("cache_bytes", "N", "the budget for all KV caches; None takes a share of the device's memory",
             number(0, whole=True)),
+    _engine("disk_cache_bytes", "N", "the room on disk for long prompts' KV; None is 4 GB, and 0 turns it off",
+            number(0, whole=True)),
     _engine("max_batch", "N", "how many requests run at once; None is 32", number(1, 256, whole=True)),
     _engine("drafts", None, "False stops guessing tokens from the prompt and from a cell's last reply"),
     _engine("wire_memory", None, "False leaves Metal's limit on wired memory alone"),

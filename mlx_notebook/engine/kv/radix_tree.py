@@ -52,6 +52,15 @@ class Match:
     def nbytes(self) -> int:
         return sum(segment.nbytes for segment, _ in self.path) + (self.checkpoint.nbytes if self.checkpoint else 0)
 
+    def segments_before(self, end: int) -> list[tuple[Segment, int]]:
+        """The part of `path` that holds the first `end` tokens."""
+        parts = []
+        for segment, count in self.path:
+            if end > 0:
+                parts.append((segment, min(count, end)))
+            end -= count
+        return parts
+
     @property
     def departs(self) -> bool:
         """Whether a stored prompt goes on differently where this match ends."""

@@ -38,14 +38,10 @@ class KVStore:
 
     def restore(self, match: Match, cache: RowCache, upcoming: int) -> None:
         """Fill an empty cache with the match's usable tokens, after which `upcoming` more will be computed."""
-        blocks, left = [], match.usable
-        for segment, count in match.path:
-            if left:
-                blocks.append((segment.block, count))
-                left -= count
-        if blocks:
+        if parts := match.segments_before(match.usable):
+            blocks = [(segment.block, count) for segment, count in parts]
             cache.fill(blocks, match.checkpoint.state if match.checkpoint else None, upcoming)
-            self._touch(match.path[len(blocks) - 1][0], match.checkpoint)
+            self._touch(parts[-1][0], match.checkpoint)
 
     def insert(self, weights: WeightsId, keys: list[int], cache: RowCache, from_sweep: bool = False) -> None:
         """Keep a copy of a cache that holds exactly the tokens of `keys`, unless it alone would exceed the budget."""

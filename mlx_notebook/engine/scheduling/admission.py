@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.radix_tree import Match
+from mlx_notebook.engine.kv.row_cache import RowCache
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.scheduling import reuse
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
@@ -14,6 +16,8 @@ from mlx_notebook.protocol.events import Failed, Notice, Progress
 STALL_SECONDS = 30.0
 # For this long, chats that fit the budget may start ahead of a request that does not.
 OVERTAKING_SECONDS = 30.0
+# With nothing else to run, a step waits this long for the disk, and then returns so that commands are heard.
+IDLE_READ_SECONDS = 0.05
 MEMORY_REMEDY = "If memory ran out, lower cache_bytes or max_batch, or use a smaller model."
 
 
@@ -27,14 +31,17 @@ class Admission:
 
     def admit(self, state: SchedulerState) -> None:
         """Move the rows that can start from `waiting` to `prefilling`, chats before sweeps' rows."""
+        self._start_from_disk(state)
         if not state.waiting:
             return
-        limit, running = state.settings.max_batch, len(state.running)
+        limit, running = state.settings.max_batch, len(state.running) + bool(state.disk.read)
         # Sweeps leave one place free for a chat. Their rows enter in waves, since changing a batch may be costly.
         decoding = sum(row.background for batch in state.batches for row in batch.rows)
         background_limit = max(limit - 1, 1) if decoding <= limit // 4 else 0
         held_since = None  # when the first row that does not fit the budget began to wait for it
         for row in sorted(state.waiting, key=lambda row: row.background):
+            if _is_reading(state, row):
+                continue
             if row.leader and row.leader[0] in state.prefilling and row.leader[0].fed < row.leader[1]:
                 row.report(Progress("queue", "another request that is reading the same prompt"))
             elif running >= (background_limit if row.background else limit):
@@ -48,7 +55,7 @@ class Admission:
                         held_since = row.held_since if held_since is None else held_since
                 except Exception as error:
                     row.fail(error, "Starting the request", MEMORY_REMEDY)
-                running += row in state.prefilling
+                running += row in state.prefilling or _is_reading(state, row)
 
     def fail_if_stalled(self, waiting: list[Row], busy: bool) -> bool:
         """Fail the newest waiting row if nothing has been able to run for too long. Returns whether it did."""
@@ -88,14 +95,34 @@ class Admission:
         if shortfall > 0:
             store.resize(store.nbytes - shortfall)
             match = reuse.look_up(row, model, store)
-        if not row.started:
-            self.prompt_tokens += len(row.tokens)
-            self.cached_tokens += match.usable
-        reuse.begin(row, model, store, match)
-        state.waiting.remove(row)
-        state.prefilling.append(row)
+        if state.disk.holds_back(row, model, match):
+            row.report(Progress("queue", "the prompt's cache to be read from disk"))
+        else:
+            self._start(state, row, match)
         state.fit_store()
         return True
+
+    def _start_from_disk(self, state: SchedulerState) -> None:
+        """Start the row that was reading its prefix, if its read has ended. It has kept its place and its room."""
+        if not (read := state.disk.read):
+            return
+        if read.row.ending:
+            state.disk.drop_read()
+        elif state.disk.collect(read, wait=0 if state.running else IDLE_READ_SECONDS):
+            match = reuse.look_up(read.row, read.model, state.store)
+            try:
+                self._start(state, read.row, match, state.disk.finish_read(read, match))
+            except Exception as error:
+                read.row.fail(error, "Starting the request", MEMORY_REMEDY)
+
+    def _start(self, state: SchedulerState, row: Row, match: Match, from_disk: RowCache | None = None) -> None:
+        is_new = not row.started
+        reuse.begin(row, state.models[row.files], state.store, match, from_disk)
+        if is_new:
+            self.prompt_tokens += len(row.tokens)
+            self.cached_tokens += row.fed
+        state.waiting.remove(row)
+        state.prefilling.append(row)
 
     def _model_for(self, state: SchedulerState, row: Row) -> LoadedModel | None:
         """The row's model, loaded if need be. If loading fails, every row that waits for that model fails."""
@@ -115,3 +142,7 @@ class Admission:
                 self.notices_given.add(notice)
                 row.emit(Notice(notice))
         return model
+
+
+def _is_reading(state: SchedulerState, row: Row) -> bool:
+    return state.disk.read is not None and state.disk.read.row is row

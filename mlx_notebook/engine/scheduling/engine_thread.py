@@ -56,6 +56,7 @@ class EngineThread:
                 pass
         finally:
             self._has_ended = True
+            self._scheduler.disk.close()
             self._scheduler.models.clear()
             del self._scheduler
             gc.collect()

@@ -2,13 +2,17 @@
 
 import time
 import uuid
+from pathlib import Path
 
 from mlx_notebook.engine.decoding.draft_credit import DraftCredit
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.identity import WeightsId
+from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.protocol import MAX_SPAN, Span
 from mlx_notebook.engine.runners.selection import load_runner
+from mlx_notebook.protocol.request import ModelSpec
+from mlx_notebook.storage.model_folders import signature
 
 MIN_CHUNK = 64
 
@@ -16,10 +20,15 @@ MIN_CHUNK = 64
 class LoadedModel:
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
+        before = _sizes_and_dates(files.folder)
         self.runner = load_runner(files)
         # If the files changed after they were hashed, we cannot say which weights these are, so they share with none.
-        content = uuid.uuid4().hex if files.have_changed() else files.content_id
+        are_known = not files.have_changed() and _sizes_and_dates(files.folder) == before
+        content = files.content_id if are_known else uuid.uuid4().hex
         self.weights = WeightsId(content, self.runner.status.precision, self.runner.name)
+        # This names the weights on disk, and is empty if they are unknown. A Hub commit is not enough there, since
+        # people edit a downloaded config between two kernels.
+        self.lasting_id = repr((self.weights, device().name, before if files.revision else None)) if are_known else ""
         files.needs_checkpoints = not self.runner.trims
         self.draft_credit = DraftCredit()
         self._prefill_rate = 0.0  # tokens a second
@@ -31,9 +40,17 @@ class LoadedModel:
         if len(tokens) >= MIN_CHUNK:
             self._prefill_rate = len(tokens) / (time.perf_counter() - began)
 
+    def seconds_for(self, tokens: int) -> float:
+        """About how long these many prompt tokens take, or 0 if no pass has been timed yet."""
+        return tokens / self._prefill_rate if self._prefill_rate else 0.0
+
     def chunk_size(self, seconds: float) -> int:
         """About as many prompt tokens as take this long. It is a power of two, so that array shapes repeat."""
         size = MIN_CHUNK
         while size < MAX_SPAN and 2 * size <= self._prefill_rate * seconds:
             size *= 2
         return size
+
+
+def _sizes_and_dates(folder: Path) -> list[tuple[int, int]]:
+    return [(size, date) for _, size, date in signature(ModelSpec(str(folder)))]

@@ -3,8 +3,10 @@
 import logging
 
 from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.disk.names import CHUNK
 from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.kv.radix_tree import Match
+from mlx_notebook.engine.kv.row_cache import RowCache
 from mlx_notebook.engine.kv.store import KVStore
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.protocol.events import Delta, Progress, Started
@@ -20,19 +22,20 @@ def look_up(row: Row, model: LoadedModel, store: KVStore) -> Match:
     return store.match(model.weights, row.key_sequence[:-1])
 
 
-def begin(row: Row, model: LoadedModel, store: KVStore, match: Match) -> None:
-    """Give the row a cache that holds the match, and tell its listener that it has started."""
-    row.cache = model.runner.new_cache()
-    store.restore(match, row.cache, upcoming=len(row.tokens) - match.usable)
-    if match.shared - match.usable >= MIN_SHARED:
+def begin(row: Row, model: LoadedModel, store: KVStore, match: Match, from_disk: RowCache | None = None) -> None:
+    """Give the row a cache that holds the match, or a longer one from disk, and tell its listener it has started."""
+    row.cache = from_disk or model.runner.new_cache()
+    if not from_disk:
+        store.restore(match, row.cache, upcoming=len(row.tokens) - match.usable)
+    if match.shared - row.fed >= MIN_SHARED:
         # Two prompts part here, so a third may too.
         row.marks.add(match.shared)
     last = len(row.tokens) - 1
     row.marks = set() if model.runner.trims else {min(mark, last) for mark in row.marks}
     if not row.started:
         row.started = True
-        note = _cache_note(match, last, store.evictions)
-        row.emit(Started(tuple(row.prepared.prompt), match.usable, note, row.request.options.prefill))
+        note = _disk_note(match, row.fed) if from_disk else _cache_note(match, last, store.evictions)
+        row.emit(Started(tuple(row.prepared.prompt), row.fed, note, row.request.options.prefill))
         thinking, text = row.prepared.lead
         row.emit(Delta(text, thinking))
     row.report(Progress("prefill", done=row.fed, total=len(row.tokens)))
@@ -60,13 +63,19 @@ def follow_leader(row: Row, model: LoadedModel, store: KVStore, prefilling: list
     return True
 
 
-def publish(row: Row, model: LoadedModel, store: KVStore) -> None:
-    """Store what the row has computed. A failure costs only later reuse, so it is logged and the row goes on."""
+def publish(row: Row, model: LoadedModel, store: KVStore) -> bool:
+    """Store what the row has computed. A failure costs only later reuse, so it is logged, and False is returned."""
     if row.cache and row.fed:
         try:
             store.insert(model.weights, row.key_sequence[: row.fed], row.cache, row.background)
         except Exception:
             logger.exception("The KV store could not keep %d tokens, which will be computed again", row.fed)
+            return False
+    return True
+
+
+def _disk_note(match: Match, reused: int) -> str:
+    return f"Tokens {match.usable + 1} to {reused} were read from disk, which keeps prompts in chunks of {CHUNK}."
 
 
 def _cache_note(match: Match, last: int, evictions: int) -> str:

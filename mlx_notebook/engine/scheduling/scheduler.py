@@ -47,7 +47,7 @@ class Scheduler(SchedulerState):
         self._steps += 1
         self._retire()
         self._admission.admit(self)
-        busy = bool(self.running)
+        busy = bool(self.running or self.disk.read)
         self._prefill()
         self._join()
         for batch in self._surviving_batches():
@@ -90,7 +90,7 @@ class Scheduler(SchedulerState):
             budget_bytes=self.budget,
             prompt_tokens=self._admission.prompt_tokens,
             cached_tokens=self._admission.cached_tokens,
-            notice=" ".join(sorted(self._admission.notices_given)),
+            notice=" ".join([*sorted(self._admission.notices_given), self.disk.writer.problem]).strip(),
         )
 
     def _prefill(self) -> None:
@@ -114,13 +114,15 @@ class Scheduler(SchedulerState):
         try:
             if scoring:
                 return score_some(row, scoring, self, chunk)
-            count = prefill.advance_group(group, model) if group else prefill.advance(row, model, self.store, chunk)
+            most = self.disk.pass_size(row, model, chunk)
+            count = prefill.advance_group(group, model) if group else prefill.advance(row, model, self.store, most)
         except Exception as error:
             doing = "Scoring the texts" if scoring else "Reading the prompt"
             for member in group or [row]:
                 member.ending = Failed(as_chat_error(error, doing, MEMORY_REMEDY))
             return 0
         for member in group or [row]:
+            self.disk.save(member, model)
             if member.decodes and (group or (row.generated > generated and not row.ending)):
                 self.prefilling.remove(member)
                 self.ready.append(member)
@@ -200,7 +202,10 @@ class Scheduler(SchedulerState):
 
     def _store_and_release(self, row: Row) -> None:
         if row.cache and not isinstance(row.ending, Failed):
-            reuse.publish(row, self.models[row.files], self.store)
+            model = self.models[row.files]
+            # A device reports an error only once, so after the store has met one the cache may hold anything.
+            if reuse.publish(row, model, self.store):
+                self.disk.save(row, model)
         row.release()
 
     def _preempt(self) -> None:

@@ -5,6 +5,7 @@ from mlx_notebook.engine.kv.store import KVStore
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.scheduling.batch import Batch
+from mlx_notebook.engine.scheduling.disk_cache import DiskCache
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.protocol.backend import EngineSettings
 
@@ -19,6 +20,7 @@ class SchedulerState:
         self.ready: list[Row] = []
         self.batches: list[Batch] = []
         self.store = KVStore(0)
+        self.disk = DiskCache()
         self.configure(settings)
 
     @property
@@ -28,6 +30,7 @@ class SchedulerState:
 
     def configure(self, settings: EngineSettings) -> None:
         self.settings = settings
+        self.disk.limit = settings.disk_cache_bytes
         weights = sum(model.runner.status.weight_bytes for model in self.models.values())
         self.budget = device().default_cache_bytes(weights) if settings.cache_bytes is None else settings.cache_bytes
         self.fit_store()
@@ -41,13 +44,16 @@ class SchedulerState:
     def free(self, files: ModelFiles) -> None:
         """Free a model that has no rows, and its stored KV unless the same weights are loaded under another name."""
         model = self.models.pop(files, None)
+        if self.disk.read and self.disk.read.model is model:
+            self.disk.drop_read()
         if model and all(other.weights != model.weights for other in self.models.values()):
             self.store.drop(model.weights)
         self.configure(self.settings)
 
     def reserved_bytes(self) -> int:
-        """The part of the budget that running rows need."""
-        alone = (self.row_bytes(row) for row in (*self.prefilling, *self.ready))
+        """The part of the budget that running rows need, and the row that is reading its prefix from disk."""
+        reading = [self.disk.read.row] if self.disk.read else []
+        alone = (self.row_bytes(row) for row in (*reading, *self.prefilling, *self.ready))
         return sum(alone) + sum(batch.reserved_bytes() for batch in self.batches)
 
     def row_bytes(self, row: Row) -> int:

@@ -33,6 +33,9 @@ class TokenList:
     def evaluate(self):
         pass
 
+    def to_arrays(self):
+        return {"tokens": np.array(self.tokens)}
+
     def copy_state(self):
         return None
 
@@ -68,7 +71,11 @@ class RecomputingRunner:
 
     def __init__(self, folder):
         self.status = ModelStatus(folder, 0, "float32", True, "trimming")
-        self.network, self.passes = reference(folder), []
+        self.network, self.passes, self.starts = reference(folder), [], []
+
+    def from_arrays(self, arrays, start):
+        self.starts.append(start)
+        return TokenList(arrays["tokens"].tolist())
 
     def cache_bytes(self, tokens):
         return tokens
@@ -151,3 +158,17 @@ def test_drafts_and_verification_work_on_it(tiny, runner):
     engine.submit(replace(request_for(tiny, "Hi", **options), expected=expected), verified.push)
     engine.run()
     assert verified.finished and runner.passes[-1] == [12]
+
+
+def test_it_reads_its_own_prefixes_from_disk_and_not_another_runners(tiny, runner, tmp_path, monkeypatch):
+    def ask_anew():
+        engine = ByHand()
+        feed = engine.ask(tiny, "abcdefg" * 40, max_tokens=2, **LETTERS)
+        engine.scheduler.disk.close()
+        assert_matches_cold(runner.network, feed.prompt_ids, feed.tokens)
+        return feed.cached_tokens
+
+    monkeypatch.setenv("MLX_NOTEBOOK_DISK_CACHE", str(tmp_path))
+    assert [ask_anew(), ask_anew()] == [0, 256] and runner.starts == [0, 64, 128, 192]
+    runner.name = "another"
+    assert ask_anew() == 0
