@@ -41,6 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
         patch.setenv(environment.EARLIER_FORMATS, "1")
     if mode or runs_nbval:
         patch.setenv(environment.DEFAULT_MODE, "replay")
+        patch.setenv(environment.DISK_CACHE, environment.disk_cache_when_checking())
         # A pytest-xdist worker inherits its controller's journal, so that one summary counts every reply.
         if not hasattr(config, "workerinput"):
             handle, name = tempfile.mkstemp(prefix="mlx_notebook-", suffix=".jsonl")

@@ -56,6 +56,7 @@ def _run(notebook: Any, path: Path, regenerate: bool) -> list[dict[str, Any]]:
             environment.MODE: "auto",
             environment.JOURNAL: str(journal),
             environment.REFRESH: "regenerate" if regenerate else "reuse",
+            environment.DISK_CACHE: environment.disk_cache_when_checking(),
         }
         client = NotebookClient(
             notebook,

@@ -90,6 +90,14 @@ def test_refresh_explains_a_file_that_is_no_notebook(tmp_path):
     assert "Cannot read" in refresh(tmp_path / "missing.ipynb").stderr
 
 
+def test_refresh_and_nbval_keep_no_prompts_on_disk_unless_a_folder_is_named(tmp_path):
+    cell = "from mlx_notebook.engine.kv.disk.folder import chosen_folder\nassert chosen_folder(1) is None"
+    path = write_notebook(tmp_path / "n.ipynb", cell)
+    assert run_module("mlx_notebook", "refresh", path, MLX_NOTEBOOK_DISK_CACHE="").returncode == 0
+    assert nbval(path, MLX_NOTEBOOK_DISK_CACHE="").returncode == 0
+    assert failed_cells(nbval(path, MLX_NOTEBOOK_DISK_CACHE=str(tmp_path))) == {0}
+
+
 def test_the_plugin_is_light_to_import():
     code = "import sys, pytest; before = set(sys.modules); import mlx_notebook.pytest_plugin; print(*set(sys.modules) - before)"
     imported = run_python(code).stdout.split()
