@@ -1,9 +1,11 @@
 """The variables through which pytest and `mlx-notebook refresh` steer a kernel."""
 
+import fcntl
 import json
 import os
-from contextlib import suppress
 from typing import Any
+
+from mlx_notebook.protocol.errors import RecordingError
 
 MODES = ("auto", "replay", "verify")
 
@@ -24,7 +26,27 @@ def disk_cache_when_checking() -> str:
 
 
 def write_to_journal(record: dict[str, Any]) -> None:
-    """Tell the pytest plugin or `refresh`, if one of them started this kernel."""
-    if journal := os.environ.get(JOURNAL):
-        with suppress(FileNotFoundError), open(journal, "ab", buffering=0) as file:
-            file.write(json.dumps(record).encode() + b"\n")
+    """Tell the pytest plugin or `refresh`, if one of them started this kernel. Raises RecordingError if that fails."""
+    if not (journal := os.environ.get(JOURNAL)):
+        return
+    try:
+        _append_whole(journal, json.dumps(record).encode() + b"\n")
+    except FileNotFoundError:
+        pass  # Whoever asked for the journal has gone.
+    except OSError as error:
+        raise RecordingError(f"Cannot write {journal}: {error.strerror}. Make room on that disk.") from None
+
+
+def _append_whole(path: str, line: bytes) -> None:
+    """Append a line, or nothing, since part of one would spoil the next."""
+    with open(path, "ab", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        end = file.seek(0, os.SEEK_END)
+        try:
+            while line:
+                line = line[file.write(line) :]
+        except OSError:
+            file.truncate(end)
+            raise
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked meanwhile would otherwise keep the lock.

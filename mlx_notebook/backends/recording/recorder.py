@@ -191,7 +191,11 @@ class Recorder:
         self, request: Request, recorded: entry.Json, finished: Finished, emit: Emit, same_weights: bool = True
     ) -> None:
         record = {"event": finished.source, "margin": finished.margin, "same_weights": same_weights}
-        self._note_given(request, recorded, record)
+        try:
+            self._note_given(request, recorded, record)
+        except RecordingError as error:
+            emit(Failed(as_chat_error(error, "Noting the reply")))
+            return
         for event in entry.to_events(recorded, finished):
             emit(event)
 

@@ -20,7 +20,7 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import clip, inert
 from mlx_notebook.interrupts import interrupt_is_held, uninterrupted
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.errors import ChatError, RecordingError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.storage.model_folders import is_named, signature
 
@@ -206,7 +206,7 @@ class SweepRun:
         opening = clip(" ".join(next(row.prompt for row in self.rows if row.turn).split()), 60)
         for warning in self.warnings:
             text = f"In the sweep that begins {opening!r}: {warning}"
-            with suppress(OSError):  # A full disk must not keep the sweep from ending.
+            with suppress(RecordingError):  # A full disk must not keep the sweep from ending.
                 write_to_journal({"event": "warning", "text": inert(text)})
 
 
