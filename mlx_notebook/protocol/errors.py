@@ -7,6 +7,10 @@ from collections.abc import Iterable
 class ChatError(Exception):
     """Something went wrong. The message says what, and what to do next."""
 
+    def __str__(self) -> str:
+        # A message may quote a lone surrogate, and a kernel that cannot encode an error never answers its cell.
+        return super().__str__().encode(errors="backslashreplace").decode()
+
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback, and still fails the cell.
         return [f"{type(self).__name__}: {self}"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlx_notebook.chat.options.checks import check_value
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
+from mlx_notebook.formatting import find_surrogate
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
 from mlx_notebook.protocol.request import NO_REASONING, Options
 
@@ -26,7 +27,13 @@ def main_name(name: str) -> str:
 
 def checked_value(name: str, value: Any) -> Any:
     """One option's value, converted. Raises ChatError if it is not allowed."""
-    return check_value(name, value, OPTIONS[name].check)
+    converted = check_value(name, value, OPTIONS[name].check)
+    # A stop string is never encoded, and a chat template may leave its argument unused.
+    if name in ("stop", "template_arg"):
+        return converted
+    if found := find_surrogate(value if isinstance(value, str) else converted):
+        raise ChatError(f"{name} is not valid Unicode: it has a lone surrogate, at the end of {found!r}. Remove that.")
+    return converted
 
 
 def checked(given: Mapping[str, Any], allowed: Mapping[str, Option] = TURN_OPTIONS) -> dict[str, Any]:

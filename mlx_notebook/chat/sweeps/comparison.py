@@ -15,7 +15,7 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.statistics import estimate_mean
 from mlx_notebook.chat.sweeps.summary import clustered
-from mlx_notebook.formatting import inert, plural
+from mlx_notebook.formatting import encodable, inert, plural
 
 MAX_SHOWN_ROWS = 50
 _CHANGES = {-1: "broken", 1: "fixed"}
@@ -64,7 +64,7 @@ class Comparison:
             for part in self._parts()
         )
         # The two ignore classes keep MathJax 3 and 2 from reading prices as maths.
-        return f'<div class="mlxn-comparison mathjax_ignore tex2jax_ignore">\n{body}</div>'
+        return f'<div class="mlxn-comparison mathjax_ignore tex2jax_ignore">\n{encodable(body)}</div>'
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
         """Add only the metadata which tells the pytest plugin to compare this output's text, and not its markup."""

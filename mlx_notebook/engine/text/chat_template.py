@@ -14,8 +14,9 @@ import jinja2
 from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.text.reasoning import ReasoningFormat, detect_format
 from mlx_notebook.engine.text.turn_ends import closing_tokens, end_ids
+from mlx_notebook.formatting import find_surrogate
 from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.protocol.messages import Message, Reasoning
+from mlx_notebook.protocol.messages import Message, Reasoning, to_json
 from mlx_notebook.protocol.request import Request
 
 # Templates get the date from strftime_now(). transformers passes them only plain data and no functions, so this macro
@@ -99,6 +100,11 @@ class ChatTemplate:
         except ChatError:
             raise
         except Exception as error:
+            # The tokenizer's own error for a lone surrogate is a TypeError that does not name the cause.
+            if isinstance(error, TypeError) and (found := find_surrogate([*map(to_json, request.messages), arguments])):
+                raise ChatError(
+                    f"The prompt is not valid Unicode: it has a lone surrogate, at the end of {found!r}. Remove that."
+                ) from None
             raise ChatError(
                 f'The chat template of {self._name} refuses this conversation: "{one_line(error)}". '
                 "Change the messages to suit it, or use another model."

@@ -15,7 +15,7 @@ from importlib.resources import files
 from typing import Any
 
 from mlx_notebook.backends.recording import environment
-from mlx_notebook.formatting import inert
+from mlx_notebook.formatting import encodable, inert
 from mlx_notebook.notebook.views.direction import lean
 
 MUTED = "color:var(--jp-ui-font-color2,#616161);font-size:12px"
@@ -39,6 +39,10 @@ class Bundle:
 
     data: dict[str, str]
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.data.update(encodable(self.data))
+        self.metadata.update(encodable(self.metadata))
 
 
 def bundle(text: str, html: str, *, earlier_texts: Sequence[str] = (), **metadata: Any) -> Bundle:

@@ -40,7 +40,7 @@ class HtmlStream:
         same = os.path.commonprefix([html, self._tail_html])
         self._tail_html, self._rendered = html, len(self._tail)
         # JavaScript counts UTF-16 units.
-        return delta | {"keep": len(same.encode("utf-16-le")) // 2, "tail": html[len(same) :]}
+        return delta | {"keep": len(same.encode("utf-16-le", "surrogatepass")) // 2, "tail": html[len(same) :]}
 
     def whole(self) -> dict[str, Any]:
         """Everything so far, for a view that starts empty."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from mlx_notebook.chat.pending import Work
+from mlx_notebook.formatting import encodable
 from mlx_notebook.notebook.views.pump import pump
 
 FIRST_KEYFRAME_SECONDS = 0.2
@@ -58,7 +59,8 @@ class LiveView:
         from mlx_notebook.notebook.views.widget import LiveWidget  # A headless run never pays for importing ipywidgets.
 
         self._output, self._stream = output, stream
-        self._widget = LiveWidget(setup={"id": output.id, "kind": stream.kind, "blocking": blocking, **stream.setup()})
+        setup = {"id": output.id, "kind": stream.kind, "blocking": blocking, **stream.setup()}
+        self._widget = LiveWidget(setup=encodable(setup))
         self._widget.on_msg(self._receive)
         self.reference = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
         self._number = 0
@@ -79,7 +81,7 @@ class LiveView:
                 message["ending"] = self._stream.ending()
             if message:
                 self._number += 1
-                self._output.in_cell(self._widget.send, {"number": self._number, **message})
+                self._output.in_cell(self._widget.send, {"number": self._number, **encodable(message)})
             if self._ended or not done:
                 return bool(message)
             self._ended = True
