@@ -108,7 +108,9 @@ class Admission:
             return
         if read.row.ending:
             state.disk.drop_read()
-        elif state.disk.collect(read, wait=0 if state.running else IDLE_READ_SECONDS):
+            return
+        self._finish_passes()
+        if state.disk.collect(read, wait=0 if state.running else IDLE_READ_SECONDS):
             match = reuse.look_up(read.row, read.model, state.store)
             try:
                 self._start(state, read.row, match, state.disk.finish_read(read, match))

@@ -134,6 +134,25 @@ def test_an_error_that_surfaces_late_is_not_blamed_on_a_prompt_that_is_being_rea
     assert "Command buffer" in str(stream.error) and long.finished
 
 
+def test_an_error_that_surfaces_late_is_not_lost_in_a_read_from_disk(tiny, gpu, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("MLX_NOTEBOOK_DISK_CACHE", str(tmp_path))
+    monkeypatch.setattr("mlx_notebook.engine.scheduling.disk_cache.DISK_SPEED", 1e15)
+    earlier, engine = ByHand(), ByHand()
+    earlier.ask(tiny, "x" * 300, max_tokens=1)
+    earlier.scheduler.disk.close()
+    stream = engine.send(tiny, "Go", **LETTERS)
+    engine.step(2)
+    long = engine.send(tiny, "x" * 300, max_tokens=1)
+    engine.step()
+    engine.scheduler.disk.read.reader._thread.join()
+    # A runner may use the device to rebuild its blocks.
+    from_arrays = runner.MlxLmRunner.from_arrays
+    monkeypatch.setattr(runner.MlxLmRunner, "from_arrays", lambda *args: mx.eval() or from_arrays(*args))
+    gpu.error = RuntimeError("[METAL] Command buffer execution failed")
+    engine.run()
+    assert "Command buffer" in str(stream.error) and long.cached_tokens == 256 and not caplog.records
+
+
 def test_freed_buffers_do_not_pile_up_while_a_prompt_is_read(tiny, monkeypatch):
     monkeypatch.setattr(loaded_model.LoadedModel, "chunk_size", lambda self, seconds: 128)
     engine = ByHand()
