@@ -47,6 +47,8 @@ class Turn:
     ) -> None:
         settings = for_turn(past.settings, given)
         self.resolved = resolved = resolve(settings)
+        if resolved.options.schema == "{}":
+            runtime.notify("The schema is {}, which constrains nothing: the reply can be any JSON. Give it a type.")
         name = settings.get("model") or runtime.router.default_model()
         needs = {Feature.RANDOM_SEED: resolved.random_seed, Feature.SCORES: bool(resolved.options.among)}
         self._backend = runtime.router.route(feature for feature, is_needed in needs.items() if is_needed)

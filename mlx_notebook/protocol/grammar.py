@@ -1,19 +1,79 @@
 """What a schema, a regular expression or a list of choices allows, as a grammar for llguidance."""
 
+import functools
 import json
+import math
+import re
+from contextlib import suppress
 from typing import Any
 
 from llguidance import LLMatcher
 
+from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.grammar_trial import TooCostlyError, errors_of
+from mlx_notebook.protocol.schema_tree import DEFINITIONS, walk, without_children
+
 # The white space is fixed, because a small model that may choose it can pad a reply for ever.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A regular expression that would be this short with its repetitions written out is cheap, and needs no trial.
+_PLAIN_REGEX_CHARACTERS = 2000
+# llguidance's words for these two faults mean nothing to someone who did not call it.
+_REWORDED = {
+    "oneOf constraints": "the alternatives of its oneOf may overlap, which only anyOf can allow",
+    "NoExtension": "no text fits it",
+}
 
 
+@functools.lru_cache(maxsize=64)
 def grammar(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> str:
-    """The grammar of whichever constraint is given. Raises ValueError if it is malformed."""
-    if schema is not None:
-        return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
-    if regex is not None:
-        return LLMatcher.grammar_from_regex(regex)
-    literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in choice)
-    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
+    """The grammar of whichever constraint is given, which is safe to compile. Raises ChatError if there is none."""
+    try:
+        if schema is not None:
+            return _of_schema(schema)
+        if regex is not None:
+            return _of_regex(regex)
+        literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in dict.fromkeys(choice))
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
+    except ValueError as error:
+        raise unenforceable(schema, regex, str(error)) from None
+
+
+def unenforceable(schema: str | None, regex: str | None, cause: str, field: str = "") -> ChatError:
+    flag = "--schema" if schema is not None else "--regex" if regex is not None else "--choice"
+    cause = next((words for start, words in _REWORDED.items() if cause.startswith(start)), cause)
+    place = f" for the field {field!r}" if field else ""
+    return ChatError(f"{flag} cannot be enforced{place}: {one_line(ValueError(cause))}. Correct or simplify it.")
+
+
+def _of_regex(regex: str) -> str:
+    source = LLMatcher.grammar_from_regex(regex)
+    counts = (max(float(count), 1) for count in re.findall(r"\{\s*([0-9]+)", regex))
+    if len(regex) * math.prod(counts) > _PLAIN_REGEX_CHARACTERS and (error := errors_of([source])[0]):
+        raise ValueError(error)
+    return source
+
+
+def _of_schema(schema: str) -> str:
+    source = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
+    if error := errors_of([source])[0]:
+        raise unenforceable(schema, None, error, _faulty_field(json.loads(schema), error))
+    return source
+
+
+def _faulty_field(root: dict[str, Any], error: str) -> str:
+    """The field that gives this error when it is compiled alone, since llguidance does not say where it was."""
+    paths: list[str] = []
+    sources: list[str] = []
+    definitions = {key: root[key] for key in DEFINITIONS if key in root}
+    # Whether alternatives overlap depends on all that is in them. Any other fault lies in one schema's own keywords.
+    is_overlap = error.startswith("oneOf")
+    for path, schema in walk(root):
+        if not is_overlap or ("oneOf" in schema and len(paths) < 20):
+            paths.append(path)
+            part = schema | definitions if is_overlap else without_children(schema)
+            sources.append(LLMatcher.grammar_from_json_schema(json.dumps(part), defaults=JSON_STYLE))
+    with suppress(TooCostlyError):
+        found = [path for path, own in zip(paths, errors_of(sources), strict=True) if own and own in error]
+        # An outer oneOf fails too when one inside it does, so there the last is the one to blame.
+        return found[-1 if is_overlap else 0] if found else ""
+    return ""

@@ -34,6 +34,9 @@ class Options:
     prefill: str = ""
     template_args: dict[str, Any] = field(default_factory=dict)
     schema: str | None = None  # as JSON text, which keeps the order of properties that the reply must follow
+    # The schema in keywords that llguidance enforces, where that differs. It follows from what the user gave, and may
+    # improve between releases, so it is no part of a recording's key.
+    enforced_schema: str | None = None
     regex: str | None = None
     choice: tuple[str, ...] = ()
     among: tuple[str, ...] = ()  # different texts, of which the likeliest is the reply; nothing is sampled or cut

@@ -23,6 +23,7 @@ _DEFAULTS = asdict(Options())
 def describe(request: Request, model: str, adapter: str | None) -> Json:
     """The request as it is keyed. Defaults are left out, so that a new option changes no old key."""
     options = {key: value for key, value in asdict(request.options).items() if value != _DEFAULTS[key]}
+    options.pop("enforced_schema", None)
     named = {"model": model, "revision": request.model.revision, "adapter": adapter}
     given = {key: value for key, value in named.items() if value is not None}
     return {**given, "messages": list(map(to_json, request.messages)), "options": options}

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from mlx_notebook.chat.schemas.reading import is_type
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.storage.model_folders import anchored
@@ -18,6 +19,9 @@ from mlx_notebook.storage.model_folders import anchored
 Check = Callable[[Any], Any]
 MAX_SEED = 2**63 - 1
 MAX_AMONG = 1000
+MAX_CHOICES = 20_000
+MAX_CHOICE_CHARACTERS = 500_000
+MAX_REGEX_CHARACTERS = 200_000
 
 
 def check_value(label: str, value: Any, check: Check) -> Any:
@@ -101,15 +105,25 @@ def texts(value: Any) -> tuple[str, ...]:
     return tuple(map(str, sorted(values) if isinstance(value, set | frozenset) else values))
 
 
-def choices(value: Any) -> tuple[str, ...]:
-    if not (choices := texts(value)):
+def _some_texts(value: Any) -> tuple[str, ...]:
+    if not (given := texts(value)):
         raise ValueError("at least one text")
-    return choices
+    return given
+
+
+def choices(value: Any) -> tuple[str, ...]:
+    """The texts as they were given. A repeated one stays, since it is part of a recording's key, and costs nothing."""
+    given = _some_texts(value)
+    if len(different := set(given)) > MAX_CHOICES:
+        raise ValueError(f"at most {MAX_CHOICES:,} different texts")
+    if sum(map(len, different)) > MAX_CHOICE_CHARACTERS:
+        raise ValueError(f"at most {MAX_CHOICE_CHARACTERS:,} characters in all")
+    return given
 
 
 def among(value: Any) -> tuple[str, ...]:
     """Each text once, so that a table's column of labels can be given as it is."""
-    different = tuple(dict.fromkeys(map(str, choices(value))))
+    different = tuple(dict.fromkeys(_some_texts(value)))
     if len(different) > MAX_AMONG:
         raise ValueError(f"at most {MAX_AMONG:,} different texts")
     try:
@@ -152,6 +166,12 @@ def _key_and_value(pair: str) -> tuple[str, Any]:
 
 
 def schema(value: Any) -> Any:
-    if not (isinstance(value, Mapping) or (isinstance(value, type) and hasattr(value, "model_json_schema"))):
-        raise ValueError("a JSON Schema dict or a pydantic model class")
+    if not (isinstance(value, Mapping) or is_type(value)):
+        raise ValueError("a JSON Schema dict, or a type such as a pydantic model or a dataclass")
     return value
+
+
+def regex(value: Any) -> str:
+    if len(text(value)) > MAX_REGEX_CHARACTERS:
+        raise ValueError(f"at most {MAX_REGEX_CHARACTERS:,} characters long")
+    return str(value)

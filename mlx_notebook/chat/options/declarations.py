@@ -88,8 +88,8 @@ _DECLARED: tuple[Option, ...] = (
     _generation("template_arg", "KEY=VALUE", "pass a variable to the chat template", checks.template_args,
                 repeats=True),
 
-    _constraint("schema", "EXPR", "reply in JSON that fits a JSON Schema dict or a pydantic model", checks.schema),
-    _constraint("regex", "PATTERN", "reply with text that matches", checks.text),
+    _constraint("schema", "EXPR", "reply in JSON that fits a JSON Schema dict or a Python type", checks.schema),
+    _constraint("regex", "PATTERN", "reply with text that matches", checks.regex),
     _constraint("choice", "TEXT", "reply with one of the choices", checks.choices, repeats=True),
     _constraint("among", "TEXT", "score each text as the whole reply, and answer with the likeliest", checks.among,
                 repeats=True),

@@ -1,6 +1,5 @@
 """From the options that a user gave to the ones that a back end takes."""
 
-import json
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -8,8 +7,9 @@ from typing import Any
 
 from mlx_notebook.chat.options.checks import check_value
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
+from mlx_notebook.chat.schemas.reading import read_schema
 from mlx_notebook.formatting import find_surrogate
-from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
+from mlx_notebook.protocol.errors import ChatError, did_you_mean
 from mlx_notebook.protocol.request import NO_REASONING, Options
 
 _NAME_OF_ALIAS = {option.alias: name for name, option in OPTIONS.items() if option.alias}
@@ -76,7 +76,7 @@ def for_turn(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
 class Resolved:
     options: Options
     random_seed: bool
-    schema_class: Any  # the pydantic model, if one was given
+    schema_class: Any  # has `model_validate_json`, if the schema was given as a type
 
 
 def resolve(given: Mapping[str, Any]) -> Resolved:
@@ -88,11 +88,8 @@ def resolve(given: Mapping[str, Any]) -> Resolved:
     values["template_args"] = {**thinking, **given.get("template_arg", {})}
     if random_seed := given.get("seed") == "random":
         values["seed"] = secrets.randbelow(2**31)
-    schema = given.get("schema")
-    schema_class = schema if isinstance(schema, type) else None
-    if schema is not None:
-        try:
-            values["schema"] = json.dumps(schema.model_json_schema() if schema_class else dict(schema))
-        except Exception as error:
-            raise ChatError(f"The schema cannot be written as JSON: {one_line(error)}. Simplify it.") from None
-    return Resolved(Options(**values), random_seed, schema_class)
+    if given.get("schema") is None:
+        return Resolved(Options(**values), random_seed, None)
+    schema = read_schema(given["schema"])
+    values |= {"schema": schema.text, "enforced_schema": schema.enforced}
+    return Resolved(Options(**values), random_seed, schema.parser)

@@ -38,12 +38,16 @@ class Constraint:
         """Which of the model's `size` tokens may come next."""
         mask = np.full(size, self._thinking)
         if self._thinking:
-            mask[self._end_ids] = False
+            mask[[id for id in self._end_ids if id < size]] = False
         elif self._may_answer:
             packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            bits = np.unpackbits(packed, bitorder="little")[:size]
-            mask[: len(bits)] = bits
-        mask[[marker[0] for marker in self._markers]] = True
+            bits = np.unpackbits(packed, bitorder="little")
+            mask[: len(bits)] = bits[:size]
+            if bits[size:].any() and not mask.any():
+                # Where the text is forced, llguidance offers only the tokenizer's own spelling of it. A model with
+                # fewer tokens than its tokenizer may lack that one, and has to spell the text with others.
+                mask[:] = [self._matcher.validate_tokens([id]) for id in range(size)]
+        mask[[marker[0] for marker in self._markers if marker[0] < size]] = True
         if self._matcher.is_error() or not mask.any():
             cause = one_line(ValueError(self._matcher.get_error() or "no token fits"))
             raise ChatError(f"The constraint cannot go on ({cause}). Simplify it.")

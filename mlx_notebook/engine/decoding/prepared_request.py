@@ -36,12 +36,16 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     if request.options.among:
         request = without_reasoning(request)
     prepared = _for_scoring(files, request) if request.options.among else _for_generating(files, request)
+    files.vocabulary.check_known(prepared.prompt, "The prompt")
+    for candidate in prepared.scoring.waiting if prepared.scoring else ():
+        files.vocabulary.check_known(candidate.ids, "A text of --among")
     if files.needs_checkpoints:
         prepared.branch_points = template.branch_points(request, prepared.prompt)
         if (after_answer := template.after_answer) is not None:
             prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {after_answer}, after_answer)
     if request.expected:
         check_prompt(files.vocabulary, request.expected.prompt_ids, prepared.prompt)
+        files.vocabulary.check_known(request.expected.token_ids, "The recorded reply")
     return prepared
 
 

@@ -49,7 +49,8 @@ class ModelFiles:
         config, wrapper = self._read()
         self.tokenizer = wrapper._tokenizer
         self.template = ChatTemplate(wrapper, spec.name)
-        self.vocabulary = Vocabulary(self.tokenizer, self.template.end_ids)
+        model_size = (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")
+        self.vocabulary = Vocabulary(self.tokenizer, self.template.end_ids, model_size)
         self.grammars = Grammars(self.tokenizer, self.vocabulary.end_ids)
         self.context = _context_length(config)
         # The engine's thread clears this if the loaded weights turn out to have a cache that can be trimmed.

@@ -6,8 +6,7 @@ from typing import Any
 import llguidance
 import llguidance.hf
 
-from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.protocol.grammar import grammar
+from mlx_notebook.protocol.grammar import grammar, unenforceable
 from mlx_notebook.protocol.request import Options
 
 
@@ -21,7 +20,7 @@ class Grammars:
 
     def matcher(self, options: Options) -> llguidance.LLMatcher:
         """A new matcher at the start of the options' grammar. Raises ChatError if that cannot be enforced."""
-        return self.compile(options.schema, options.regex, options.choice).deep_copy()
+        return self.compile(options.enforced_schema or options.schema, options.regex, options.choice).deep_copy()
 
     @functools.cached_property
     def _token_index(self) -> llguidance.LLTokenizer:
@@ -29,12 +28,9 @@ class Grammars:
         return llguidance.hf.from_tokenizer(self._tokenizer, eos_token=self._end_ids)
 
     def _compile(self, schema: str | None, regex: str | None, choice: tuple[str, ...]) -> llguidance.LLMatcher:
-        flag = "--schema" if schema is not None else "--regex" if regex is not None else "--choice"
-        tokens = self._token_index
-        try:
-            matcher = llguidance.LLMatcher(tokens, grammar(schema, regex, choice), log_level=0)
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
-        except ValueError as error:
-            raise ChatError(f"{flag} cannot be enforced: {one_line(error)}. Correct or simplify it.") from None
+        # The grammar comes first, so that a bad one is refused without waiting for the index.
+        source = grammar(schema, regex, choice)
+        matcher = llguidance.LLMatcher(self._token_index, source, log_level=0)
+        if matcher.is_error():
+            raise unenforceable(schema, regex, matcher.get_error())
         return matcher

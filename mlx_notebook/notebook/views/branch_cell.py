@@ -32,5 +32,7 @@ def _options(turn: Turn, defaults: Mapping[str, Any]) -> Iterator[tuple[str, str
     for key, value in asdict(turn.options).items():
         if key == "template_args":
             yield from (("template_arg", f"{name}={json.dumps(item)}") for name, item in value.items())
-        elif key != "prefill" and value != defaults[key]:
+        elif key == "schema" and value:
+            yield key, turn.options.enforced_schema or value
+        elif key not in ("prefill", "enforced_schema") and value != defaults[key]:
             yield from ((key, item) for item in (value if isinstance(value, tuple) else [value]))

@@ -100,7 +100,7 @@ class _Constraint:
 
         from mlx_notebook.protocol.grammar import grammar
 
-        source = grammar(options.schema, options.regex, options.choice or options.among)
+        source = grammar(options.enforced_schema or options.schema, options.regex, options.choice or options.among)
         self._matcher = LLMatcher(LLTokenizer("byte"), source, log_level=0)
         whole = feed.lead + "".join(token.text for token in feed.tokens)
         thinking, answer = "".join(feed.thinking), "".join(feed.text)

@@ -84,6 +84,14 @@ def test_a_reply_that_is_cut_short_has_no_value(tiny):
             _ = mn.Session(tiny).send("Hi", regex="12345", **options).value
 
 
+def test_a_tokenizer_may_have_more_tokens_than_the_model(tmp_path):
+    session = mn.Session(write_model(tmp_path, added=[f"word{number}" for number in range(100)]))
+    assert session.send("Hi", choice=["word99"], once=True).value == "word99"
+    assert session.send("Hi", schema={"const": "a word98"}, once=True).value == "a word98"
+    assert "The prompt has the token 'word99' (id 357)" in str(session.send("word99", regex="a", once=True).error)
+    assert "have only 288 tokens" in str(session.send("Hi", among=["a", "word99"], once=True).error)
+
+
 def test_a_grammar_is_compiled_once(tiny):
     compile_grammar, engine = files_of(tiny).grammars.compile, ByHand()
     before = compile_grammar.cache_info().misses

@@ -46,7 +46,7 @@ def test_every_generation_flag_reaches_the_request(notebook, engine):
     assert list(vars(request.options).values()) == [
         *(1, 0.9, 4, 0.1, 1.1, 9, (), 2, "P"),
         {"enable_thinking": False, "thinking": False, "a": 1, "b": "x"},
-        *('{"type": "object", "additionalProperties": false}', None, ()),
+        *('{"type": "object", "additionalProperties": false}', None, None, ()),
         (),
     ]
 
