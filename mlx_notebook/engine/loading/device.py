@@ -32,9 +32,13 @@ class Device:
     def default_cache_bytes(self, weight_bytes: int = 0) -> int:
         total = self.total_bytes()
         # Metal slows down well before all of the memory is in use.
-        usable = total if self.is_cpu else mx.device_info().get("max_recommended_working_set_size", total)
+        usable = min(total, _recommended_bytes()) if self.name == "Metal" else total
         left = (usable - weight_bytes) * SHARE_AFTER_WEIGHTS
         return int(max(min(total * CACHE_SHARE, left), total * LEAST_SHARE))
+
+
+def _recommended_bytes() -> int:
+    return int(mx.device_info()["max_recommended_working_set_size"])
 
 
 @functools.cache
@@ -49,7 +53,7 @@ def wired_memory() -> Iterator[None]:
     if device().name != "Metal":
         yield
         return
-    before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+    before = mx.set_wired_limit(_recommended_bytes())
     try:
         yield
     finally:

@@ -75,6 +75,10 @@ def test_metal_shares_the_hosts_memory_with_other_programs(machine, monkeypatch,
     assert (named("Metal").total_bytes(), named("Metal").free_bytes()) == (64 * GB, free * GB)
 
 
+def test_metals_default_budget_stays_within_what_it_recommends(machine, wired_limits):
+    assert named("Metal").default_cache_bytes(weight_bytes=40 * GB) == 4 * GB
+
+
 def test_cuda_has_what_is_free_on_the_card_whatever_the_host_has(machine, monkeypatch):
     machine({"memberships": "0::/", **version_2(".", 8 * GB)})
     monkeypatch.setattr(mx, "device_info", lambda: {"total_memory": 24 * GB, "free_memory": 9 * GB})
