@@ -5,6 +5,7 @@ may still be being computed, so decoding queues its work behind them and reads b
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -28,10 +29,23 @@ def to_host(array: Logits) -> np.ndarray:
 
 
 def log_sum_exp(logits: np.ndarray) -> float:
-    """What turns one contiguous vector of host logits into log probabilities.
+    """What turns one vector of host logits into log probabilities. It is not finite if they hold NaN or infinity."""
+    return _log_sum_exp(np.ascontiguousarray(logits, np.float32))
 
-    It is not finite if they hold NaN or infinity. Decoding on the host computes no other float32 exponential or
-    logarithm, so its results depend on the processor only as far as this one does.
+
+def use_log_sum_exp(function: Callable[[np.ndarray], float]) -> None:
+    """Compute `log_sum_exp` with this function from now on. It is given contiguous float32 vectors.
+
+    The last bits of NumPy's float32 `exp` depend on the processor. Decoding on the host uses it nowhere else, so with
+    a function that is the same everywhere, tokens and log probabilities are too.
     """
+    global _log_sum_exp
+    _log_sum_exp = function
+
+
+def _numpy_log_sum_exp(logits: np.ndarray) -> float:
     top = float(logits.max())
     return top + math.log(np.exp(logits - top).sum()) if math.isfinite(top) else top
+
+
+_log_sum_exp: Callable[[np.ndarray], float] = _numpy_log_sum_exp

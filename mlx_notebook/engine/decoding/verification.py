@@ -51,7 +51,7 @@ def _depth_in_filters(logits: np.ndarray, options: Options) -> np.ndarray:
 
 
 def _gap_to_edge(logits: np.ndarray, options: Options) -> np.ndarray:
-    last_inside = cutoff(logits.astype(np.float32), options)
+    last_inside = cutoff(logits, options)
     first_outside = logits.max(where=logits < last_inside, initial=-np.inf)
     return np.where(logits >= last_inside, logits - first_outside, logits - last_inside)
 

@@ -142,6 +142,17 @@ def test_its_logits_are_decoded_without_mlx(tiny, runner, monkeypatch):
     assert [feed.error for feed in feeds] == [None] * 3
 
 
+def test_its_own_log_sum_exp_gives_every_log_probability(tiny, runner, monkeypatch):
+    def figures():
+        reply, scored = (ByHand().ask(tiny, "Hi", **options) for options in ({"max_tokens": 1}, {"among": ["a", "b"]}))
+        return np.array([reply.tokens[0].logprob, reply.tokens[0].top[4].logprob, *scored.ending.scores])
+
+    before, original = figures(), logits._log_sum_exp
+    monkeypatch.setattr(logits, "_log_sum_exp", original)  # so that it is restored afterwards
+    logits.use_log_sum_exp(lambda vector: original(vector) + 1)
+    np.testing.assert_allclose(before - figures(), [1, 1, 2, 2], atol=1e-4)
+
+
 def test_texts_are_scored_on_it(tiny, runner):
     feed = ByHand().ask(tiny, "Hi", among=["a", "bcd"])
     assert runner.passes == [[len(feed.prompt_ids) - 1], [4, 2]]
