@@ -4,6 +4,8 @@ One pass checks a whole guess, which is called a draft. The drafter first only c
 that are drawn, and offers a draft after a run of right ones, so a reply that repeats nothing wastes no pass.
 """
 
+from itertools import repeat
+
 KEY_TOKENS = 2  # the number of last tokens that are looked up to find a place to copy from
 MIN_RUN, MAX_RUN = 3, 32  # the usual and the greatest number of right guesses that must come before a draft
 MIN_DRAFT, MAX_DRAFT = 3, 15
@@ -14,10 +16,9 @@ class Drafter:
         # The previous reply comes last, so that it wins where the prompt has the same run of tokens.
         self._sources = [*prompt, *previous]
         self._reply: list[int] = []
-        self._places: dict[tuple[int, ...], tuple[list[int], int]] = {
-            tuple(self._sources[end - KEY_TOKENS : end]): (self._sources, end)
-            for end in range(KEY_TOKENS, len(self._sources))
-        }
+        keys = zip(*(self._sources[start:] for start in range(KEY_TOKENS)), strict=False)
+        places = zip(repeat(self._sources), range(KEY_TOKENS, len(self._sources)))
+        self._places: dict[tuple[int, ...], tuple[list[int], int]] = dict(zip(keys, places, strict=False))
         self._text, self._at = self._sources, len(prompt)  # where the next guess is copied from
         self._run = 0  # right guesses in a row
         self._needed = 1 if previous else MIN_RUN

@@ -1,6 +1,8 @@
 """Comparing token sequences."""
 
+import operator
 from collections.abc import Sequence
+from itertools import compress, count
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
@@ -9,4 +11,4 @@ def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     # Usually one is a prefix of the other, and comparing slices is far faster than a loop.
     if a[:size] == b[:size]:
         return size
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), size)
+    return next(compress(count(), map(operator.ne, a, b)), size)

@@ -32,7 +32,7 @@ class Group:
 
 
 def total_bytes() -> int:
-    return min([psutil.virtual_memory().total, *_read_groups(Group.limit_bytes)])
+    return min([_machine_bytes(), *_read_groups(Group.limit_bytes)])
 
 
 def free_bytes() -> int:
@@ -49,9 +49,14 @@ def _read_groups(figure: Callable[[Group], int]) -> list[int]:
 
 
 @functools.cache
+def _machine_bytes() -> int:
+    return psutil.virtual_memory().total
+
+
+@functools.cache
 def limiting_groups() -> list[Group]:
     """The process's own group and those above it, if they allow less than the machine has."""
-    groups, machine = [], psutil.virtual_memory().total
+    groups = []
     for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else []:
         _, controllers, name = line.split(":", 2)
         # A container may see its own group as the root, and then the folders that are named here do not exist.
@@ -64,6 +69,6 @@ def limiting_groups() -> list[Group]:
             else:
                 break
             with suppress(OSError, ValueError):
-                if group.limit_bytes() < machine:
+                if group.limit_bytes() < _machine_bytes():
                     groups.append(group)
     return groups

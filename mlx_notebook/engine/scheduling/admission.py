@@ -106,6 +106,7 @@ class Admission:
         """Start the row that was reading its prefix, if its read has ended. It has kept its place and its room."""
         if not (read := state.disk.read):
             return
+        self._finish_passes()
         if read.row.ending:
             state.disk.drop_read()
             return

@@ -55,7 +55,7 @@ class Scheduler(SchedulerState):
                 batch.seat_newcomers()
                 batch.decode(self.settings.drafts)
         self._retire()
-        self._preempt()
+        self._make_room()
         if self._admission.fail_if_stalled(self.waiting, busy):
             self._retire()
         self._free_outdated()
@@ -181,8 +181,9 @@ class Scheduler(SchedulerState):
 
     def _retire(self) -> None:
         """Take out every row that has an ending, store its cache, and tell its listener."""
-        if any(row.ending for row in self.running):
-            self._finish_passes()
+        if not any(row.ending for row in (*self.waiting, *self.running)):
+            return
+        self._finish_passes()
         ended = []
         for batch in self._surviving_batches():
             if leaving := [row for row in batch.rows if row.ending]:
@@ -208,23 +209,23 @@ class Scheduler(SchedulerState):
                 self.disk.save(row, model)
         row.release()
 
-    def _preempt(self) -> None:
-        """While growing replies exceed the budget, send the last row to have joined back to wait. It resumes later."""
-        if not self._is_over_budget():
-            return
-        self._finish_passes()
-        while self._is_over_budget():
-            batch = self.batches[-1]
-            row = batch.rows[-1]
-            with self._failing_together(batch):
-                row.settle()
-                batch.remove([row])
-                self.fit_store()
-                self._store_and_release(row)
-                self.waiting.insert(0, row)
+    def _make_room(self) -> None:
+        """Shrink the store as replies grow. While they alone exceed the budget, pause the last row to have joined."""
+        while (room := self.budget - self.reserved_bytes()) < 0 and self.batches and len(self.running) > 1:
+            self._finish_passes()
+            if self.batches:
+                self._pause_last_row(self.batches[-1])
+        self.store.resize(room)
 
-    def _is_over_budget(self) -> bool:
-        return bool(self.batches) and len(self.running) > 1 and self.reserved_bytes() > self.budget
+    def _pause_last_row(self, batch: Batch) -> None:
+        """Store what it has computed and send it back to wait. It resumes later."""
+        row = batch.rows[-1]
+        with self._failing_together(batch):
+            row.settle()
+            batch.remove([row])
+            self.fit_store()
+            self._store_and_release(row)
+            self.waiting.insert(0, row)
 
     def _free_outdated(self) -> None:
         if self._outdated:

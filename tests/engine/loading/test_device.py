@@ -20,7 +20,8 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GB, available=40 * GB))
     monkeypatch.setattr(host_memory, "MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setattr(host_memory, "MOUNT", tmp_path)
-    monkeypatch.setattr(host_memory, "limiting_groups", host_memory.limiting_groups.__wrapped__)
+    for cached in ("limiting_groups", "_machine_bytes"):
+        monkeypatch.setattr(host_memory, cached, getattr(host_memory, cached).__wrapped__)
     monkeypatch.setattr(mx, "get_active_memory", lambda: 0)
     monkeypatch.setattr(mx, "get_cache_memory", lambda: 0)
 
