@@ -90,6 +90,7 @@ def mlx_lm_model() -> tuple[Any, Any]:
 
     network, tokenizer = mlx_lm.load(str(model_folder()))
     if tuning().is_on:
+        tuning().patch_mlx_for(network)
         network.set_dtype(mx.float32)
     mx.eval(network.state)
     return network, tokenizer

@@ -7,8 +7,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
-import mlx.core as mx
 import mlx_lm
 from support.hub_models import SMOL
 from support.tiny import write_model
@@ -17,7 +17,7 @@ import mlx_notebook as mn
 from benchmarks import ours
 from benchmarks.common import ask, finish, forget_caches, medians, mlx_lm_model, report, require, seconds
 from mlx_notebook.engine.runners.cpu.tuning import tuning
-from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
+from mlx_notebook.engine.runners.selection import FusedRunner, MlxLmRunner
 
 STORY = {"type": "object", "properties": {"story": {"type": "string", "minLength": 600}}, "required": ["story"]}
 LABELS = [
@@ -34,12 +34,13 @@ MESSAGES = ["Where is the card that I ordered?", "My top-up did not go through."
 
 
 def against_batch_generate() -> None:
-    fed, forward = [], MlxLmRunner.run_network
-    MlxLmRunner.run_network = lambda model, tokens, cache: (fed.append(tokens.size), forward(model, tokens, cache))[1]
-    began = time.perf_counter()
-    sweep = ours.start_sweep()
-    finish(sweep)
-    took, MlxLmRunner.run_network = time.perf_counter() - began, forward
+    runner = FusedRunner if mn.status().models[0].runner == FusedRunner.name else MlxLmRunner
+    with mock.patch.object(runner, "forward", autospec=True, side_effect=runner.forward) as forward:
+        began = time.perf_counter()
+        sweep = ours.start_sweep()
+        finish(sweep)
+        took = time.perf_counter() - began
+    fed = [span.length for call in forward.call_args_list for span in call.args[1]]
     prompts = [reply.prompt_ids for reply in sweep]
     prefix = len(os.path.commonprefix(prompts))
     rest = sum(reply.usage.prompt_tokens - prefix + reply.usage.completion_tokens for reply in sweep)
@@ -104,17 +105,19 @@ def at_scale(model: str) -> None:
 
     def run(count: int) -> tuple[float, int, int]:
         forget_caches()
-        mx.reset_peak_memory()
         each = {"number": range(10_000, 10_000 + count)}
-        took = seconds(lambda: finish(session.sweep("Row {{ number }}", each, max_tokens=8, regex="[a-z]{9}")))
-        return took, mx.get_peak_memory(), mx.get_active_memory()
+        began, held = time.perf_counter(), []
+        for reply in session.sweep("Row {{ number }}", each, max_tokens=8, regex="[a-z]{9}"):
+            finish([reply])
+            held.append(mn.status().cache_bytes)
+        return time.perf_counter() - began, max(held), mn.status().cache_bytes
 
     run(20)
     few, many = run(200), run(2000)
     report("2,000 rows / 200 rows, time", many[0] / few[0], f"{many[0]:.1f} s and {few[0]:.2f} s", at_most=11)
     for index, when in ((1, "at its peak"), (2, "afterwards")):
         detail = f"{many[index] / 1e6:.1f} MB and {few[index] / 1e6:.1f} MB"
-        report(f"2,000 rows / 200 rows, MLX's memory {when}", many[index] / few[index], detail, at_most=1.1)
+        report(f"2,000 rows / 200 rows, keys and values {when}", many[index] / few[index], detail, at_most=1.1)
 
 
 def main() -> None:

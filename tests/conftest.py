@@ -80,6 +80,48 @@ def engine():
 
 
 @pytest.fixture
+def on_mlx_lm(monkeypatch):
+    """Give every model the mlx-lm runner, as a GPU does. On a Linux CPU, `tiny` otherwise has the fused one."""
+    from mlx_notebook.engine.runners import selection
+
+    monkeypatch.setattr(selection, "native_kernels", lambda: selection.NoKernels("a test asked for it"))
+
+
+@pytest.fixture(params=["fused", "mlx-lm"])
+def each_runner(request):
+    """Run a test once on each runner. Its value is the class of the runner that `tiny` gets."""
+    from mlx_notebook.engine.runners import selection
+
+    if request.param == "mlx-lm":
+        request.getfixturevalue("on_mlx_lm")
+        return selection.MlxLmRunner
+    if isinstance(kernels := selection.native_kernels(), selection.NoKernels) and not kernels.is_a_fault:
+        pytest.skip(kernels.reason)
+    return selection.FusedRunner
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """A list that gains the shape of every pass on either runner, as (rows, tokens in the longest)."""
+    from mlx_notebook.engine.runners.fused.network import Network
+    from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
+
+    shapes, run_mlx_lm, run_fused = [], MlxLmRunner.run_network, Network.run
+
+    def on_mlx_lm(runner, tokens, layers):
+        shapes.append(tokens.shape)
+        return run_mlx_lm(runner, tokens, layers)
+
+    def on_fused(network, feeds):
+        shapes.append((len(feeds), max(len(feed.tokens) for feed in feeds)))
+        return run_fused(network, feeds)
+
+    monkeypatch.setattr(MlxLmRunner, "run_network", on_mlx_lm)
+    monkeypatch.setattr(Network, "run", on_fused)
+    return shapes
+
+
+@pytest.fixture
 def smol():
     """The real model's name, with no revision: `pinned_hub` decides its commit."""
     return hub_models.SMOL

@@ -1,6 +1,7 @@
 """The package as users get it: built with no Node, and used far from the checkout."""
 
 import json
+import platform
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import zipfile
 
 from support.kernels import run_module, run_python
 from support.needs import REPOSITORY
+
+from mlx_notebook.engine.runners.cpu.compiler import FORMS
 
 USE = """
 import sys
@@ -33,7 +36,9 @@ def test_a_wheel_built_from_the_source_archive_works_outside_the_checkout(tiny, 
         wheel.extractall(tmp_path / "site")
         names = wheel.namelist()
     assert "mlx_notebook/py.typed" in names and any(name.endswith("LICENSE") for name in names)
-    assert sum(name.endswith(".so") for name in names) == (sys.platform == "linux")
+    assert sum(name.endswith(".so") for name in names) == (
+        len(FORMS[platform.machine()]) if sys.platform == "linux" else 0
+    )
     (extension,) = (tmp_path / "site").glob("*.data/data/share/jupyter/labextensions/mlx-notebook")
     manifest = json.loads((extension / "package.json").read_text())
     assert (extension / manifest["jupyterlab"]["_build"]["load"]).is_file()

@@ -78,6 +78,7 @@ def status_report(status: Status, recording: str) -> str:
             f"Model     {model.name}: {size(model.weight_bytes)} {model.precision}, {batching}, "
             f"reuses its cache by {model.reuse}"
         )
+        lines.append(f"          on the {model.runner} runner: {model.runner_reason}")
     disk = f"{size(status.disk_cache_bytes)} of {size(status.disk_budget_bytes)} in {status.disk_folder}"
     lines += [
         f"Requests  {status.running} running, {status.waiting} waiting",

@@ -198,10 +198,10 @@ class Engine:
             self._emit(opened, Failed(as_chat_error(error, "Preparing the prompt")))
 
     def _tune_device(self) -> str:
-        """Tune the device if that is yet to be done, and name it. Needs the lock, so that it is done only once."""
-        from mlx_notebook.engine.runners.cpu.tuning import tuning
+        """Load any native kernels if that is yet to be done, and name the device. It needs the lock."""
+        from mlx_notebook.engine.runners.cpu.kernels import device_name
 
-        return tuning().device_name
+        return device_name()
 
     def _cancel(self, opened: _OpenRequest, note: str) -> None:
         with self._lock:

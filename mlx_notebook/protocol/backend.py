@@ -70,6 +70,8 @@ class ModelStatus:
     precision: str
     batches: bool  # if not, its requests take turns at batch size 1
     reuse: str  # how its cache goes back to an earlier token
+    runner: str
+    runner_reason: str  # why it has that runner
 
 
 @dataclass(frozen=True)

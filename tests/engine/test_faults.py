@@ -24,6 +24,7 @@ from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.engine.text.stops import StopFilter
 
+pytestmark = pytest.mark.usefixtures("on_mlx_lm")
 LETTERS = {"regex": "[a-z]{4000}"}
 DOOMED = {"seed": 13, "stop": "never", "max_tokens": 12, **LETTERS}
 

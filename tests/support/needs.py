@@ -28,3 +28,10 @@ def chromium():
     if not path:
         missing("Chromium is missing: put it on PATH, or set CHROMIUM")
     return path
+
+
+def program(name):
+    path = shutil.which(name)
+    if not path:
+        missing(f"{name} is missing: put it on PATH")
+    return path

@@ -47,6 +47,7 @@ class ModelFiles:
         self.weight_files: list[Path] = find_weights(folder)
         self._check()
         config, wrapper = self._read()
+        self.config = config
         self.tokenizer = wrapper._tokenizer
         self.template = ChatTemplate(wrapper, spec.name)
         model_size = (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")

@@ -91,7 +91,7 @@ def test_drifted_weights_fail(path, model, tmp_path):
     assert "drifts: the recording has" in str(ask(path, "verify", model).error)
 
 
-def test_a_near_tie_that_falls_the_other_way_in_bfloat16_verifies(path, model, tmp_path, monkeypatch):
+def test_a_near_tie_that_falls_the_other_way_in_bfloat16_verifies(path, model, tmp_path, monkeypatch, on_mlx_lm):
     texts = [first + second for first in "abcdefghijklmnopqrst" for second in "abcdefghijklmnopqrst"]
     wide = mn.Session(model).send("not", among=texts).probs
     mn.unload()

@@ -12,7 +12,6 @@ from mlx_notebook.backends.recording.file import RecordingFile
 from mlx_notebook.chat.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.runners.cpu.tuning import Tuning
-from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
 pytestmark = pytest.mark.slow
 
@@ -61,20 +60,18 @@ def test_every_family_verifies_its_own_replies_exactly(path, family_model, famil
     assert run(path, "auto", family_model(family)) == run(path, "verify", family_model(family))
 
 
-def test_a_reply_is_checked_in_one_pass_and_nothing_is_written(path, model, monkeypatch):
+def test_a_reply_is_checked_in_one_pass_and_nothing_is_written(path, model, passes, each_runner):
     mn.record(path, "auto")
     text = mn.Session(model).send("Hi", regex="[a-z]{100}").text
     mn.record(None)
-    before, sizes, forward = path.stat().st_mtime_ns, [], MlxLmRunner.run_network
-    monkeypatch.setattr(
-        MlxLmRunner, "run_network", lambda self, x, cache: (sizes.append(x.size), forward(self, x, cache))[1]
-    )
+    before = path.stat().st_mtime_ns
+    passes.clear()
     mn.record(path, "verify")
     assert mn.Session(model).send("Hi", regex="[a-z]{100}").text == text
-    assert sizes == [101] and path.stat().st_mtime_ns == before
+    assert passes == [(1, 101)] and path.stat().st_mtime_ns == before
 
 
-def test_recorded_in_float32_it_verifies_in_bfloat16(path, model, monkeypatch):
+def test_recorded_in_float32_it_verifies_in_bfloat16(path, model, monkeypatch, on_mlx_lm):
     recorded = run(path, "auto", model)
     change_weights(model, lambda array: array.astype(mx.bfloat16))
     monkeypatch.setattr(Tuning, "is_on", False)

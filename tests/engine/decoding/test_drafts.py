@@ -4,19 +4,9 @@ from support.tiny import SLIDING, assert_matches_cold, reference, write_model
 
 from mlx_notebook.engine.decoding.draft_credit import DraftCredit
 from mlx_notebook.engine.decoding.drafts import MIN_DRAFT
-from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 
+pytestmark = pytest.mark.usefixtures("each_runner")
 OPTIONS = {"max_tokens": 80, "temp": 1, "regex": "[a-z ]{90}"}
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The number of tokens in each forward pass."""
-    sizes, run = [], MlxLmRunner.run_network
-    monkeypatch.setattr(
-        MlxLmRunner, "run_network", lambda self, x, cache: (sizes.append(x.size), run(self, x, cache))[1]
-    )
-    return sizes
 
 
 @pytest.mark.parametrize("spoil", [lambda id, at: id, lambda id, at: id + (at % 25 == 24)])
@@ -43,15 +33,17 @@ def test_text_copied_from_the_prompt_saves_passes_and_a_stop_still_cuts_it(tiny,
 def test_a_useless_draft_costs_almost_no_extra_work(tiny, passes):
     feed = ByHand().ask(tiny, "Write", draft=range(200, 280), **OPTIONS)
     # The reply repeats a few of its own letters by chance, and that is worth a short guess or two.
-    assert sum(passes) <= len(feed.prompt_ids) + 80 + 2 * MIN_DRAFT
+    assert sum(width for _, width in passes) <= len(feed.prompt_ids) + 80 + 2 * MIN_DRAFT
 
 
 def copy_at_a_price(tiny, monkeypatch, passes, seconds_for_a_draft):
     """The sizes of the decode passes of a long reply that repeats itself, where a plain pass takes one second."""
     make_model_want(monkeypatch, [65 + at % 20 for at in range(400)])
-    engine = ByHand(clock=lambda: sum(1 if size == 1 else seconds_for_a_draft(at) for at, size in enumerate(passes)))
+    engine = ByHand(
+        clock=lambda: sum(1 if size == 1 else seconds_for_a_draft(at) for at, (_, size) in enumerate(passes))
+    )
     assert ids(engine.ask(tiny, "Hi", max_tokens=400)) == [65 + at % 20 for at in range(400)]
-    return passes[1:]
+    return [size for _, size in passes[1:]]
 
 
 def test_right_drafts_that_cost_more_time_than_they_save_stop(tiny, monkeypatch, passes):
@@ -61,7 +53,7 @@ def test_right_drafts_that_cost_more_time_than_they_save_stop(tiny, monkeypatch,
 
 def test_one_slow_draft_does_not_stop_the_rest(tiny, monkeypatch, passes):
     sizes = copy_at_a_price(tiny, monkeypatch, passes, lambda at: 1000 if at == 30 else 2)
-    assert passes[30] > 1 and len(sizes) < 60
+    assert passes[30] != (1, 1) and len(sizes) < 60
 
 
 def test_drafts_that_have_stopped_are_tried_again_and_resume_if_they_pay():
@@ -83,4 +75,4 @@ def test_a_cache_that_cannot_be_trimmed_is_never_drafted(tmp_path, passes):
     folder = write_model(tmp_path, SLIDING)
     plain = ids(ByHand().ask(folder, "Write", **OPTIONS))
     assert ids(ByHand().ask(folder, "Write", draft=plain, **OPTIONS)) == plain
-    assert passes[-79:] == [1] * 79
+    assert passes[-79:] == [(1, 1)] * 79

@@ -17,16 +17,6 @@ MANY = [f"label {number}" for number in range(77)]
 LONG = "A long shared document. " * 8
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """The shape of every pass, as (rows, tokens in each)."""
-    shapes, run = [], MlxLmRunner.run_network
-    monkeypatch.setattr(
-        MlxLmRunner, "run_network", lambda self, tokens, cache: shapes.append(tokens.shape) or run(self, tokens, cache)
-    )
-    return shapes
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
 def test_scores_match_teacher_forcing_when_cold_cached_and_continued(family, family_model):
@@ -68,17 +58,17 @@ def test_scores_match_on_unusual_caches(tmp_path, config):
     assert_scores_match_cold(reference(folder), folder, ByHand().ask(folder, LONG, among=TEXTS), TEXTS)
 
 
-def test_scores_match_without_the_tuned_attention(tiny, monkeypatch):
+def test_scores_match_without_the_tuned_attention(tiny, monkeypatch, on_mlx_lm):
     monkeypatch.setattr(tuning(), "operations", None)
     assert_scores_match_cold(reference(tiny), tiny, ByHand().ask(tiny, LONG, among=TEXTS), TEXTS)
 
 
-def test_the_prompt_is_computed_once_and_eight_texts_share_a_pass(tiny, passes):
+def test_the_prompt_is_computed_once_and_eight_texts_share_a_pass(tiny, passes, each_runner):
     feed = ByHand().ask(tiny, LONG, among=[f"text {number}" for number in range(8)])
     assert passes[-1] == (8, 7) and sum(rows * width for rows, width in passes[:-1]) == len(feed.prompt_ids) - 1
 
 
-def test_many_texts_take_several_passes_and_a_chat_streams_meanwhile(tiny, passes):
+def test_many_texts_take_several_passes_and_a_chat_streams_meanwhile(tiny, passes, each_runner):
     engine = ByHand()
     chat, feed = engine.send(tiny, "Hi", regex="[a-z]{200}"), engine.send(tiny, "Hi", among=MANY)
     engine.step(3)
@@ -89,7 +79,7 @@ def test_many_texts_take_several_passes_and_a_chat_streams_meanwhile(tiny, passe
     assert_scores_match_cold(reference(tiny), tiny, feed, MANY)
 
 
-def test_cancelling_between_passes_keeps_the_prompt_and_gives_no_answer(tiny, passes):
+def test_cancelling_between_passes_keeps_the_prompt_and_gives_no_answer(tiny, passes, each_runner):
     engine = ByHand()
     feed = engine.send(tiny, "Hi there", among=MANY)
     engine.step(2)
@@ -123,7 +113,7 @@ def test_a_pass_keeps_within_the_budget(tmp_path, monkeypatch, branches):
         assert_scores_match_cold(reference(folder), folder, feed, MANY[:9])
 
 
-def test_a_reply_that_outgrows_the_budget_is_preempted_while_a_row_goes_on_scoring(tiny):
+def test_a_reply_that_outgrows_the_budget_is_preempted_while_a_row_goes_on_scoring(tiny, on_mlx_lm):
     engine = ByHand()
     growing = engine.send(tiny, "Hi", regex="[a-z]{30}", background=True)
     feed = engine.send(tiny, "Hello", among=MANY, background=True)
@@ -137,10 +127,10 @@ def test_a_reply_that_outgrows_the_budget_is_preempted_while_a_row_goes_on_scori
     assert_matches_cold(reference(tiny), growing.prompt_ids, growing.tokens)
 
 
-def test_a_failed_pass_fails_only_its_row(tiny, monkeypatch):
-    engine, forward = ByHand(), MlxLmRunner.forward_branches
+def test_a_failed_pass_fails_only_its_row(tiny, monkeypatch, each_runner):
+    engine, forward = ByHand(), each_runner.forward_branches
     monkeypatch.setattr(
-        MlxLmRunner,
+        each_runner,
         "forward_branches",
         lambda self, row, texts: [
             logits * (math.nan if len(texts) == 1 else 1) for logits in forward(self, row, texts)

@@ -58,13 +58,13 @@ def test_a_reply_goes_on_when_the_name_that_computed_its_prefix_is_unloaded(tiny
     engine.scheduler.store.check()
 
 
-def test_the_identity_is_plain_text_that_another_process_would_also_find(tiny, tmp_path):
-    assert astuple(identity(tiny)) == (fingerprint(ModelSpec(tiny)), "float32", "mlx-lm")
+def test_the_identity_is_plain_text_that_another_process_would_also_find(tiny, tmp_path, each_runner):
+    assert astuple(identity(tiny)) == (fingerprint(ModelSpec(tiny)), "float32", each_runner.name)
     snapshot = shutil.copytree(tiny, tmp_path / ("a" * 40))
     assert identity(snapshot, name="owner/model").content == "a" * 40
 
 
-def test_the_same_files_in_another_precision_are_other_weights(tmp_path, monkeypatch):
+def test_the_same_files_in_another_precision_are_other_weights(tmp_path, monkeypatch, on_mlx_lm):
     write_bfloat16_model(tmp_path)
     found = []
     for is_on in (True, False):

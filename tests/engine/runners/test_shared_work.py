@@ -9,9 +9,9 @@ from mlx_notebook.engine.kv import store as kv_store
 from mlx_notebook.engine.runners.cpu.operations import Operations
 from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import SplitCache
-from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
+pytestmark = pytest.mark.usefixtures("on_mlx_lm")
 DOCUMENT = "A long shared document. " * 25
 LETTERS = {"regex": "[a-z]{200}"}
 tuned = pytest.mark.skipif(not tuning().is_on, reason="only the tuned CPU path reads a prefix apart")
@@ -31,11 +31,9 @@ def assert_all_right(folder, feeds):
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    shapes, forward = [], MlxLmRunner.run_network
+def passes(passes, monkeypatch):
     monkeypatch.setattr(LoadedModel, "chunk_size", lambda self, seconds: 512)
-    monkeypatch.setattr(MlxLmRunner, "run_network", lambda *args: (shapes.append(args[1].shape), forward(*args))[1])
-    return shapes
+    return passes
 
 
 def test_short_ends_of_different_lengths_share_one_pass(tiny, passes):

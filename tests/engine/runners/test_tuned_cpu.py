@@ -1,22 +1,22 @@
-import sys
-
 import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.by_hand import write_bfloat16_model
+from support.fused import on_linux_cpus
 from support.kernels import run_python
+from support.tiny import SLIDING, write_model
 
 import mlx_notebook as mn
 from mlx_notebook.engine.loading.device import Device, device
 from mlx_notebook.engine.runners.cpu import kernels, operations
-from mlx_notebook.engine.runners.cpu.tuning import TUNING_SWITCH, Tuning, tuning
+from mlx_notebook.engine.runners.cpu import tuning as tuning_module
+from mlx_notebook.engine.runners.cpu.kernels import TUNING_SWITCH
+from mlx_notebook.engine.runners.cpu.tuning import Tuning, tuning
 from mlx_notebook.engine.runners.mlx_lm import runner
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or mx.default_device() != mx.cpu, reason="the tuned path is for Linux CPUs"
-)
+pytestmark = [on_linux_cpus, pytest.mark.usefixtures("on_mlx_lm")]
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 33, 48, 49, 100])
 
 
@@ -24,8 +24,30 @@ def normal(*shape):
     return np.random.default_rng(sum(shape)).standard_normal(shape).astype(np.float32)
 
 
+@pytest.fixture(autouse=True)
+def patched_mlx():
+    tuning().patch_mlx_for(user := np.empty(0))
+    yield user
+
+
 def test_it_is_on_even_though_mlx_was_imported_first():
-    assert (tuning().device_name, tuning().notice) == ("CPU (tuned)", "")
+    assert (kernels.device_name(), tuning().notice) == ("CPU (tuned)", "")
+
+
+def test_mlx_is_patched_only_while_the_mlx_lm_runner_has_a_model(tiny, tmp_path):
+    code = f"""
+import mlx.core as mx, mlx_notebook as mn
+# The tuned product adds in another order, so its last bits differ.
+a, b = mx.random.normal((2, 512)), mx.random.normal((300, 512))
+def state():
+    return mx.sigmoid, mx.fast.scaled_dot_product_attention, (a @ b.T).tolist()
+before = state()
+for folder in {tiny!r}, {write_model(tmp_path, SLIDING)!r}, None, {str(tmp_path)!r}:
+    mn.Session(folder).send("Hi", max_tokens=2).text if folder else mn.unload()
+    print(sum(now != then for now, then in zip(state(), before)), end=" ")
+"""
+    result = run_python(code)
+    assert result.stdout == "0 3 0 3 ", result.stderr
 
 
 @given(
@@ -56,9 +78,9 @@ def test_attention_is_mlxs(batch, heads, length, past, width, data):
     np.testing.assert_allclose(native, expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("extra", range(8))
+@pytest.mark.parametrize("extra", range(16))
 def test_sigmoid_is_right_over_its_whole_range(monkeypatch, extra):
-    # The kernel takes eight values at a time, so each number of values that can be left over is tried.
+    # The kernel takes up to 16 values at a time, so each number of values that can be left over is tried.
     extremes = [-np.inf, np.inf, -1e30, 1e30, np.nan, 0, -0.0, 1e-30]
     x = np.concatenate([extremes, np.linspace(-110, 110, 16000), np.linspace(-3, 2, extra)]).astype(np.float32)
     monkeypatch.setattr(tuning().operations, "_mlx_sigmoid", lambda *_: pytest.fail("the kernel was not used"))
@@ -80,10 +102,10 @@ print(mn.Session({tiny!r}).send("Hi", choice=["ok"]).text, mn.status().backend, 
 
 
 def test_where_it_cannot_be_done_replies_still_come_and_the_user_is_told_once(tiny, monkeypatch):
-    def no_blas():
+    def no_blas(library):
         raise OSError("OpenBLAS is missing. Run `pip install scipy-openblas32`")
 
-    monkeypatch.setattr(kernels, "_open_blas", no_blas)
+    monkeypatch.setattr(tuning_module, "_give_blas", no_blas)
     untuned = Tuning()
     monkeypatch.setattr(runner, "tuning", lambda: untuned)
     with pytest.warns(RuntimeWarning, match="slow.*pip install scipy-openblas32") as warned:
@@ -104,11 +126,13 @@ def test_weights_that_do_not_fit_in_float32_are_left_as_they_are(tmp_path, monke
 
 def test_a_gpu_is_left_alone(monkeypatch):
     monkeypatch.setattr(device(), "is_cpu", False)
-    monkeypatch.setattr(kernels, "load", lambda: pytest.fail("the CPU path was loaded"))
+    monkeypatch.setattr(kernels, "load", lambda *_: pytest.fail("the CPU path was loaded"))
+    monkeypatch.setattr(tuning_module, "native_kernels", kernels.native_kernels.__wrapped__)
     assert not Tuning().is_on and not Tuning().notice
 
 
-def test_replies_still_work_after_a_user_turns_compilation_on(tiny):
+def test_replies_still_work_after_a_user_turns_compilation_on(tmp_path):
+    tiny = write_model(tmp_path, SLIDING)
     code = f"""
 import mlx.core as mx, mlx_notebook as mn
 ask = lambda letter: mn.Session({tiny!r}).send(letter * 300, max_tokens=2).usage.completion_tokens

@@ -70,7 +70,7 @@ class RecomputingRunner:
     new_cache, new_batch = TokenList, RaggedBatch
 
     def __init__(self, folder):
-        self.status = ModelStatus(folder, 0, "float32", True, "trimming")
+        self.status = ModelStatus(folder, 0, "float32", True, "trimming", self.name, "a test chose it")
         self.network, self.passes, self.starts = reference(folder), [], []
 
     def from_arrays(self, arrays, start):

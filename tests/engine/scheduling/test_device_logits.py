@@ -153,7 +153,7 @@ def test_an_error_that_surfaces_late_is_not_lost_in_a_read_from_disk(tiny, gpu, 
     assert "Command buffer" in str(stream.error) and long.cached_tokens == 256 and not caplog.records
 
 
-def test_freed_buffers_do_not_pile_up_while_a_prompt_is_read(tiny, monkeypatch):
+def test_freed_buffers_do_not_pile_up_while_a_prompt_is_read(tiny, monkeypatch, on_mlx_lm):
     monkeypatch.setattr(loaded_model.LoadedModel, "chunk_size", lambda self, seconds: 128)
     engine = ByHand()
     engine.send(tiny, "x" * 1500, max_tokens=1)

@@ -183,7 +183,7 @@ def test_weights_that_were_replaced_after_they_were_hashed_neither_read_nor_writ
     assert len(written) == 5
 
 
-def test_an_adapter_a_config_and_a_precision_each_have_their_own_entries(tiny, tmp_path, monkeypatch):
+def test_an_adapter_a_config_and_a_precision_each_have_their_own_entries(tiny, tmp_path, monkeypatch, on_mlx_lm):
     ask_anew(tiny)
     assert ask_anew(write_model(tmp_path / "config", LLAMA | {"rope_theta": 500.0})).cached_tokens == 0
     (tmp_path / "adapter_config.json").write_text('{"fine_tune_type": "full"}')

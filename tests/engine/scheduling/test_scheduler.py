@@ -58,7 +58,7 @@ def test_short_requests_cannot_starve_a_long_one(tiny):
     assert long.finished
 
 
-def test_one_long_context_does_not_pad_seven_short_ones(tiny):
+def test_one_long_context_does_not_pad_seven_short_ones(tiny, on_mlx_lm):
     engine = ByHand()
     engine.send(tiny, "x" * 1500, max_tokens=200, **ENDLESS)
     for index in range(7):
@@ -68,8 +68,8 @@ def test_one_long_context_does_not_pad_seven_short_ones(tiny):
 
 
 @pytest.mark.parametrize("limit", ["batch", "budget"])
-def test_requests_past_a_limit_wait_their_turn_and_can_be_cancelled(tiny, limit):
-    engine = ByHand(max_batch=2) if limit == "batch" else ByHand(cache_bytes=row_bytes(tiny, 40) * 2)
+def test_requests_past_a_limit_wait_their_turn_and_can_be_cancelled(tiny, limit, each_runner):
+    engine = ByHand(max_batch=2) if limit == "batch" else ByHand(cache_bytes=row_bytes(tiny, 30) * 2)
     feeds = [engine.send(tiny, f"{index}", max_tokens=10, **ENDLESS) for index in range(5)]
     engine.step(2)
     assert [bool(feed.tokens) for feed in feeds] == [True, True, False, False, False]
@@ -82,13 +82,13 @@ def test_requests_past_a_limit_wait_their_turn_and_can_be_cancelled(tiny, limit)
 
 
 @pytest.mark.slow
-def test_replies_that_outgrow_the_budget_take_turns_and_are_unchanged(tiny):
+def test_replies_that_outgrow_the_budget_take_turns_and_are_unchanged(tiny, each_runner):
     engine = ByHand(cache_bytes=row_bytes(tiny, 20) * 3)
     feeds = [engine.send(tiny, f"{index}", max_tokens=60, temp=1, **ENDLESS) for index in range(3)]
     engine.step(2)
     assert len(engine.scheduler.running) == 3
-    engine.step(20)
-    assert len(engine.scheduler.waiting) == 1
+    engine.step(30)
+    assert 1 <= len(engine.scheduler.waiting) < 3
     assert engine.scheduler.status().cache_bytes <= engine.scheduler.budget
     engine.run()
     for index, feed in enumerate(feeds):

@@ -271,7 +271,7 @@ def test_help_covers_every_flag_and_command(notebook):
 def test_tab_completes(notebook, typed, expected):
     notebook.run("%%chat support\nq")
     notebook.run("%chat unload\n%unload_ext mlx_notebook\n%load_ext mlx_notebook")
-    scripted.install().status = lambda: Status(models=(ModelStatus("owner/model", 0, "", True, ""),))
+    scripted.install().status = lambda: Status(models=(ModelStatus("owner/model", 0, "", True, "", "", ""),))
     with provisionalcompleter():
         found = list(notebook.shell.Completer.completions(typed, len(typed)))
     assert [typed[: each.start] + each.text for each in found] == [

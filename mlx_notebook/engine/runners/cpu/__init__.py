@@ -1,1 +1,1 @@
-"""Native kernels that speed up MLX's operations on Linux CPUs. Metal and CUDA never use them."""
+"""Native kernels for Linux CPUs: the fused runner's, and those that speed up MLX. Metal and CUDA never use them."""

@@ -1,4 +1,4 @@
-"""Calling native/attention.c on NumPy arrays, each shaped (batch, head, position, feature)."""
+"""Calling native/mlx/attention.c on NumPy arrays, each shaped (batch, head, position, feature)."""
 
 import ctypes
 

@@ -21,10 +21,10 @@ class KernelsHook(BuildHookInterface):
         if sys.platform != "linux":
             return
         try:
-            library = compiler["build"](HERE)
+            libraries = [compiler["build"](HERE, form) for form in compiler["FORMS"].get(platform.machine(), ())]
         except OSError as error:
             self.app.display_warning(f"Installing without the tuned CPU path: {error}")
             return
-        build_data["artifacts"].append(library.relative_to(self.root).as_posix())
+        build_data["artifacts"] += [library.relative_to(self.root).as_posix() for library in libraries]
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-linux_{platform.machine()}"

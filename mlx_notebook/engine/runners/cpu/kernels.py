@@ -1,55 +1,101 @@
-"""Loading the native kernels and putting them under MLX's matrix products."""
+"""Loading the native kernels in the form that suits this processor. Doing so changes nothing else in the process."""
 
 import ctypes
-import importlib.util
+import functools
+import math
 import os
 import platform
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
+from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.runners.cpu import compiler
 
+TUNING_SWITCH = "MLX_NOTEBOOK_TUNE_CPU"
+# Decoding is bound by memory bandwidth, and past this many threads a small model's steps are mostly waiting.
+MAX_DEFAULT_THREADS = 16
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
-def load() -> ctypes.CDLL:
-    """Tune the mlx that is already imported. Raises OSError with the cause and the remedy."""
-    if platform.machine() == "x86_64" and not {"avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
+
+@dataclass(frozen=True)
+class Kernels:
+    library: ctypes.CDLL
+    form: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class NoKernels:
+    reason: str
+    is_a_fault: bool = False  # whether they should have been there, so that the user must be told
+
+    @property
+    def notice(self) -> str:
+        return slow_notice(self.reason) if self.is_a_fault else ""
+
+
+def slow_notice(reason: str) -> str:
+    return f"Replies will be slow, as the tuned CPU path is off: {reason}, then restart."
+
+
+@functools.cache
+def native_kernels() -> Kernels | NoKernels:
+    """The process's one copy of the kernels. The first call may compile them."""
+    if not device().is_cpu or sys.platform != "linux":
+        return NoKernels("the fused runner is for Linux CPUs")
+    if os.environ.get(TUNING_SWITCH) == "0":
+        return NoKernels(f"{TUNING_SWITCH} is 0")
+    try:
+        form = best_form()
+        return load(find_library(form), form, thread_count())
+    except OSError as error:
+        return NoKernels(str(error), is_a_fault=True)
+
+
+def device_name() -> str:
+    """The device as `%chat status` shows it."""
+    return f"{device().name} (tuned)" if isinstance(native_kernels(), Kernels) else device().name
+
+
+def usable_forms() -> list[compiler.Form]:
+    """The forms that this processor can run, the fastest first."""
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    return [form for form in compiler.FORMS.get(platform.machine(), ()) if features.issuperset(form.needs)]
+
+
+def best_form() -> compiler.Form:
+    if not (forms := usable_forms()):
         raise OSError("this processor lacks AVX2. Use a newer machine, or replay a recording")
-    blas = _open_blas()
-    kernels = ctypes.CDLL(str(_find_kernels()))
-    kernels.use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)
-    if not kernels.redirect_import(b"cblas_sgemm", kernels.tuned_sgemm):
-        raise OSError("this build of MLX does not call a BLAS library. Install mlx[cpu] with pip")
-    kernels.start_pool(_thread_count())
-    return kernels
+    return forms[0]
 
 
-def _find_kernels() -> Path:
-    cache = platformdirs.user_cache_path("mlx_notebook")
-    for folder in (Path(__file__).parent, cache):
-        if (path := folder / compiler.library_name()).exists():
-            return path
+def find_library(form: compiler.Form) -> Path:
+    if (installed := Path(__file__).with_name(compiler.library_name(form))).exists():
+        return installed
     try:
         # A wheel that was built on macOS has no kernels, and an edit to the C sources outdates them.
-        return compiler.build(cache)
+        return compiler.build(platformdirs.user_cache_path("mlx_notebook"), form)
     except OSError as error:
         raise OSError(f"its kernels are not built and {error}. Run `pip install ziglang`") from None
 
 
-def _open_blas() -> ctypes.CDLL:
-    # Importing the package would load it globally, and take over SciPy's copy of the same symbols.
-    package = importlib.util.find_spec("scipy_openblas32")
-    if package is None or package.origin is None:
-        raise OSError("OpenBLAS is missing. Run `pip install scipy-openblas32`")
-    blas = ctypes.CDLL(str(Path(package.origin).parent / "lib" / "libscipy_openblas.so"))
-    # Our own pool divides the work between the cores, so OpenBLAS's threads would only compete with it.
-    blas.scipy_openblas_set_num_threads(1)
-    return blas
+def load(path: Path, form: compiler.Form, threads: int) -> Kernels:
+    """Open a library and start its threads. Do it only once for each file."""
+    library = ctypes.CDLL(str(path))
+    return Kernels(library, form.name, library.start_pool(threads))
 
 
-def _thread_count() -> int:
+def thread_count() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) > 0:
         return int(asked)
-    # Decoding is bound by memory bandwidth, which a few cores saturate.
-    return min(len(os.sched_getaffinity(0)), 8)  # type: ignore[attr-defined,unused-ignore]
+    cores = len(os.sched_getaffinity(0))  # type: ignore[attr-defined,unused-ignore]
+    # A container sees all of its host's cores, but is paused whenever it uses more than its quota.
+    with suppress(OSError, ValueError):
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return min(cores, MAX_DEFAULT_THREADS)

@@ -65,8 +65,15 @@ class Operations:
         self._local = _ThreadState()
         self._mlx_attention = mx.fast.scaled_dot_product_attention
         self._mlx_sigmoid = mx.sigmoid
-        mx.fast.scaled_dot_product_attention = self._attention
-        mx.sigmoid = self._sigmoid
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Within it, the mlx module holds the stand-ins."""
+        mx.fast.scaled_dot_product_attention, mx.sigmoid = self._attention, self._sigmoid
+        try:
+            yield
+        finally:
+            mx.fast.scaled_dot_product_attention, mx.sigmoid = self._mlx_attention, self._mlx_sigmoid
 
     @contextmanager
     def active(self) -> Iterator[None]:

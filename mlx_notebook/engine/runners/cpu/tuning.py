@@ -1,48 +1,92 @@
-"""Turning the tuned CPU path on, where it applies."""
+"""Putting the native kernels under MLX for the mlx-lm runner, for as long as it has a model loaded."""
 
+import ctypes
 import functools
-import os
-import sys
-from contextlib import AbstractContextManager, nullcontext
+import importlib.util
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_notebook.engine.loading.device import device
-from mlx_notebook.engine.runners.cpu import kernels
+from mlx_notebook.engine.runners.cpu.kernels import NoKernels, native_kernels, slow_notice
 from mlx_notebook.engine.runners.cpu.operations import Operations
-
-TUNING_SWITCH = "MLX_NOTEBOOK_TUNE_CPU"
 
 
 class Tuning:
-    """Making one changes the mlx that the process has loaded, so use `tuning()`, which does it once."""
+    """The patches change the one mlx that the process has, so use `tuning()`, which gives their one owner."""
 
     def __init__(self) -> None:
         self.operations: Operations | None = None
         self.notice = ""  # why the path is off although it applies, for the user
-        if device().is_cpu and sys.platform == "linux" and os.environ.get(TUNING_SWITCH) != "0":
-            try:
-                self.operations = Operations(kernels.load())
-            except OSError as error:
-                self.notice = f"Replies will be slow, as the tuned CPU path is off: {error}, then restart."
-            else:
-                # On a CPU, mx.compile runs g++ for seconds and gains nothing.
-                mx.disable_compile()
+        self._lock = threading.RLock()
+        self._users = 0
+        self._patches = ExitStack()
+        if isinstance(kernels := native_kernels(), NoKernels):
+            self.notice = kernels.notice
+            return
+        self._library = kernels.library
+        try:
+            _give_blas(self._library)
+            with _redirected_products(self._library):
+                self.operations = Operations(self._library)
+        except OSError as error:
+            self.notice = slow_notice(str(error))
 
     @property
     def is_on(self) -> bool:
         return self.operations is not None
 
-    @property
-    def device_name(self) -> str:
-        """The device as `%chat status` shows it."""
-        return f"{device().name} (tuned)" if self.is_on else device().name
+    def patch_mlx_for(self, network: object) -> None:
+        """Keep MLX patched, if the path is on, until this network and every other that asked has been freed."""
+        if self.operations is None:
+            return
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._patches.enter_context(_redirected_products(self._library))
+                self._patches.enter_context(self.operations.installed())
+                # On a CPU, mx.compile runs g++ for seconds and gains nothing.
+                mx.disable_compile()
+                self._patches.callback(mx.enable_compile)
+        weakref.finalize(network, self._release).atexit = False
 
     def fast_operations(self) -> AbstractContextManager[None]:
-        """Within it, networks that this thread calls use the native attention and sigmoid, if the path is on."""
+        """Within it, networks that this thread calls use the native attention and sigmoid, if MLX is patched."""
         return self.operations.active() if self.operations else nullcontext()
+
+    def _release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._patches.close()
 
 
 @functools.cache
 def tuning() -> Tuning:
     return Tuning()
+
+
+def _give_blas(library: ctypes.CDLL) -> None:
+    # Importing the package would load it globally, and take over SciPy's copy of the same symbols.
+    package = importlib.util.find_spec("scipy_openblas32")
+    if package is None or package.origin is None:
+        raise OSError("OpenBLAS is missing. Run `pip install scipy-openblas32`")
+    blas = ctypes.CDLL(str(Path(package.origin).parent / "lib" / "libscipy_openblas.so"))
+    # Our own pool divides the work between the cores, so OpenBLAS's threads would only compete with it.
+    blas.scipy_openblas_set_num_threads(1)
+    library.use_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_sgemv)
+
+
+@contextmanager
+def _redirected_products(library: ctypes.CDLL) -> Iterator[None]:
+    """Within it, MLX's float32 matrix products go to native/mlx/matmul.c."""
+    library.redirect_import.restype = ctypes.c_void_p
+    if not (original := library.redirect_import(b"cblas_sgemm", library.tuned_sgemm)):
+        raise OSError("this build of MLX does not call a BLAS library. Install mlx[cpu] with pip")
+    try:
+        yield
+    finally:
+        library.redirect_import(b"cblas_sgemm", ctypes.c_void_p(original))

@@ -22,14 +22,14 @@ from mlx_notebook.protocol.backend import ModelStatus
 class MlxLmRunner:
     name = "mlx-lm"
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, reason: str = "") -> None:
+        """`reason` says why the model is not on the fused runner."""
         self._network, notice = load_weights(files)
         self._traits = traits = CacheTraits(self._network)
         self.notices = [text for text in (tuning().notice, notice) if text]
         self.vocabulary_size, self.trims = traits.vocabulary_size, traits.trims
-        self.status = ModelStatus(
-            files.spec.name, weight_bytes(self._network), precision(self._network), traits.batches, traits.reuse
-        )
+        weights = weight_bytes(self._network), precision(self._network)
+        self.status = ModelStatus(files.spec.name, *weights, traits.batches, traits.reuse, self.name, reason)
 
     def new_cache(self) -> MlxLmCache:
         return MlxLmCache(list(make_prompt_cache(self._network)))

@@ -5,11 +5,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters, load_model
+from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters
 
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.tuning import tuning
+from mlx_notebook.engine.runners.lazy_network import load_lazily
 from mlx_notebook.formatting import size
 
 # Weights may take this share of free memory in float32. The rest is for caches and conversion.
@@ -19,7 +20,8 @@ FLOAT32_SHARE = 0.6
 def load_weights(files: ModelFiles) -> tuple[Any, str]:
     """The network, and a notice for the user, which is empty unless it will be slower than it could be."""
     wants_float32 = tuning().is_on  # Only float32 products reach the tuned kernels.
-    network, _ = load_model(files.folder, lazy=True, trust_remote_code=files.trust_remote_code)
+    network, _ = load_lazily(files)
+    tuning().patch_mlx_for(network)
     notice = ""
     if wants_float32:
         needed = 4 * get_total_parameters(network)

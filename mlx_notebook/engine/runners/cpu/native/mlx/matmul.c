@@ -2,9 +2,11 @@
  *
  * OpenBLAS first repacks the whole weight matrix, which costs more than a decode step's arithmetic.
  */
-#include "kernels.h"
+#include "matmul.h"
 
-enum { FEW_ROWS = 48, TILE_ROWS = 4, TILE_COLUMNS = 3, SERIAL_WORK = 1 << 16 };
+#include "../pool.h"
+
+enum { FEW_ROWS = 48, ROWS_AT_ONCE = 4, COLUMNS_AT_ONCE = 3, SERIAL_WORK = 1 << 16 };
 
 static void (*blas_sgemm)(int, int, int, int, int, int, float, const float *, int, const float *,
                           int, float, float *, int);
@@ -16,40 +18,37 @@ EXPORT void use_blas(void *sgemm, void *sgemv) {
   blas_sgemv = sgemv;
 }
 
-/* Compute the rows x columns tile of c at (i, j).
- * It is inlined with constant sizes, so that the sums stay in registers. */
-static inline __attribute__((always_inline)) void tile(const Product *p, int i, int j,
-                                                       const int rows, const int columns) {
+/* Compute the rows x columns tile of c at (i, j). */
+KERNEL void tile(const Product *p, int i, int j, const int rows, const int columns) {
   const ptrdiff_t lda = p->lda, ldb = p->ldb;
   const float *a = p->a + i * lda, *b = p->b + j * ldb;
-  floats sums[TILE_ROWS][TILE_COLUMNS] = {0};
+  floats sums[ROWS_AT_ONCE][COLUMNS_AT_ONCE] = {0};
   /* Each tile in a group of columns prefetches one column of the next group's weights.
    * With too few tiles to cover all its columns, they prefetch the last one as well. */
-  const float *ahead = b + (TILE_COLUMNS + i / TILE_ROWS % TILE_COLUMNS) * ldb;
-  const int few_tiles = p->m <= 2 * TILE_ROWS;
+  const float *ahead = b + (COLUMNS_AT_ONCE + i / ROWS_AT_ONCE % COLUMNS_AT_ONCE) * ldb;
+  const int few_tiles = p->m <= 2 * ROWS_AT_ONCE;
   for (int at = 0; at < p->k; at += LANES) {
-    floats weights[TILE_COLUMNS];
+    floats weights[COLUMNS_AT_ONCE];
     __builtin_prefetch(ahead + at);
-    if (few_tiles) __builtin_prefetch(b + (2 * TILE_COLUMNS - 1) * ldb + at);
-    _Pragma("GCC unroll 4") for (int y = 0; y < columns; y++) {
+    if (few_tiles) __builtin_prefetch(b + (2 * COLUMNS_AT_ONCE - 1) * ldb + at);
+    UNROLLED for (int y = 0; y < columns; y++) {
       weights[y] = *(const floats *)(b + y * ldb + at);
     }
-    _Pragma("GCC unroll 4") for (int x = 0; x < rows; x++) {
+    UNROLLED for (int x = 0; x < rows; x++) {
       floats input = *(const floats *)(a + x * lda + at);
-      _Pragma("GCC unroll 4") for (int y = 0; y < columns; y++) sums[x][y] += input * weights[y];
+      UNROLLED for (int y = 0; y < columns; y++) sums[x][y] = multiply_add(input, weights[y], sums[x][y]);
     }
   }
-  _Pragma("GCC unroll 4") for (int x = 0; x < rows; x++) {
-    _Pragma("GCC unroll 4") for (int y = 0; y < columns; y++) {
+  UNROLLED for (int x = 0; x < rows; x++) {
+    UNROLLED for (int y = 0; y < columns; y++) {
       p->c[(ptrdiff_t)(i + x) * p->ldc + j + y] = p->alpha * sum_lanes(sums[x][y]);
     }
   }
 }
 
-static inline __attribute__((always_inline)) void column_group(const Product *p, int j,
-                                                               const int columns) {
+KERNEL void column_group(const Product *p, int j, const int columns) {
   int i = 0;
-  for (; i + TILE_ROWS <= p->m; i += TILE_ROWS) tile(p, i, j, TILE_ROWS, columns);
+  for (; i + ROWS_AT_ONCE <= p->m; i += ROWS_AT_ONCE) tile(p, i, j, ROWS_AT_ONCE, columns);
   if (p->m - i == 3) tile(p, i, j, 3, columns);
   if (p->m - i == 2) tile(p, i, j, 2, columns);
   if (p->m - i == 1) tile(p, i, j, 1, columns);
@@ -57,16 +56,16 @@ static inline __attribute__((always_inline)) void column_group(const Product *p,
 
 static int is_direct(const Product *p) {
   /* When k is short, summing each vector's lanes costs more than OpenBLAS's repacking does. */
-  int limit = p->k >= 256 ? FEW_ROWS : TILE_ROWS;
+  int limit = p->k >= 256 ? FEW_ROWS : ROWS_AT_ONCE;
   return p->trans_a == NO_TRANS && p->trans_b == TRANS && p->m <= limit && p->k % LANES == 0;
 }
 
 void multiply(Product p) {
   if (is_direct(&p)) {
     int j = 0;
-    for (; j + TILE_COLUMNS <= p.n; j += TILE_COLUMNS) column_group(&p, j, TILE_COLUMNS);
+    for (; j + COLUMNS_AT_ONCE <= p.n; j += COLUMNS_AT_ONCE) column_group(&p, j, COLUMNS_AT_ONCE);
     for (; j < p.n; j++) column_group(&p, j, 1);
-  } else if (p.trans_a == NO_TRANS && p.trans_b == NO_TRANS && p.m <= TILE_ROWS && p.k > 0) {
+  } else if (p.trans_a == NO_TRANS && p.trans_b == NO_TRANS && p.m <= ROWS_AT_ONCE && p.k > 0) {
     for (ptrdiff_t i = 0; i < p.m; i++)
       blas_sgemv(ROW_MAJOR, TRANS, p.k, p.n, p.alpha, p.b, p.ldb, p.a + i * p.lda, 1, 0,
                  p.c + i * p.ldc, 1);
@@ -81,7 +80,7 @@ typedef struct {
   int width;
 } Split;
 
-static void multiply_columns(const void *job, int index) {
+static void multiply_columns(const void *job, int index, int thread) {
   const Split *split = job;
   Product p = split->whole;
   ptrdiff_t first = (ptrdiff_t)index * split->width;

@@ -9,12 +9,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "kernels.h"
+#include "../common.h"
 
 typedef struct {
   const char *symbol;
-  void *replacement;
-  int replaced;
+  void *replacement, *original;
 } Redirect;
 
 static int visit(struct dl_phdr_info *library, size_t size, void *data) {
@@ -45,15 +44,15 @@ static int visit(struct dl_phdr_info *library, size_t size, void *data) {
     if (strcmp(names + symbols[ELF64_R_SYM(imports[i].r_info)].st_name, redirect->symbol)) continue;
     uintptr_t slot = library->dlpi_addr + imports[i].r_offset;
     if (mprotect((void *)(slot & -page), page, PROT_READ | PROT_WRITE)) continue;
+    redirect->original = *(void **)slot;
     *(void **)slot = redirect->replacement;
-    redirect->replaced = 1;
   }
   return 1;
 }
 
-/* Returns whether libmlx imports the symbol. */
-EXPORT int redirect_import(const char *symbol, void *replacement) {
-  Redirect redirect = {symbol, replacement, 0};
+/* Returns what the import pointed at, which a second call can put back, or NULL if libmlx does not import the symbol. */
+EXPORT void *redirect_import(const char *symbol, void *replacement) {
+  Redirect redirect = {symbol, replacement, NULL};
   dl_iterate_phdr(visit, &redirect);
-  return redirect.replaced;
+  return redirect.original;
 }

@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "../exponential.h"
+#include "../pool.h"
+#include "matmul.h"
 
 enum { QUERY_BLOCK = 32 };
 
@@ -30,17 +32,17 @@ typedef struct {
  * totals gets the highest score, and the factor that would make the row sum to 1. */
 static void unscaled_softmax(float *row, int width, float *totals) {
   floats *lanes = (floats *)row, highs = lanes[0], sums = {0};
-  for (int i = 1; i < width / LANES; i++) highs = choose(lanes[i] > highs, lanes[i], highs);
+  for (int i = 1; i < width / LANES; i++) highs = maximum(lanes[i], highs);
   float high = -3e38f;
   for (int i = 0; i < LANES; i++) high = highs[i] > high ? highs[i] : high;
-  for (int i = 0; i < width / LANES; i++) sums += lanes[i] = exp_lanes(lanes[i] - high);
+  for (int i = 0; i < width / LANES; i++) sums += lanes[i] = exp_of_negative(lanes[i] - high);
   float sum = sum_lanes(sums);
   totals[0] = high;
   totals[1] = sum == 0 ? 0 : 1 / sum;
 }
 
 /* Attend for one block of positions, in all the query heads that share one key head. */
-static void attend_block(const void *job, int index) {
+static void attend_block(const void *job, int index, int thread) {
   Attention *a = (Attention *)job;
   int group = a->heads / a->kv_heads, kv_head = index % a->kv_heads;
   int b = index / a->kv_heads % a->batch, first = index / a->kv_heads / a->batch * QUERY_BLOCK;

@@ -1,0 +1,97 @@
+/* Cutting linear layers into tasks, each of which multiplies a block of rows by one panel. */
+#include "linear.h"
+
+#include "../pool.h"
+#include "products.h"
+
+/* A block's inputs stay in the second-level cache while the panels go by. */
+enum { BLOCK_ROWS = 96 };
+/* With one tile of rows a product is bound by memory, and prefetches this far ahead of what it reads. */
+enum { PREFETCH_BYTES = 2048 };
+
+typedef struct {
+  const Projection *projections;
+  const float *input;
+  int rows, inputs, group_size;
+  int tile_rows, tiles, block_tiles; /* rows in a tile, tiles in all, and tiles in a block */
+  int panels; /* of all the projections together */
+  char *scratch;
+} Job;
+
+/* A tile's laid-out inputs, which its roundings follow if it has any. */
+static size_t tile_bytes(int inputs) { return padded(inputs) * TILE_ROWS * sizeof(float); }
+static char *tile_inputs(const Job *job, int tile) { return job->scratch + tile * tile_bytes(job->inputs); }
+static Rounding *tile_roundings(const Job *job, int tile) {
+  return (Rounding *)((int16_t *)tile_inputs(job, tile) + padded(job->inputs) * QUANTISED_TILE_ROWS);
+}
+
+size_t projection_scratch_bytes(int rows, int inputs) {
+  return CEIL_DIV(rows, QUANTISED_TILE_ROWS) * tile_bytes(inputs);
+}
+
+static int rows_in_tile(const Job *job, int tile) { return MIN(job->tile_rows, job->rows - tile * job->tile_rows); }
+static int panel_count(const Projection *projection) { return padded(projection->matrix->outputs) / PANEL; }
+
+static void lay_out_row(const void *data, int row, int thread) {
+  const Job *job = data;
+  const float *input = job->input + row * padded(job->inputs);
+  int tile = row / job->tile_rows, place = row % job->tile_rows;
+  if (job->group_size) {
+    int16_t *rounded = (int16_t *)tile_inputs(job, tile) + place * CHUNK;
+    lay_out_rounded(input, job->inputs, job->group_size, rounded, tile_roundings(job, tile) + place);
+  } else {
+    lay_out_floats(input, job->inputs, (float *)tile_inputs(job, tile) + place * CHUNK);
+  }
+}
+
+static void write_tile(const Projection *projection, int first_row, int rows, int panel, Sums sums) {
+  const Matrix *matrix = projection->matrix;
+  for (int r = 0; r < rows; r++) {
+    float *output = projection->output + (first_row + r) * padded(matrix->outputs) + panel * PANEL;
+    EACH_VECTOR(v) {
+      floats result = sums[r][v];
+      if (matrix->bias) result += load(matrix->bias + panel * PANEL + v * LANES);
+      if (projection->adds) result += load(output + v * LANES);
+      store(output + v * LANES, result);
+    }
+  }
+}
+
+static void multiply_block(const void *data, int index, int thread) {
+  const Job *job = data;
+  const Projection *projection = job->projections;
+  int panel = index % job->panels;
+  while (panel >= panel_count(projection)) panel -= panel_count(projection++);
+  int first = index / job->panels * job->block_tiles, tiles = MIN(job->block_tiles, job->tiles - first);
+
+  const Matrix *matrix = projection->matrix;
+  const size_t bytes = panel_bytes(matrix);
+  TileProduct product = {.matrix = matrix, .panel = matrix->panels + panel * bytes};
+  product.ahead_step = CEIL_DIV(CACHE_LINE, tiles);
+  for (int tile = first; tile < first + tiles; tile++) {
+    product.rows = rows_in_tile(job, tile);
+    product.inputs = tile_inputs(job, tile);
+    product.roundings = tile_roundings(job, tile);
+    /* Several tiles each prefetch a share of the next panel, so that memory is read all the while that they compute. */
+    product.ahead = (uintptr_t)product.panel + (tiles == 1 ? PREFETCH_BYTES : bytes + bytes * (tile - first) / tiles);
+    Sums sums;
+    (matrix->bits ? quantised_product : float_product)(&product, sums);
+    write_tile(projection, tile * job->tile_rows, product.rows, panel, sums);
+  }
+}
+
+void project(const Projection *projections, int count, const float *input, int rows, void *scratch) {
+  const Matrix *first = projections->matrix;
+  Job job = {projections, input, rows, first->inputs, first->group_size, .scratch = scratch};
+  job.tile_rows = even_part(rows, first->bits ? QUANTISED_TILE_ROWS : TILE_ROWS);
+  job.tiles = CEIL_DIV(rows, job.tile_rows);
+  job.block_tiles = even_part(job.tiles, BLOCK_ROWS / job.tile_rows);
+  /* Projections share a job for as long as they want their input rounded in the same way. */
+  int alike = 0;
+  while (alike < count && projections[alike].matrix->group_size == job.group_size)
+    job.panels += panel_count(&projections[alike++]);
+
+  parallel_for(rows, lay_out_row, &job);
+  parallel_for(CEIL_DIV(job.tiles, job.block_tiles) * job.panels, multiply_block, &job);
+  if (alike < count) project(projections + alike, count - alike, input, rows, scratch);
+}

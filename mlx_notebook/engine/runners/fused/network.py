@@ -1,0 +1,90 @@
+"""A model as the native pass runs it: packed weights, and the call that adds tokens to caches. It needs only NumPy."""
+
+import ctypes
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_notebook.engine.runners.fused import structs
+from mlx_notebook.engine.runners.fused.pages import PagedCache, PageShape
+
+# Longer passes are no faster, since their activations no longer fit the processor's caches.
+PASS_TOKENS = 192
+
+
+class Feed(NamedTuple):
+    cache: PagedCache
+    tokens: list[int]
+    logit_count: int  # how many of the last tokens need logits
+
+
+class Network:
+    def __init__(self, library: ctypes.CDLL, model: structs.Model, memory: list[np.ndarray]) -> None:
+        """`memory` holds every array that `model` points into."""
+        if not library.is_consistent(model):
+            raise ValueError("the sizes of its layers do not agree")
+        self.vocabulary_size: int = model.logits.outputs
+        self.weight_bytes = sum(part.nbytes for part in memory)
+        self.page_shape = PageShape(model.layer_count * model.kv_heads, model.head_size)
+        self._library, self._model, self._memory = library, model, memory
+        self._workspace = np.empty(0, np.uint8)
+
+    def run(self, feeds: list[Feed]) -> list[np.ndarray]:
+        """Add each feed's tokens to its cache, and return its float32 logits, shaped (logit_count, vocabulary)."""
+        wanted = sum(feed.logit_count for feed in feeds)
+        logits = np.empty((wanted, structs.padded(self.vocabulary_size)), np.float32)
+        done = 0
+        for together in _passes(feeds):
+            done += self._run_pass(together, logits[done:])
+        results, first = [], 0
+        for feed in feeds:
+            results.append(logits[first : first + feed.logit_count, : self.vocabulary_size])
+            first += feed.logit_count
+        return results
+
+    def _run_pass(self, feeds: list[Feed], logits: np.ndarray) -> int:
+        """Write the logits to the first rows of `logits`, and return how many those are."""
+        spans, tokens, pages = (structs.Span * len(feeds))(), array("i"), array("Q")
+        for index, (cache, ids, logit_count) in enumerate(feeds):
+            cache.make_room(len(ids))
+            spans[index] = structs.Span(cache.length, len(ids), logit_count, len(cache.pages))
+            tokens.extend(ids)
+            pages.extend([page.address for page in cache.pages])
+        request = structs.Request(
+            span_count=len(feeds),
+            token_count=len(tokens),
+            page_count=len(pages),
+            logit_count=sum(feed.logit_count for feed in feeds),
+            spans=spans,
+            token_ids=tokens.buffer_info()[0],
+            pages=pages.buffer_info()[0],
+            page_floats=self.page_shape.floats,
+            logits=logits.ctypes.data,
+        )
+        if (needed := self._library.workspace_bytes(self._model, request)) > self._workspace.nbytes:
+            self._workspace = np.empty(needed, np.uint8)
+        request.workspace, request.workspace_bytes = self._workspace.ctypes.data, self._workspace.nbytes
+        if not self._library.forward(self._model, request):
+            raise ValueError(f"a token id is outside the model's vocabulary of {self.vocabulary_size:,}")
+        for feed in feeds:
+            feed.cache.length += len(feed.tokens)
+        return request.logit_count
+
+
+def _passes(feeds: list[Feed]) -> Iterator[list[Feed]]:
+    """Cut the feeds, in order, into passes of about equal size and at most PASS_TOKENS tokens."""
+    if not (total := sum(len(feed.tokens) for feed in feeds)):
+        return
+    size = -(-total // -(-total // PASS_TOKENS))
+    together, room = [], size
+    for cache, tokens, logit_count in feeds:
+        while tokens:
+            now, tokens = tokens[:room], tokens[room:]
+            together.append(Feed(cache, now, min(max(logit_count - len(tokens), 0), len(now))))
+            if not (room := room - len(now)):
+                yield together
+                together, room = [], size
+    if together:
+        yield together

@@ -1,0 +1,102 @@
+"""The `Runner` that calls the native pass. Any rows can share a pass, and no result depends on which do."""
+
+from typing import cast
+
+import numpy as np
+
+from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.row_cache import Arrays
+from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.runners.cpu.kernels import Kernels
+from mlx_notebook.engine.runners.fused import packing, structs, support
+from mlx_notebook.engine.runners.fused.network import Feed
+from mlx_notebook.engine.runners.fused.pages import PagedBlock, PagedCache, PageShape
+from mlx_notebook.engine.runners.lazy_network import load_lazily
+from mlx_notebook.engine.runners.protocol import Span
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.backend import ModelStatus
+
+# A prompt with more tokens left than this makes good use of a pass of its own.
+MAX_REMAINING = 64
+
+
+class FusedRunner:
+    name = "fused"
+    trims = True
+
+    def __init__(self, files: ModelFiles, kernels: Kernels) -> None:
+        """Raises UnsupportedError, having read no weights, if the model has anything that is not implemented."""
+        if files.adapter:
+            raise support.UnsupportedError("adapters")
+        support.check_family(files.config)
+        source, config = load_lazily(files)
+        support.check_settings(config, source.args)
+        precision = packing.precision(source)
+        self._network = packing.pack(structs.declare(kernels.library), source)
+        self.notices: list[str] = []
+        self.vocabulary_size = self._network.vocabulary_size
+        reason = f"it implements this model; {kernels.form} on {plural(kernels.threads, 'thread')}"
+        weight_bytes = self._network.weight_bytes
+        self.status = ModelStatus(files.spec.name, weight_bytes, precision, True, "trimming", self.name, reason)
+
+    def new_cache(self) -> PagedCache:
+        return PagedCache(self._network.page_shape)
+
+    def from_arrays(self, arrays: Arrays, start: int) -> PagedBlock:
+        return PagedBlock.from_arrays(arrays, self._network.page_shape)
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self._network.page_shape.bytes_for(tokens)
+
+    def new_batch(self) -> "PagedBatch":
+        return PagedBatch(self._network.page_shape)
+
+    def prefill_group(self, first: Row, others: list[Row], room: int) -> list[Row]:
+        if _left(first) > MAX_REMAINING:
+            return []
+        chosen, room = [first], room - _left(first)
+        for row in others:
+            if _left(row) <= min(MAX_REMAINING, room):
+                chosen.append(row)
+                room -= _left(row)
+        return chosen if len(chosen) > 1 else []
+
+    def forward(self, spans: list[Span]) -> list[np.ndarray]:
+        feeds = [Feed(_cache_of(span.row), span.tokens, span.logit_count) for span in spans]
+        return self._network.run(feeds)
+
+    def forward_branches(self, row: Row, branches: list[list[int]]) -> list[np.ndarray]:
+        return self._network.run([Feed(_cache_of(row).fork(), branch, len(branch)) for branch in branches])
+
+    def branch_bytes(self, shared: int, own: int) -> int:
+        return self.cache_bytes(shared % structs.PAGE_TOKENS + own)
+
+
+class PagedBatch:
+    """Each row keeps its own pages, so joining and leaving move nothing."""
+
+    def __init__(self, shape: PageShape) -> None:
+        self.rows: list[Row] = []
+        self._shape = shape
+
+    def suits(self, members: list[Row], row: Row) -> bool:
+        return True
+
+    def reserved_bytes(self, members: list[Row]) -> int:
+        pages = [page for row in members for page in _cache_of(row).pages]
+        shared = (len(pages) - len(set(pages))) * self._shape.bytes_for(structs.PAGE_TOKENS)
+        return sum(self._shape.bytes_for(len(row.tokens)) for row in members) - shared
+
+    def add(self, joining: list[Row]) -> None:
+        self.rows = self.rows + joining
+
+    def remove(self, leaving: list[Row]) -> None:
+        self.rows = [row for row in self.rows if row not in leaving]
+
+
+def _cache_of(row: Row) -> PagedCache:
+    return cast(PagedCache, row.cache)
+
+
+def _left(row: Row) -> int:
+    return len(row.tokens) - row.fed

@@ -1,0 +1,83 @@
+"""The native pass's structs and functions. The headers in cpu/native/fused/ say what each field holds."""
+
+import ctypes
+from ctypes import POINTER, c_bool, c_float, c_int, c_size_t, c_void_p
+
+import numpy as np
+
+CHUNK = 32  # Rows of activations, biases and logits are padded to a multiple of it.
+PAGE_TOKENS = 32
+FLOAT_TYPES = ("float32", "float16", "bfloat16")  # in the order of FloatType
+CACHE_LINE = 64
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = [*_fields(c_int, "outputs inputs type bits group_size"), *_fields(c_void_p, "panels bias")]
+
+
+class Layer(ctypes.Structure):
+    _fields_ = [
+        *_fields(Matrix, "query key value output gate up down"),
+        *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
+        ("has_rope", c_int),
+    ]
+
+
+class Rope(ctypes.Structure):
+    _fields_ = [("frequencies", c_void_p), ("gain", c_float), ("interleaved", c_int)]
+
+
+class Model(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int, "layer_count width mlp_width heads kv_heads head_size"),
+        *_fields(c_float, "norm_epsilon attention_scale"),
+        ("rope", Rope),
+        *_fields(Matrix, "embeddings logits"),
+        ("final_norm", c_void_p),
+        ("layers", POINTER(Layer)),
+    ]
+
+
+class Span(ctypes.Structure):
+    _fields_ = _fields(c_int, "past count logit_count page_count")
+
+
+class Request(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int, "span_count token_count page_count logit_count"),
+        ("spans", POINTER(Span)),
+        *_fields(c_void_p, "token_ids pages"),
+        ("page_floats", c_size_t),
+        *_fields(c_void_p, "logits workspace"),
+        ("workspace_bytes", c_size_t),
+    ]
+
+
+def declare(library: ctypes.CDLL) -> ctypes.CDLL:
+    """Give the library's functions their types."""
+    signatures: dict[str, tuple[type, list[type]]] = {
+        "matrix_bytes": (c_size_t, [POINTER(Matrix)]),
+        "pack_matrix": (c_bool, [POINTER(Matrix), c_void_p, c_size_t, c_void_p, c_void_p, c_size_t]),
+        "is_consistent": (c_bool, [POINTER(Model)]),
+        "workspace_bytes": (c_size_t, [POINTER(Model), POINTER(Request)]),
+        "forward": (c_bool, [POINTER(Model), POINTER(Request)]),
+    }
+    for name, (result, arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def padded(size: int, unit: int = CHUNK) -> int:
+    return -(-size // unit) * unit
+
+
+def aligned_zeros(nbytes: int) -> np.ndarray:
+    """Bytes that start on a cache line, so that no vector is read from two."""
+    memory = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + nbytes]

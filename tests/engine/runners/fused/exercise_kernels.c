@@ -1,0 +1,144 @@
+/* Runs the fused pass on random models of awkward sizes, and prints a hash of the logits of each.
+ *
+ * It needs no Python, so it can run under the sanitisers and under an emulator. Every buffer has exactly the size that
+ * the interface states, so that the address sanitiser sees any overrun. Usage: exercise_kernels THREADS
+ */
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "fused/pass.h"
+
+int start_pool(int wanted);
+bool pack_matrix(const Matrix *, const char *, size_t, const char *, const char *, size_t);
+bool is_consistent(const Model *);
+size_t workspace_bytes(const Model *, const Request *);
+bool forward(const Model *, const Request *);
+float log_sum_exp(const float *values, int count);
+
+#define CHECK(condition) do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)
+
+enum { VOCABULARY = 75, LAYERS = 2, TOKENS = 110, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS) };
+
+typedef struct {
+  int width, mlp_width, heads, kv_heads, head_size;
+  FloatType type;
+  int bits, group_size;
+} Case;
+
+static const Case CASES[] = {
+    {54, 77, 3, 1, 18, BFLOAT16, 0, 0},   {33, 1, 50, 1, 2, FLOAT16, 0, 0},    {7, 130, 2, 2, 70, FLOAT32, 0, 0},
+    {64, 128, 4, 2, 16, BFLOAT16, 4, 64}, {96, 32, 4, 1, 24, FLOAT16, 8, 32}, {128, 128, 2, 2, 64, FLOAT32, 8, 128},
+};
+
+static uint32_t random_word(void) {
+  static uint64_t state = 1;
+  state = state * 6364136223846793005u + 1442695040888963407u;
+  return state >> 32;
+}
+
+/* Numbers of either sign, between 2^exponent and twice that. */
+static void *random_numbers(size_t count, FloatType type, int exponent) {
+  char *numbers = malloc(count * float_bytes(type));
+  for (size_t i = 0; i < count; i++) {
+    uint32_t word = random_word(), single = (word & 0x807fffff) | (uint32_t)(127 + exponent) << 23;
+    uint16_t half = type == BFLOAT16 ? single >> 16 : (word & 0x83ff) | (15 + exponent) << 10;
+    memcpy(numbers + i * float_bytes(type), type == FLOAT32 ? (void *)&single : (void *)&half, float_bytes(type));
+  }
+  return numbers;
+}
+
+static float *random_floats(size_t count) { return random_numbers(count, FLOAT32, -1); }
+
+static Matrix random_matrix(const Case *sizes, int outputs, int inputs) {
+  Matrix matrix = {outputs, inputs, sizes->type, sizes->bits, sizes->group_size, NULL, random_floats(padded(outputs))};
+  matrix.panels = malloc(matrix_bytes(&matrix));
+  size_t count = (size_t)outputs * inputs, number = float_bytes(matrix.type);
+  size_t groups = matrix.bits ? count / matrix.group_size : 0, bytes = matrix.bits ? count * matrix.bits / 8 : count * number;
+  uint32_t *weights = matrix.bits ? malloc(bytes) : random_numbers(count, matrix.type, -3);
+  for (size_t i = 0; matrix.bits && i < bytes / 4; i++) weights[i] = random_word();
+  char *scales = random_numbers(groups, matrix.type, -3 - matrix.bits), *offsets = random_numbers(groups, matrix.type, -4);
+  CHECK(!pack_matrix(&matrix, (char *)weights, bytes - 1, scales, offsets, groups * number));
+  CHECK(pack_matrix(&matrix, (char *)weights, bytes, scales, offsets, groups * number));
+  return matrix;
+}
+
+static Model random_model(const Case *sizes) {
+  const int width = sizes->width, size = sizes->head_size, queries = sizes->heads * size, keys = sizes->kv_heads * size;
+  Layer *layers = calloc(LAYERS, sizeof(Layer));
+  /* Each call has a statement of its own, since C leaves the order of an initialiser's calls open. */
+  for (Layer *layer = layers; layer < layers + LAYERS; layer++) {
+    layer->query = random_matrix(sizes, queries, width);
+    layer->key = random_matrix(sizes, keys, width);
+    layer->value = random_matrix(sizes, keys, width);
+    layer->output = random_matrix(sizes, width, queries);
+    layer->gate = random_matrix(sizes, sizes->mlp_width, width);
+    layer->up = random_matrix(sizes, sizes->mlp_width, width);
+    layer->down = random_matrix(sizes, width, sizes->mlp_width);
+    layer->attention_norm = layer->mlp_norm = random_floats(width);
+    layer->query_norm = layer->key_norm = random_floats(size);
+    layer->has_rope = true;
+  }
+  Model model = {LAYERS, width, sizes->mlp_width, sizes->heads, sizes->kv_heads, size, 1e-5f, 0.3f, .layers = layers};
+  model.rope = (Rope){random_floats(size / 2), 1.1f, sizes->type == FLOAT16};
+  model.embeddings = model.logits = random_matrix(sizes, VOCABULARY, width);
+  model.final_norm = random_floats(width);
+  return model;
+}
+
+/* Feed the tokens to `rows` rows at once, `chunk` at a time, and return the last row's (TOKENS, padded) logits. */
+static float *run(const Model *model, const int *tokens, int rows, int chunk) {
+  const size_t row_bytes = padded(VOCABULARY) * sizeof(float);
+  float *all = malloc(TOKENS * row_bytes), **pages = malloc(rows * PAGES * sizeof(float *));
+  for (int i = 0; i < rows * PAGES; i++) pages[i] = calloc(page_floats(model), sizeof(float));
+  for (int past = 0, count; past < TOKENS; past += count) {
+    count = MIN(chunk, TOKENS - past);
+    Span *spans = malloc(rows * sizeof(Span));
+    int *ids = malloc(rows * count * sizeof(int));
+    for (int row = 0; row < rows; row++) {
+      spans[row] = (Span){past, count, row == rows - 1 ? count : 0, PAGES};
+      memcpy(ids + row * count, tokens + past, count * sizeof(int));
+      /* Once their first page is full, the rows share it. */
+      if (past >= PAGE_TOKENS) pages[row * PAGES] = pages[0];
+    }
+    Request request = {rows, rows * count, rows * PAGES, count, spans, ids, pages, page_floats(model),
+                       malloc(count * row_bytes), NULL, 0};
+    CHECK(!forward(model, &request));
+    request.workspace = malloc(request.workspace_bytes = workspace_bytes(model, &request));
+    CHECK(forward(model, &request));
+    memcpy((char *)all + past * row_bytes, request.logits, count * row_bytes);
+    spans[0].past = PAGES * PAGE_TOKENS - count + 1;
+    CHECK(!forward(model, &request));
+    free(request.workspace);
+  }
+  return all;
+}
+
+static uint64_t hash_logits(const float *logits) {
+  uint64_t hash = 0;
+  for (const float *row = logits; row < logits + TOKENS * padded(VOCABULARY); row += padded(VOCABULARY)) {
+    for (int i = 0; i <= VOCABULARY; i++) {
+      union { float value; uint32_t bits; } each = {i < VOCABULARY ? row[i] : log_sum_exp(row, VOCABULARY)};
+      CHECK(isfinite(each.value));
+      hash = (hash ^ each.bits) * 1099511628211u;
+    }
+  }
+  return hash;
+}
+
+int main(int count, char **arguments) {
+  CHECK(count == 2 && start_pool(atoi(arguments[1])) == atoi(arguments[1]));
+  for (const Case *sizes = CASES; sizes < CASES + sizeof CASES / sizeof(Case); sizes++) {
+    Model model = random_model(sizes);
+    CHECK(is_consistent(&model));
+    int tokens[TOKENS];
+    for (int i = 0; i < TOKENS; i++) tokens[i] = random_word() % VOCABULARY;
+    uint64_t hash = hash_logits(run(&model, tokens, 1, TOKENS));
+    CHECK(hash == hash_logits(run(&model, tokens, 1, 1)));
+    CHECK(hash == hash_logits(run(&model, tokens, 3, 7)));
+    printf("%016" PRIx64 "\n", hash);
+    model.head_size += 2;
+    CHECK(!is_consistent(&model));
+  }
+}

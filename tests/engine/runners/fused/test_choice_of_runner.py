@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.by_hand import ByHand, files_of
+from support.fused import YARN_ROPE, on_linux_cpus, write_fused_model
+from support.tiny import LLAMA, SLIDING, assert_matches_cold, reference, write_model
+
+import mlx_notebook as mn
+from mlx_notebook.console.wording import status_report
+from mlx_notebook.engine.runners.cpu import compiler, kernels
+from mlx_notebook.engine.runners.selection import load_runner
+
+pytestmark = on_linux_cpus
+
+
+def status_of(folder):
+    return load_runner(files_of(folder)).status
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"model_type": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0,
+          "residual_multiplier": 0.5, "attention_bias": False, "mlp_bias": False, "rope_theta": 1e4}, "the granite architecture"),
+        (SLIDING, "layer_types"),
+        ({"sliding_window": 64}, "sliding_window = 64"),
+        ({"hidden_act": "gelu"}, "hidden_act = gelu"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling"),
+        ({"rope_scaling": YARN_ROPE | {"attention_factor": 2.0}}, "rope_scaling"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling"),
+        ({"a_setting_from_next_year": 3}, "a_setting_from_next_year = 3"),
+    ],
+)  # fmt: skip
+def test_a_setting_that_is_not_implemented_sends_the_model_to_mlx_lm(tmp_path, setting, named):
+    status = status_of(write_model(tmp_path, LLAMA | setting))
+    assert status.runner == "mlx-lm" and f"does not implement {named}" in status.runner_reason
+
+
+@pytest.mark.parametrize(
+    ("last_layer", "named"),
+    [({"bits": 6, "group_size": 64}, "6-bit weights in groups of 64"), ({"mode": "mxfp4"}, "mxfp4 weights")],
+)
+def test_so_does_one_layer_in_another_format(tmp_path, last_layer, named):
+    folder = write_fused_model(tmp_path, quantise=lambda path: last_layer if path.endswith("1.mlp.down_proj") else True)
+    assert status_of(folder).runner_reason.endswith(named)
+    assert ByHand().ask(folder, "Hi", choice=["ok"]).finished
+
+
+def test_settings_that_real_configs_carry_and_that_change_nothing_are_accepted(tmp_path):
+    harmless = {
+        "_name_or_path": "a/b", "architectures": ["LlamaForCausalLM"], "attention_dropout": 0.0, "bos_token_id": 1,
+        "hidden_act": "silu", "initializer_range": 0.02, "is_llama_config": True, "pretraining_tp": 1,
+        "rope_interleaved": False, "rope_scaling": None, "torch_dtype": "bfloat16", "transformers_version": "4.42.3",
+        "transformers.js_config": {}, "use_cache": True, "sliding_window": 64, "use_sliding_window": False,
+        "max_window_layers": 1, "layer_types": ["full_attention"] * 2, "unsloth_fixed": True, "use_mrope": False,
+    }  # fmt: skip
+    assert status_of(write_model(tmp_path, LLAMA | harmless)).runner == "fused"
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_rope_settings_as_transformers_5_writes_them_are_used(tmp_path, family, each_runner):
+    old, new = (write_fused_model(tmp_path / name, family, rope_theta=500.0, rope_scaling=YARN_ROPE) for name in "ab")
+    config = json.loads(Path(new, "config.json").read_text())
+    config["rope_parameters"] = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
+    Path(new, "config.json").write_text(json.dumps(config))
+    feed = ByHand().ask(new, "A prompt of some length", regex="[a-z]{9}")
+    assert_matches_cold(reference(old), feed.prompt_ids, feed.tokens)
+    assert status_of(new).runner == each_runner.name
+
+
+def test_status_says_which_runner_each_model_has_and_why(tiny, tmp_path):
+    for folder in tiny, write_model(tmp_path, LLAMA | {"hidden_act": "gelu"}):
+        assert mn.Session(folder).send("Hi", choice=["ok"]).text == "ok"
+    report = status_report(mn.status(), "off")
+    assert f"on the fused runner: it implements this model; {kernels.best_form().name} on " in report
+    assert "on the mlx-lm runner: the fused runner does not implement hidden_act = gelu" in report
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "8-bit", "4-bit"])
+def test_weights_take_about_as_much_as_their_file(tmp_path, precision):
+    folder = write_fused_model(tmp_path, "smollm3", precision, hidden_size=192, intermediate_size=128, head_dim=64)
+    assert 1 <= status_of(folder).weight_bytes / Path(folder, "model.safetensors").stat().st_size + 0.03 < 1.1
+
+
+def test_rows_of_a_batch_hold_their_shared_prefix_once(tiny):
+    engine, document = ByHand(), "A long shared document. " * 40
+    feeds = [engine.send(tiny, f"{document}{n}", regex="[a-z]{200}") for n in range(8)]
+    while not all(feed.tokens for feed in feeds):
+        engine.step()
+    (batch,) = engine.scheduler.batches
+    held = sum(2 * page.keys.nbytes for page in {page for row in batch.rows for page in row.cache.pages})
+    assert len(batch.rows) == 8 and held <= batch.reserved_bytes() < 2 * batch.model.runner.cache_bytes(len(document))
+
+
+@pytest.mark.parametrize(
+    ("features", "forms"),
+    [("avx2 fma f16c avx512f avx512bw avx512_vnni", ["AVX-512", "AVX2"]), ("avx2 fma f16c avx512f avx512bw", ["AVX2"]), ("avx", [])],
+)  # fmt: skip
+def test_the_form_follows_the_processors_features(monkeypatch, features, forms):
+    monkeypatch.setattr(compiler.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(Path, "read_text", lambda self: f"flags : {features}\n")
+    assert [form.name for form in kernels.usable_forms()] == forms
+
+
+@pytest.mark.parametrize(
+    ("quota", "asked", "threads"), [("max 100000", "", 16), ("250000 100000", "", 3), ("1 9", "40", 40)]
+)
+def test_threads_follow_the_cores_a_containers_quota_and_the_users_wish(tmp_path, monkeypatch, quota, asked, threads):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(kernels, "CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(kernels.os, "sched_getaffinity", lambda pid: np.arange(64))
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert kernels.thread_count() == threads

@@ -1,0 +1,67 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.utils import dequantize_model
+from support.by_hand import files_of
+from support.fused import FAMILIES, PRECISIONS, on_linux_cpus, write_fused_model
+from support.tiny import reference
+
+from mlx_notebook.engine.runners.fused.network import PASS_TOKENS, Feed
+from mlx_notebook.engine.runners.selection import load_runner
+
+pytestmark = on_linux_cpus
+TOKENS = np.random.default_rng(0).integers(0, 301, PASS_TOKENS + 11).tolist()
+
+
+def logits_of(runner, tokens):
+    return runner._network.run([Feed(runner.new_cache(), tokens, len(tokens))])[0]
+
+
+def assert_logits_are_mlx_lms(folder, tolerance):
+    runner = load_runner(files_of(folder))
+    assert runner.name == "fused", runner.status.runner_reason
+    expected = np.array(dequantize_model(reference(folder))(mx.array([TOKENS]))[0])
+    assert expected.std() > 0.3
+    np.testing.assert_allclose(logits_of(runner, TOKENS), expected, atol=tolerance, rtol=0)
+    return runner
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_those_of_mlx_lm_in_float32(tmp_path, family, precision):
+    # Quantised weights are multiplied by inputs that are rounded to 16 bits.
+    runner = assert_logits_are_mlx_lms(
+        write_fused_model(tmp_path, family, precision), 2e-3 if "bit" in precision else 2e-4
+    )
+    assert runner.status.precision == precision
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"head_dim": 2},
+        {"head_dim": 258},
+        {"num_attention_heads": 54, "head_dim": 4},
+        {"num_key_value_heads": 3, "num_hidden_layers": 1},
+        {"intermediate_size": 20_001},
+    ],
+)
+def test_no_size_is_too_large_or_too_small(tmp_path, sizes):
+    assert_logits_are_mlx_lms(write_fused_model(tmp_path, **sizes), 2e-4)
+
+
+@pytest.mark.parametrize("id", [-1, 301])
+def test_a_token_outside_the_vocabulary_is_refused(tmp_path, id):
+    runner = load_runner(files_of(write_fused_model(tmp_path)))
+    with pytest.raises(ValueError, match="vocabulary of 301"):
+        logits_of(runner, [5, id])
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "4-bit"])
+def test_a_weight_that_is_not_a_number_reaches_the_logits(tmp_path, precision):
+    path = f"{write_fused_model(tmp_path, precision=precision)}/model.safetensors"
+    weights = mx.load(path)
+    weights["model.layers.0.self_attn.k_proj.bias"][3] = np.nan
+    mx.eval(weights)
+    mx.save_safetensors(path, weights)
+    assert np.isnan(logits_of(load_runner(files_of(str(tmp_path))), TOKENS[:3])).all()
