@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mlx_notebook.chat.foreign_messages import read_foreign
 from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message, checked_message, from_json
+from mlx_notebook.protocol.messages import Message, checked_message
 
 
 def make_message(role: Any, content: Any) -> Message:
@@ -21,7 +23,7 @@ def question(text: Any) -> tuple[Message]:
 
 
 def read_message(value: Any) -> Message:
-    """Read a role/content mapping."""
+    """Read a role/content mapping, in any shape that a transcript may have."""
     if isinstance(value, Mapping) and isinstance(value.get("content"), Reply):
         value = {**value, "content": value["content"].text}
-    return from_json(value)
+    return read_foreign(value, default_runtime.notify)

@@ -1,32 +1,31 @@
-"""Sessions on disk: our own versioned JSON, and plain lists of messages."""
+"""Sessions on disk: our own versioned JSON, and other tools' transcripts."""
 
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import json_source_map
-
 from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.foreign_messages import Notify, read_foreign
+from mlx_notebook.chat.located_json import Located, parse
 from mlx_notebook.chat.options.declarations import STICKY
 from mlx_notebook.chat.options.resolution import checked
+from mlx_notebook.chat.runtime import default_runtime
+from mlx_notebook.chat.saving import save_text
+from mlx_notebook.chat.transcripts import read_transcript
 from mlx_notebook.formatting import size
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message, from_json, to_json
-from mlx_notebook.storage.files import read_text, write_atomically
+from mlx_notebook.protocol.messages import Message, to_json
+from mlx_notebook.storage.files import decode_text
 
 FORMAT = "mlx_notebook.session"
 VERSION = 1
 MAX_BYTES = 64_000_000
-_NOT_SPACE = re.compile(r"\S")
 
 
 def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write a conversation, once its pending turns have ended."""
+    """Write a conversation, once its pending turns have ended. It replaces only a file that `load` accepts."""
     context = context.settled()
     settings = {key: value for key, value in context.settings(defaults).items() if key in STICKY}
     if "model" not in settings and context.last_turn:
@@ -34,79 +33,42 @@ def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[
         settings["model"] = context.last_turn.model.name
     turns = [{"messages": list(map(to_json, entry.all_messages))} for entry in context.entries if entry.messages]
     document = {"format": FORMAT, "version": VERSION, "settings": settings, "turns": turns}
-    try:
-        write_atomically(Path(path).expanduser(), json.dumps(document, ensure_ascii=False, indent=1) + "\n")
-    except OSError as error:
-        raise ChatError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
+    save_text(path, text, "session", lambda file: load(file, notify=lambda note: None))
 
 
-def load(path: str | os.PathLike[str]) -> Context:
-    """Read a saved session or a list of messages. Raises ChatError, with the line, if the file is damaged."""
-    file = Path(path).expanduser()
+def load(path: str | os.PathLike[str], notify: Notify | None = None) -> Context:
+    """Read a saved session or a transcript. Raises ChatError, with the line, if the file is damaged.
+
+    `notify`, or else the runtime's own, is told once of each kind of thing that had to be left out.
+    """
+    notes: list[str] = []
     try:
-        if file.stat().st_size > MAX_BYTES:
-            raise ChatError(f"{path} is over the limit of {size(MAX_BYTES)} for a session. Split it.")
-        values = list(_parse(read_text(file), path))
-    except OSError as error:
-        raise ChatError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
+        values = list(parse(_read_text(path), path))
+        if not values:
+            raise ChatError(f"{path} is empty. Give a saved session or a list of messages.")
+        is_own = len(values) == 1 and values[0].get("format") == FORMAT
+        context = _read_own(values[0], notes.append) if is_own else read_transcript(values, notes.append)
     except RecursionError:
         raise ChatError(f"{path} is nested too deeply to be a session. Check the name.") from None
-    if not values:
-        raise ChatError(f"{path} is empty. Give a saved session or a list of messages.")
-    if len(values) > 1:
-        return _read_plain(values)
-    (whole,) = values
-    if isinstance(whole.value, dict) and whole.value.get("format") == FORMAT:
-        return _read_own(whole)
-    listed = whole.child("messages") if isinstance(whole.value, dict) and "messages" in whole.value else whole
-    return _read_plain(listed.items() if isinstance(listed.value, list) else values)
+    for note in dict.fromkeys(notes):
+        (notify or default_runtime.notify)(note)
+    return context
 
 
-@dataclass(frozen=True)
-class _Value:
-    """A JSON value, with enough of its whereabouts to name its line in an error."""
-
-    value: Any
-    path: object
-    first_line: int  # of the top-level value that it is in
-    text: str  # of that top-level value
-    pointer: str = ""  # its JSON Pointer from there
-
-    def child(self, key: str | int) -> "_Value":
-        return replace(self, value=self.value[key], pointer=f"{self.pointer}/{key}")
-
-    def items(self) -> list["_Value"]:
-        return [self.child(index) for index in range(len(self.value))]
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Put its file and line before any ChatError."""
-        try:
-            yield
-        except ChatError as error:
-            line = self.first_line + json_source_map.calculate(self.text)[self.pointer].value_start.line
-            raise ChatError(f"{self.path}, line {line}: {error}") from None
+def _read_text(path: str | os.PathLike[str]) -> str:
+    file = Path(path).expanduser()
+    try:
+        with file.open("rb") as opened:
+            data = opened.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ChatError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
+    if len(data) > MAX_BYTES:
+        raise ChatError(f"{path} is over the limit of {size(MAX_BYTES)} for a session. Split it.")
+    return decode_text(data, file, ChatError)
 
 
-def _parse(text: str, path: object) -> Iterator[_Value]:
-    """Each top-level value: one in JSON, and many in JSON Lines."""
-    decoder, end, line = json.JSONDecoder(), 0, 1
-    while found := _NOT_SPACE.search(text, end):
-        start = found.start()
-        line += text.count("\n", end, start)
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # In JSON Lines, the parser notices that a line was cut short only when the next one begins.
-            is_json_lines = text[start] == "{" and text.startswith("\n{", error.pos - 1)
-            line = line if is_json_lines else error.lineno
-            problem = re.sub(r"( starting)? at$", "", error.msg)
-            raise ChatError(f"{path}, line {line}: not valid JSON ({problem}). Repair that line.") from None
-        yield _Value(value, path, line, text[start:end])
-        line += text.count("\n", start, end)
-
-
-def _read_own(document: _Value) -> Context:
+def _read_own(document: Located, notify: Notify) -> Context:
     version, settings, turns = (document.value.get(key) for key in ("version", "settings", "turns"))
     with document.blamed():
         if version != VERSION:
@@ -121,25 +83,10 @@ def _read_own(document: _Value) -> Context:
         with turn.blamed():
             if not (isinstance(turn.value, dict) and isinstance(turn.value.get("messages"), list)):
                 raise ChatError('a turn must have a list of "messages". Restore the file.')
-        entries.append(Entry(tuple(map(_read_message, turn.child("messages").items()))))
+        entries.append(Entry(tuple(_read_message(item, notify) for item in turn.child("messages").items())))
     return Context({}, tuple(entries))
 
 
-def _read_message(item: _Value) -> Message:
+def _read_message(item: Located, notify: Notify) -> Message:
     with item.blamed():
-        return from_json(item.value)
-
-
-def _read_plain(items: list[_Value]) -> Context:
-    """Make a turn of each user's message and the answer after it, so that one undo drops both."""
-    entries: list[Entry] = []
-    for item in items:
-        message = _read_message(item)
-        if message.role == "system" and entries:
-            with item.blamed():
-                raise ChatError("a session has one system message, at its start. Move or merge this one.")
-        if message.role == "assistant" and entries and [each.role for each in entries[-1].messages] == ["user"]:
-            entries[-1] = Entry((*entries[-1].messages, message))
-        else:
-            entries.append(Entry.written(message, {}))
-    return Context({}, tuple(entries))
+        return read_foreign(item.value, notify)

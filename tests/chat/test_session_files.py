@@ -7,6 +7,7 @@ from support.needs import REPOSITORY
 import mlx_notebook as mn
 
 V1 = REPOSITORY / "tests/fixtures/session-v1.json"
+SWEEP = REPOSITORY / "tests/fixtures/sweep-v1.json"
 MESSAGES = [
     {"role": "system", "content": "S"},
     {"role": "user", "content": "héllo\u2028\r\nthere"},
@@ -92,8 +93,48 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "f").write_text("old")
+    (tmp_path / "f").write_text(LINES[0])
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(mn.ChatError, match="No space"):
         mn.Session("m").save(tmp_path / "f")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [LINES[0]]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps({"cells": [], "metadata": {}, "nbformat": 4}).encode(),
+        b"a,b\n1,2\n",
+        b"\x89PNG\r\n",
+        b"1" * 5000,
+        b'{"model": "m", "input": "data.csv", "output": "results.csv"}',
+        f'{{"messages": [{LINES[1]}]}}\n'.encode() * 2,
+        V1.read_bytes().replace(b'"version": 1', b'"version": 2'),
+        SWEEP.read_bytes().replace(b'"version": 1', b'"version": 2'),
+    ],
+    ids=["notebook", "table", "image", "number", "config", "training data", "later session", "later sweep"],
+)
+def test_saving_leaves_any_other_file_as_it_was(engine, tmp_path, data):
+    (tmp_path / "f").write_bytes(data)
+    for saved in (mn.Session("m"), mn.Session("m").sweep("q")):
+        with pytest.raises(mn.ChatError, match="left alone"):
+            saved.save(tmp_path / "f")
+    assert (tmp_path / "f").read_bytes() == data
+
+
+def test_a_session_and_a_sweep_replace_only_their_own_kind_and_empty_files(engine, tmp_path):
+    session, sweep, path = mn.Session("m", "New"), mn.Session("m").sweep("q"), tmp_path / "f"
+    for saved, own, other in ((session, V1, SWEEP), (sweep, SWEEP, V1)):
+        for data in (b"", " \r\n".encode("utf-8-sig"), own.read_bytes(), own.read_text().encode("utf-16")):
+            path.write_bytes(data)
+            saved.save(path)
+            assert path.read_bytes() != data and type(saved).load(path) is not None
+        path.write_bytes(other.read_bytes())
+        with pytest.raises(mn.ChatError, match="left alone"):
+            saved.save(path)
+
+
+def test_saving_does_not_wait_on_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(mn.ChatError, match="left alone"):
+        mn.Session("m").save(tmp_path / "pipe")

@@ -8,23 +8,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mlx_notebook.chat.saving import save_text
 from mlx_notebook.chat.sweeps.cell_json import decode, encode
 from mlx_notebook.chat.sweeps.frames import import_pandas
 from mlx_notebook.chat.sweeps.grid import IndexLevel
 from mlx_notebook.chat.sweeps.row_json import RowReader, RowWriter, dumps, typed
 from mlx_notebook.chat.sweeps.run import Outline, SweepRun
 from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.storage.files import read_text, write_atomically
+from mlx_notebook.storage.files import read_text
 
 FORMAT = "mlx_notebook.sweep"
 VERSION = 1
-_OPENING = re.compile(rb'\W*"format"\s*:\s*"%s"' % re.escape(FORMAT).encode())
+_SMALL_FILE_BYTES = 16_000_000
 
 
 def save(run: SweepRun, path: str | os.PathLike[str]) -> None:
-    """Write a sweep once it is done. It replaces a saved sweep, and refuses to replace any other file."""
+    """Write a sweep once it is done. It replaces only a file that is empty or that `load` accepts."""
     run.wait()
-    text, file = _as_text(run), Path(path).expanduser()
+    text = _as_text(run)
     try:
         _run_from(json.loads(text), "It")
     except ChatError as error:
@@ -32,12 +33,7 @@ def save(run: SweepRun, path: str | os.PathLike[str]) -> None:
             f"The sweep cannot be saved, because it would not load again ({one_line(error.__context__ or error)}). "
             "Name its columns with text, or keep its to_pandas()."
         ) from None
-    try:
-        if _holds_something_else(file):
-            raise ChatError(f"{path} is not a saved sweep, so it was left alone. Choose another name.")
-        write_atomically(file, text)
-    except OSError as error:
-        raise ChatError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    save_text(path, text, "saved sweep", _load_if_sweep)
 
 
 def load(path: str | os.PathLike[str]) -> SweepRun:
@@ -73,12 +69,14 @@ def _run_from(document: dict[str, Any], path: object) -> SweepRun:
     return SweepRun(rows, outline)
 
 
-def _holds_something_else(file: Path) -> bool:
-    if not file.is_file():
-        return file.exists()
+def _load_if_sweep(file: Path) -> SweepRun:
+    """As `load`, but it does not read gigabytes of some other file to learn that they are no sweep."""
     with file.open("rb") as opened:
-        opening = opened.read(200)
-    return bool(opening) and not _OPENING.match(opening)
+        # Without its zero bytes, UTF-16 spells the format's name as UTF-8 does.
+        is_named = FORMAT.encode() in opened.read(200).replace(b"\0", b"")
+    if not is_named and file.stat().st_size > _SMALL_FILE_BYTES:
+        raise ChatError(f"{file} is not a saved sweep.")
+    return load(file)
 
 
 def _as_text(run: SweepRun) -> str:

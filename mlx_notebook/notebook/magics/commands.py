@@ -148,13 +148,14 @@ def _save(scope: Scope, session: str, file: str) -> Result:
 
 @command("load S FILE", "replace a session with a saved one, or with a list of messages")
 def _load(scope: Scope, session: str, file: str) -> Result:
-    name, context = session_name(session), session_file.load(file)
+    notes: list[str] = []
+    name, context = session_name(session), session_file.load(file, notes.append)
     with uninterrupted():
         if name not in sessions:
             sessions[name] = Session()
             scope.place.will_make(history_of(sessions[name]))
         scope.place.load(find_history(name), context)
-    text = f"Loaded {plural(context.turn_count, 'turn')} from {file} into {name}."
+    text = "\n".join([f"Loaded {plural(context.turn_count, 'turn')} from {file} into {name}.", *notes])
     if "system" not in context.settings({}) and (default := scope.runtime.defaults.get("system")):
         text += (
             f"\nThe file has no system message, so the model will see the default one: {clip(default, 80)!r}. "

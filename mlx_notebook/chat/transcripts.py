@@ -1,0 +1,130 @@
+"""Conversations that other tools wrote: lists of messages, API requests and responses, and rows of training data."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.foreign_messages import Notify, read_foreign, reasoning_text, unsupported
+from mlx_notebook.chat.located_json import Located
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.messages import Message, Reasoning, checked_message
+
+# A batch file holds each request under one of these keys.
+_REQUEST_KEYS = ("body", "params")
+# Any of these makes an object a whole conversation. The last two are in ChatGPT's and Claude's exports.
+_CONVERSATION_KEYS = ("messages", "input", "prompt", *_REQUEST_KEYS, "mapping", "chat_messages")
+
+
+def read_transcript(values: list[Located], notify: Notify) -> Context:
+    """Read a file's top-level values as one conversation. Raises ChatError if they are several, or none."""
+    items = values[0].items() if len(values) == 1 and isinstance(values[0].value, list) else values
+    if (count := sum(map(_is_conversation, items))) > 1:
+        raise ChatError(
+            f"{values[0].path} holds {count:,} conversations, and a session is one. Put the one you want in a file of "
+            "its own, or read them yourself and give each one's messages to mn.complete."
+        )
+    messages = [message for item in items for message in _messages_in(item, notify)]
+    return _as_turns(_read_messages(messages, notify))
+
+
+def _is_conversation(item: Located) -> bool:
+    if isinstance(item.value, list):
+        return any(isinstance(each, dict) and "role" in each for each in item.value)
+    return item.get("role") is None and any(item.get(key) is not None for key in _CONVERSATION_KEYS)
+
+
+def _messages_in(item: Located, notify: Notify) -> Iterator[Located]:
+    """Each message of a request, a response or a row of training data. Anything else is taken for one message."""
+    if isinstance(item.value, list) and _is_conversation(item):
+        yield from item.items()
+    elif item.get("role") is not None and item.get("messages") is None:
+        yield item
+    elif key := next((key for key in _REQUEST_KEYS if isinstance(item.get(key), dict) and not _turns(item)), None):
+        yield from _messages_in(item.child(key), notify)
+    elif (found := _turns(item)) or item.get("messages") == []:
+        with item.blamed():
+            if item.get("tools") or item.get("functions"):
+                raise unsupported("definitions of tools")
+        if item.get("previous_response_id") or item.get("conversation"):
+            notify("The file continues a conversation that is kept on a server, whose earlier turns are not in it.")
+        for key in ("system", "instructions"):
+            if item.get(key) is not None:
+                yield _spoken("system", item.child(key))
+        yield from found
+    else:
+        yield item
+
+
+def _turns(item: Located) -> list[Located]:
+    """The messages that an object holds, apart from its system prompt."""
+    found: list[Located] = []
+    if isinstance(item.get("messages"), list):
+        found += item.child("messages").items()
+    else:
+        # Each of these is one message's text, or a list of messages.
+        for key, role in (("input", "user"), ("prompt", "user"), ("output", "assistant"), ("completion", "assistant")):
+            if isinstance(item.get(key), list):
+                found += item.child(key).items()
+            elif isinstance(item.get(key), str):
+                if not _is_exchange(item):
+                    return []
+                found.append(_spoken(role, item.child(key)))
+    if isinstance(choices := item.get("choices"), list) and choices and isinstance(choices[0], dict):
+        with item.blamed():
+            if len(choices) > 1:
+                raise ChatError(f'It has {len(choices)} "choices", and a turn has one answer. Keep the one you want.')
+        choice = item.child("choices").child(0)
+        found.append(choice.child("message") if choice.get("message") else choice)
+    return found
+
+
+def _is_exchange(item: Located) -> bool:
+    """Whether its texts are a request, or a prompt with its completion. Many other files have an "input" too."""
+    if "prompt" in item.value:
+        return "completion" in item.value and "input" not in item.value
+    return "model" in item.value and "input" in item.value and not isinstance(item.get("output"), str)
+
+
+def _spoken(role: str, content: Located) -> Located:
+    return replace(content, value={"role": role, "content": content.value})
+
+
+def _read_messages(items: list[Located], notify: Notify) -> Iterator[tuple[Located, Message]]:
+    """OpenAI's Responses API lists reasoning as an item of its own, which joins the answer after it."""
+    thoughts: list[str] = []
+    for at, item in enumerate(items):
+        with item.blamed():
+            if item.get("type") == "reasoning" and item.get("role") is None:
+                thoughts += filter(None, [checked_message("assistant", reasoning_text(item.value, notify)).text])
+                if at + 1 < len(items) or not thoughts:
+                    continue
+                message = Message.of("assistant", "")
+            else:
+                message = read_foreign(item.value, notify)
+            if thoughts:
+                if message.role != "assistant":
+                    raise ChatError("The reasoning before this message has no answer. Remove that reasoning.")
+                own = [message.reasoning.text] if message.reasoning else []
+                message, thoughts = Message.of("assistant", message.text, Reasoning("\n\n".join(thoughts + own))), []
+        yield item, message
+
+
+def _as_turns(messages: Iterator[tuple[Located, Message]]) -> Context:
+    """Make a turn of each user's message and the answer after it, so that one undo drops both."""
+    system: list[str] = []
+    entries: list[Entry] = []
+    for item, message in messages:
+        if message.role == "system":
+            # A response of OpenAI's repeats the instructions of its request.
+            if item.pointer.endswith("/instructions") and message.text in system:
+                continue
+            with item.blamed():
+                if entries:
+                    raise ChatError("a session has one system message, at its start. Move or merge this one.")
+            system.append(message.text)
+        elif message.role == "assistant" and entries and [each.role for each in entries[-1].messages] == ["user"]:
+            entries[-1] = Entry((*entries[-1].messages, message))
+        else:
+            entries.append(Entry((message,)))
+    opening = [Entry(settings={"system": "\n\n".join(filter(None, system))})] if system else []
+    return Context({}, (*opening, *entries))
