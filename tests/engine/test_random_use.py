@@ -5,6 +5,8 @@ because its examples change with the source text and, when they are few, may lea
 """
 
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -16,7 +18,7 @@ from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.chat.session import history_of
 from mlx_notebook.engine.kv import store as kv_store
 from mlx_notebook.engine.runners.cpu import operations
-from mlx_notebook.engine.runners.mlx_lm import layer_caches, merging
+from mlx_notebook.engine.runners.mlx_lm import layer_caches, merging, runner
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
 # The texts are few and alike, so that prompts share prefixes. Their lengths lie on both sides of a window and a chunk.
@@ -100,6 +102,8 @@ def test_replies_match_a_cold_pass(family, family_model, monkeypatch):
     # `--hypothesis-profile long` lengthens this test as it does the other property tests.
     for seed in range(max(settings().max_examples // 20, len(LIMITS))):
         print("seed", seed)
+        # Every other run leaves its logits in MLX and decodes a pass ahead, as a GPU does.
+        monkeypatch.setattr(runner, "device", partial(SimpleNamespace, is_cpu=seed % 2 == 0))
         notebook = Notebook(folder, seed)
         notebook.play()
         assert all(row.finished for row in notebook.rows)
