@@ -15,8 +15,10 @@ from jinja2.filters import make_attrgetter
 from jinja2.utils import missing
 
 from mlx_notebook.chat.reply import in_prompt
-from mlx_notebook.chat.templating.values import NotData, as_data, as_items, is_missing
+from mlx_notebook.chat.templating import budget, limits
+from mlx_notebook.chat.templating.values import NotData, as_data, as_output, as_items, is_missing
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
+from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 
 # This is a name in single braces, as `str.format` takes it or an f-string leaves `{{ name }}`.
 # LaTeX's `x^{n}` and a shell's `${x}` do not match.
@@ -41,11 +43,13 @@ _environment = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
     undefined=_Undefined,
-    finalize=as_data,
+    finalize=as_output,
     # Comments get markers that nobody types, so that shell code such as `${#array}` stays text.
     comment_start_string="\0comment",
     comment_end_string="comment\0",
 )
+# Jinja calls this to join the pieces that a macro or a block has written.
+_environment.concat = budget.joined  # type: ignore[assignment]
 
 
 class _DataFormatter(string.Formatter):
@@ -53,7 +57,10 @@ class _DataFormatter(string.Formatter):
         return super().convert_field(as_data(value), conversion) if conversion else value
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        return format(value if format_spec else as_data(value), format_spec)
+        budget.check_length(limits.format_padding(format_spec) if isinstance(value, str | int | float) else 0)
+        text = format(value if format_spec else as_data(value), format_spec)
+        budget.write(len(text))
+        return text
 
 
 class _Format(str):
@@ -72,7 +79,7 @@ class _Format(str):
 def _join(value: Iterable[Any], d: Any = "", attribute: str | int | None = None) -> str:
     """Jinja's `join` filter, with its parameters' names, over each item's data."""
     items = value if attribute is None else map(make_attrgetter(_environment, attribute), value)
-    return str(as_data(d)).join(str(as_data(item)) for item in items)
+    return budget.joined((str(as_data(item)) for item in items), str(as_data(d)))
 
 
 # Each of these filters would otherwise use the `str` of its value or of its arguments.
@@ -84,6 +91,7 @@ _environment.filters["as_data"] = as_data
 _environment.filters["as_text"] = lambda value: str(as_data(value))
 _environment.filters["as_format"] = lambda value: _Format(value) if type(value) is str else value
 _environment.filters["join"] = _join
+limits.add_filters(_environment.filters)
 
 
 def _through(filter: str, node: nodes.Expr) -> nodes.Expr:
@@ -132,6 +140,9 @@ class _Compiled:
     def values(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         return self.builtins | {name: variables[name] for name in self.names if name in variables}
 
+    def text(self, variables: Mapping[str, Any]) -> str:
+        return budget.joined(self.template.generate(self.values(variables)), limit=MAX_PROMPT_CHARACTERS)
+
 
 @functools.lru_cache(maxsize=256)
 def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
@@ -139,6 +150,7 @@ def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
     names = frozenset(node.name for node in tree.find_all(nodes.Name))
     used_builtins, is_lone = _builtins_in(tree), False
     _keep_data_whole(tree)
+    limits.limit(tree)
     match tree.body:
         case [nodes.Output(nodes=[expression])] if keep_lone_value and source.startswith("{{"):
             tree.body, is_lone = [nodes.Assign(nodes.Name("value", "store"), expression)], True
@@ -163,8 +175,7 @@ def render(source: str, variables: Mapping[str, Any], advice: str = "Fix it") ->
     if not _is_template(source):
         return source
     with _explained(source, variables, advice):
-        compiled = _compile(source)
-        return compiled.template.render(compiled.values(variables))
+        return _compile(source).text(variables)
 
 
 def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advice: str = "Fix it") -> list[str]:
@@ -177,7 +188,7 @@ def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advi
     with _explained(source, variables, advice):
         compiled = _compile(source, keep_lone_value=True)
         if not compiled.is_lone:
-            return [compiled.template.render(compiled.values(variables))]
+            return [compiled.text(variables)]
         value = vars(compiled.template.make_module(compiled.values(variables)))["value"]
         if is_missing(value) or (isinstance(value, str) and not value):
             return []
@@ -188,7 +199,8 @@ def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advi
 def _explained(source: str, variables: Mapping[str, Any], advice: str) -> Iterator[None]:
     marker = in_prompt.set(True)
     try:
-        yield
+        with budget.new_budget():
+            yield
     except ChatError:
         raise
     except NotData as error:

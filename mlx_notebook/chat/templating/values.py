@@ -11,8 +11,13 @@ import jinja2
 
 from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.templating import budget
 from mlx_notebook.chat.third_party_types import is_from
-from mlx_notebook.protocol.messages import check_prompt_size
+from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
+
+_PLAIN = {type(None), str, int, float, bool, bytes}
+SAMPLE_ROWS = 1_000
+CONTAINER_STEPS = 10  # Reading a container takes about as long as reading this many plain items.
 
 
 class NotData(Exception):
@@ -25,8 +30,10 @@ class NotData(Exception):
 
 def as_data(value: Any) -> Any:
     """The value in a form whose `str` is all of its data. Raises NotData if it has none."""
-    if value is None or type(value) in (str, int, float, bool, bytes):
+    if type(value) in _PLAIN:
         return value
+    if type(value) in (list, tuple, dict):
+        return _container(value)
     if isinstance(value, jinja2.Undefined):
         return str(value)  # This raises, and names what is undefined.
     if isinstance(value, Reply):
@@ -50,6 +57,33 @@ def as_data(value: Any) -> Any:
     return _container(value)
 
 
+def as_output(value: Any) -> str:
+    """The text of a `{{ value }}`. Raises ChatError if there is too much of it for a prompt."""
+    if type(value) is not str:
+        if type(value) not in (int, float):
+            _check_first_rows(value)
+        value = str(as_data(value))
+    budget.write(len(value))
+    return value
+
+
+def _check_first_rows(value: Any) -> None:
+    """Refuse a table or an array whose first rows already fill a prompt, without writing out the rest."""
+    is_table = is_from(value, "pandas", "DataFrame", "Series") or is_from(value, "polars", "DataFrame", "Series")
+    if not (is_table or (is_from(value, "numpy", "ndarray") and value.ndim)):
+        return
+    # Each cell takes at least one character.
+    budget.check_length(math.prod(value.shape))
+    if len(value) > 10 * SAMPLE_ROWS:
+
+        def length(rows: int) -> int:
+            return len(str(as_data(value.head(rows) if is_table else value[:rows])))
+
+        rows_that_overflow = int(1.1 * MAX_PROMPT_CHARACTERS / length(SAMPLE_ROWS) * SAMPLE_ROWS)
+        if rows_that_overflow < len(value):
+            budget.check_length(length(rows_that_overflow))
+
+
 def as_items(value: Any) -> list[Any]:
     """The values that this gives a repeatable flag: a collection's items, or else the value alone."""
     if is_from(value, "pandas", "DataFrame") or is_from(value, "polars", "DataFrame"):
@@ -57,7 +91,8 @@ def as_items(value: Any) -> list[Any]:
     value_given, value = value, _as_list(value)
     if isinstance(value, Set):
         value = sorted(value, key=repr)
-    items = list(value) if isinstance(value, Collection | Iterator) and not isinstance(value, str | bytes) else [value]
+    is_many = isinstance(value, Collection | Iterator) and not isinstance(value, str | bytes)
+    items = list(budget.counted(value)) if is_many else [value]
     if any(map(is_missing, items)):
         raise NotData(value_given, "has a missing value among its items. Drop that first")
     if any(isinstance(item, list) for item in items):
@@ -84,17 +119,16 @@ def _as_list(value: Any) -> Any:
 def _container(value: Any) -> Any:
     """A container with its contents whole. It keeps its own look if none of them needed changing."""
     if isinstance(value, range):
-        check_prompt_size(len(value))
-        return list(value)
+        return list(budget.counted(value))
     if isinstance(value, set | frozenset):
-        return _SortedSet(sorted(map(as_data, value), key=repr))
-    fields = _fields(value)
+        return _SortedSet(sorted(_contents(value), key=repr))
+    fields = None if type(value) in (list, tuple) else _fields(value)
     if fields is not None:
-        whole = {key: as_data(item) for key, item in fields.items()}
+        whole = dict(zip(fields, _contents(fields.values()), strict=True))
         is_unchanged = all(whole[key] is item for key, item in fields.items())
         return value if is_unchanged and not _is_summary(value) else whole
     if isinstance(value, Sequence) or type(value).__name__ in ("dict_keys", "dict_values", "dict_items"):
-        items = list(map(as_data, value))
+        items = _contents(value)
         is_unchanged = isinstance(value, Sequence) and all(a is b for a, b in zip(items, value, strict=True))
         if is_unchanged and not _is_summary(value):
             return value
@@ -106,6 +140,14 @@ def _container(value: Any) -> Any:
     if is_picture_or_plan or _is_summary(value) or (hasattr(value, "__len__") and not has_own_text):
         raise NotData(value, "prints as a description of itself, not as its data. Convert it to text or a list")
     return value
+
+
+def _contents(items: Collection[Any]) -> list[Any]:
+    """Each item's data, paid for, since a small list can hold one long text or another list many times over."""
+    budget.spend(CONTAINER_STEPS + len(items))
+    contents = list(map(as_data, items))
+    budget.write(sum([len(item) for item in contents if type(item) is str]))
+    return contents
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
