@@ -217,8 +217,16 @@ def add_filters(filters: dict[str, Any]) -> None:
         own = filters[name]
         filters[name] = functools.wraps(own)(_checked(own, growth, skip=hasattr(own, "jinja_pass_arg")))
     ours: Mapping[str, Callable[..., Any]] = {
-        **{"Add": _add, "Mod": _remainder, "Mul": _multiply, "Pow": _power, "Concat": _concatenate},
-        **{"counted": counted, "limited": _limited, "paid": _paid, "read": _read, "spend": spend},
+        "Add": _add,
+        "Mod": _remainder,
+        "Mul": _multiply,
+        "Pow": _power,
+        "Concat": _concatenate,
+        "counted": counted,
+        "limited": _limited,
+        "paid": _paid,
+        "read": _read,
+        "spend": spend,
     }
     filters |= {f"limit {name}": _at_run_time(function) for name, function in ours.items()}
 

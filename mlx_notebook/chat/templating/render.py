@@ -16,7 +16,7 @@ from jinja2.utils import missing
 
 from mlx_notebook.chat.reply import in_prompt
 from mlx_notebook.chat.templating import budget, limits
-from mlx_notebook.chat.templating.values import NotData, as_data, as_output, as_items, is_missing
+from mlx_notebook.chat.templating.values import NotData, as_data, as_items, as_output, is_missing
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 

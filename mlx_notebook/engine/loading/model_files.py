@@ -49,11 +49,11 @@ class ModelFiles:
         config, wrapper = self._read()
         self.config = config
         self.tokenizer = wrapper._tokenizer
-        self.template = ChatTemplate(wrapper, spec.name)
+        self.context = _context_length(config)
+        self.template = ChatTemplate(wrapper, spec.name, self.context)
         model_size = (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")
         self.vocabulary = Vocabulary(self.tokenizer, self.template.end_ids, model_size)
         self.grammars = Grammars(self.tokenizer, self.vocabulary.end_ids)
-        self.context = _context_length(config)
         # The engine's thread clears this if the loaded weights turn out to have a cache that can be trimmed.
         self.needs_checkpoints = True
         # Absolute paths go on meaning the same files if the user changes the working directory.

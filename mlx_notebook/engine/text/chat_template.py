@@ -1,5 +1,6 @@
 """A model's own chat template: messages in, token ids out."""
 
+import copy
 import functools
 import json
 import re
@@ -12,8 +13,9 @@ from typing import Any
 import jinja2
 
 from mlx_notebook.engine.kv.prefixes import common_prefix
+from mlx_notebook.engine.text.prompt_encoder import MARKS, PromptEncoder
 from mlx_notebook.engine.text.reasoning import ReasoningFormat, detect_format
-from mlx_notebook.engine.text.turn_ends import closing_tokens, end_ids
+from mlx_notebook.engine.text.turn_ends import ANSWER, QUESTION, closing_tokens, end_ids
 from mlx_notebook.formatting import find_surrogate
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.messages import Message, Reasoning, to_json
@@ -62,7 +64,7 @@ RESERVED_ARGUMENTS = frozenset(
 class ChatTemplate:
     """Wraps mlx-lm's tokenizer. Only one thread may call it, since a tokenizer is not thread-safe."""
 
-    def __init__(self, wrapper: Any, model_name: str) -> None:
+    def __init__(self, wrapper: Any, model_name: str, context: int) -> None:
         if not wrapper.has_chat_template:
             raise ChatError(
                 f"{model_name} has no chat template, so it is probably a base model. Use its Instruct version."
@@ -80,16 +82,18 @@ class ChatTemplate:
             opening, closing = json.dumps(self.reasoning.open), json.dumps(self.reasoning.close)
             preamble += INLINE_REASONING.replace("OPEN", opening).replace("CLOSE", closing)
         self._source = source and f"{preamble}\n{source}"
-        self._empty_answer = ""
-        # Some templates refuse an empty answer, yet a reply that was cut before its first word must fit the history.
-        if self._render_answer("") is None:
-            self._empty_answer = " "
-        self.after_answer = self._token_after_an_answer()
+        self._renderer = _without_encoding(self._tokenizer)
         markers = "".join(self.reasoning.markers) if self.reasoning else ""
         closing_ids = closing_tokens(self._render_finished, self._control_tokens_in, markers)
         # The model is expected to write `end` straight after its answer. Any of `end_ids` ends a reply.
         self.end: int | None = closing_ids[0] if closing_ids else self._tokenizer.eos_token_id
         self.end_ids = end_ids(closing_ids, wrapper.eos_token_ids)
+        self._encoder = PromptEncoder(self._tokenizer, model_name, context, [*closing_ids, *self._turn_markers()])
+        self._empty_answer = ""
+        # Some templates refuse an empty answer, yet a reply that was cut before its first word must fit the history.
+        if self._render_answer("") is None:
+            self._empty_answer = " "
+        self.after_answer = self._token_after_an_answer()
 
     def prompt(self, request: Request) -> list[int]:
         """The conversation's tokens, ready for a reply. Raises ChatError if any message is refused or dropped."""
@@ -136,6 +140,7 @@ class ChatTemplate:
 
     def encode_prefill(self, text: str) -> list[int]:
         """Encode the start of a reply. Reasoning markers become control tokens, and all other text stays text."""
+        self._encoder.refuse_if_far_too_long(text)
         markers = self.reasoning.markers if self.reasoning else ()
         parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         encoded = (self._encode_within(part, part not in markers) for part in parts if part)
@@ -143,6 +148,7 @@ class ChatTemplate:
 
     def encode_text(self, text: str) -> list[int]:
         """Encode part of an answer, in which nothing is a control token or a reasoning marker."""
+        self._encoder.refuse_if_far_too_long(text)
         ids = self._encode_within(text, split_special_tokens=True)
         if self._control_tokens.keys().isdisjoint(ids):
             return ids
@@ -178,12 +184,11 @@ class ChatTemplate:
         if not self._source:
             return self._render_in_python(shaped, arguments, tokenize)
         try:
-            return self._tokenizer.apply_chat_template(
+            text = self._renderer.apply_chat_template(
                 shaped,
                 chat_template=self._source,
                 return_dict=False,
                 sanitize_control_tokens=tokenize,
-                tokenizer_kwargs={"verbose": False},
                 tokenize=tokenize,
                 **arguments,
             )
@@ -192,6 +197,7 @@ class ChatTemplate:
                 f"The chat template of {self._name} does not parse (line {error.lineno - 1}: "
                 f"{error.message}). Fix the template, or use another model."
             ) from None
+        return self._encoder.encode(text) if tokenize else text
 
     def _render_in_python(self, messages: list[dict[str, Any]], arguments: dict[str, Any], tokenize: bool) -> Any:
         """Render with a template written in Python.
@@ -209,6 +215,9 @@ class ChatTemplate:
         first, *rest = text.split(seam)
         if not tokenize:
             return "".join([first, *rest])
+        if not (rest or MARKS.search(text)):
+            return self._encoder.encode(text)
+        self._encoder.refuse_if_far_too_long(text.replace(seam, ""))
         later = (id for part in rest for id in self._encode_within(part, split_special_tokens=False))
         return [*self._tokenizer.encode(first, add_special_tokens=False), *later]
 
@@ -261,6 +270,10 @@ class ChatTemplate:
             # A template can refuse with any error. If it refuses a real request too, `prompt` reports that.
             return ""
 
+    def _turn_markers(self) -> list[int]:
+        """The control tokens that the template writes after a conversation's first question."""
+        return self._control_tokens_in(self._render_finished([QUESTION, ANSWER]).partition(QUESTION["content"])[2])
+
     def _control_tokens_in(self, text: str) -> list[int]:
         return [id for id in self.encode_marker(text) if id in self._control_tokens]
 
@@ -274,6 +287,16 @@ class ChatTemplate:
                     f"The chat template of {self._name} silently drops message {number} "
                     f"(role {probe.role}). Move or remove that message, or use another model."
                 )
+
+
+def _without_encoding(tokenizer: Any) -> Any:
+    """A view of the tokenizer whose `apply_chat_template` gives the text that it would have encoded.
+
+    That text has marks around the control tokens that messages spell, which `tokenize=False` leaves out.
+    """
+    view = copy.copy(tokenizer)
+    view.__class__ = type("TextOnly", (type(tokenizer),), {"__call__": lambda _, text, **__: {"input_ids": text}})
+    return view
 
 
 def _date_fields(today: date) -> list[list[str]]:
