@@ -5,6 +5,7 @@ This catches mistakes and is no sandbox: a Python function that a template calls
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -30,7 +31,7 @@ _READING_FILTERS = {
     *("batch", "groupby", "join", "list", "map", "max", "min", "reject", "rejectattr", "reverse", "select"),
     *("selectattr", "slice", "sort", "sum", "unique"),
 }
-_READING_BUILTINS = (all, any, dict, frozenset, list, max, min, set, sorted, sum, tuple)
+_READING_BUILTINS: tuple[Any, ...] = (all, any, dict, frozenset, list, max, min, set, sorted, sum, tuple)
 # These filters and methods of a string go through all of the text that they are given.
 _SCANNING = {
     *("capitalize", "casefold", "e", "encode", "escape", "forceescape", "lower", "pprint", "split", "splitlines"),
@@ -84,13 +85,14 @@ _METHOD_GROWTH: dict[str, Callable[..., int]] = {
     "replace": _replacing,
 }
 _FUNCTION_GROWTH: dict[Any, Callable[..., int]] = {
-    **dict.fromkeys((bytes, bytearray), lambda size: size + 0),
+    bytes: operator.index,
+    bytearray: operator.index,
     format: lambda value, spec="": format_padding(spec),
     pow: lambda base, exp: _check_power(base, exp),
     # Random words are slow to draw, so each counts for far more than its length.
     jinja2.utils.generate_lorem_ipsum: lambda n=5, html=True, min=20, max=100: n * max * ITEM_CHARACTERS,
 }
-_LIMITED_NAMES = {"join", "lipsum", *_METHOD_GROWTH, *(f.__name__ for f in (*_READING_BUILTINS, *_FUNCTION_GROWTH))}
+_LIMITED_NAMES = {"join", "lipsum", *_METHOD_GROWTH, *(f.__name__ for f in [*_READING_BUILTINS, *_FUNCTION_GROWTH])}
 
 
 def format_padding(spec: str) -> int:

@@ -49,7 +49,7 @@ _environment = jinja2.Environment(
     comment_end_string="comment\0",
 )
 # Jinja calls this to join the pieces that a macro or a block has written.
-_environment.concat = budget.joined  # type: ignore[assignment]
+_environment.concat = budget.joined  # type: ignore[method-assign]
 
 
 class _DataFormatter(string.Formatter):
