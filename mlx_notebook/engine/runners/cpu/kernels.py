@@ -12,6 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
+from mlx_notebook.engine.decoding.logits import use_log_sum_exp
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.runners.cpu import compiler
 
@@ -51,9 +52,13 @@ def native_kernels() -> Kernels | NoKernels:
         return NoKernels(f"{TUNING_SWITCH} is 0")
     try:
         form = best_form()
-        return load(find_library(form), form, thread_count())
+        kernels = load(find_library(form), form, thread_count())
     except OSError as error:
         return NoKernels(str(error), is_a_fault=True)
+    # This kind of function keeps the GIL. Getting it back could take a hundred times as long as the call.
+    native = ctypes.PYFUNCTYPE(ctypes.c_float, ctypes.c_void_p, ctypes.c_int)(("log_sum_exp", kernels.library))
+    use_log_sum_exp(lambda logits: native(logits.ctypes.data, logits.size))
+    return kernels
 
 
 def device_name() -> str:

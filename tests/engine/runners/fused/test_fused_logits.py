@@ -6,6 +6,8 @@ from support.by_hand import files_of
 from support.fused import FAMILIES, PRECISIONS, on_linux_cpus, write_fused_model
 from support.tiny import reference
 
+from mlx_notebook.engine.decoding import logits as host_logits
+from mlx_notebook.engine.runners.cpu.kernels import native_kernels
 from mlx_notebook.engine.runners.fused.network import PASS_TOKENS, Feed
 from mlx_notebook.engine.runners.selection import load_runner
 
@@ -65,3 +67,16 @@ def test_a_weight_that_is_not_a_number_reaches_the_logits(tmp_path, precision):
     mx.eval(weights)
     mx.save_safetensors(path, weights)
     assert np.isnan(logits_of(load_runner(files_of(str(tmp_path))), TOKENS[:3])).all()
+
+
+@pytest.mark.parametrize("size", [1, 7, 32, 33, 151_936])
+def test_log_probabilities_use_the_native_log_sum_exp_and_it_is_right(size, monkeypatch):
+    native_kernels()
+    values = np.random.default_rng(size).normal(-300, 5, size).astype(np.float32)
+    values[1::3] = -np.inf
+    exact = np.logaddexp.reduce(values.astype(np.float64))
+    monkeypatch.delattr(np, "exp")
+    assert host_logits.log_sum_exp(values) == pytest.approx(exact, rel=1e-7)
+    for invalid in np.nan, np.inf:
+        values[-1] = invalid
+        assert not np.isfinite(host_logits.log_sum_exp(values))
