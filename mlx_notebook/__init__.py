@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mlx_notebook import forks  # noqa: F401  It must see a fork that comes before the API's first use.
+
 if TYPE_CHECKING:
     from mlx_notebook.api import (
         ChatError,

@@ -5,6 +5,7 @@ from datetime import date
 
 from mlx_notebook.backends.recording.recorder import Recorder
 from mlx_notebook.backends.recording.verification import at_commit
+from mlx_notebook.forks import parent_ran_mlx
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, LocalBackend, Status
 from mlx_notebook.protocol.errors import ChatError
@@ -12,7 +13,7 @@ from mlx_notebook.protocol.events import Ending, Finished
 from mlx_notebook.protocol.request import ModelSpec
 
 FORKED = (
-    "This process was forked from one that had started the engine, and MLX does not survive a fork. Send the request "
+    "This process was forked from one that had used MLX, which does not survive a fork. Send the request "
     'from the parent, or start workers with multiprocessing.get_context("spawn").'
 )
 
@@ -53,7 +54,7 @@ class Router:
         """The local engine, which starts on first use."""
         if engine := self.started_engine:
             return engine
-        if self._parent_used_mlx:
+        if self._parent_used_mlx or (not self._has_used_mlx and parent_ran_mlx()):
             raise ChatError(FORKED)
         with self._starting:
             self._has_used_mlx = True

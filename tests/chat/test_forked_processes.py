@@ -152,6 +152,7 @@ def test_a_child_that_another_thread_forks_during_a_change_can_be_interrupted():
 
 PROGRAM = """
 import os, signal, sys
+import mlx_lm  # An import alone leaves a child able to use MLX.
 import mlx_notebook as mn
 
 def ask(**options):
@@ -176,6 +177,21 @@ print(running.finish_reason, flush=True)
 fork_and_ask()  # The engine is idle.
 print(ask().finish_reason)
 """
+
+
+def test_a_child_is_refused_if_its_parent_ran_mlx_itself():
+    program = """
+import os, mlx.core as mx, mlx_notebook as mn
+mx.eval(mx.ones(8) + 1)
+if not os.fork():
+    try:
+        mn.Session("m").send("hi")
+    except mn.ChatError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert "spawn" in run_python(program).stdout
 
 
 def test_children_of_a_real_engine_exit_normally(tiny):

@@ -138,6 +138,11 @@ class Notebook:
         cells = list(self.order)
         return {call.work for later in cells[cells.index(cell) + 1 :] for call in later if call.work}
 
+    def stop_observing(self) -> None:
+        """Let Python's calls change the sessions without reading the cells again or marking any output."""
+        for history in self._histories:
+            history.observer = None
+
     def forget_unused(self) -> None:
         """Let go of the sessions that no cell uses any more, and of Python's calls that no longer matter."""
         calls = [call for _, call in self.calls() if not call.by_python]
