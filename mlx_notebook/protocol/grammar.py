@@ -24,9 +24,16 @@ _REWORDED = {
 }
 
 
-@functools.lru_cache(maxsize=64)
 def grammar(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> str:
     """The grammar of whichever constraint is given, which is safe to compile. Raises ChatError if there is none."""
+    if isinstance(outcome := _grammar_or_refusal(schema, regex, choice), ChatError):
+        raise ChatError(str(outcome))
+    return outcome
+
+
+@functools.lru_cache(maxsize=64)
+def _grammar_or_refusal(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> str | ChatError:
+    """A refusal is cached too, or each row of a sweep would repeat the trial."""
     try:
         if schema is not None:
             return _of_schema(schema)
@@ -35,7 +42,7 @@ def grammar(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> s
         literals = " | ".join(json.dumps(text, ensure_ascii=False) for text in dict.fromkeys(choice))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
     except ValueError as error:
-        raise unenforceable(schema, regex, str(error)) from None
+        return unenforceable(schema, regex, str(error))
 
 
 def unenforceable(schema: str | None, regex: str | None, cause: str, field: str = "") -> ChatError:
@@ -53,10 +60,10 @@ def _of_regex(regex: str) -> str:
     return source
 
 
-def _of_schema(schema: str) -> str:
+def _of_schema(schema: str) -> str | ChatError:
     source = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
     if error := errors_of([source])[0]:
-        raise unenforceable(schema, None, error, _faulty_field(json.loads(schema), error))
+        return unenforceable(schema, None, error, _faulty_field(json.loads(schema), error))
     return source
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import llguidance
 import psutil
 
-MAX_CPU_SECONDS = 0.8
+MAX_CPU_SECONDS = 0.7
 MAX_MEGABYTES = 150
 _POLL_SECONDS = 0.01
 

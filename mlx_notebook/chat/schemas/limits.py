@@ -9,6 +9,7 @@ from mlx_notebook.protocol.schema_tree import Schema, children, target, walk
 MAX_CHARACTERS = 1_000_000
 MAX_NESTING = 120  # llguidance's JSON parser stops at 128
 MAX_PROPERTIES = 2000  # in one object
+MAX_OPTIONAL_PROPERTIES = 1000  # The time to compile these grows with the square of their number.
 MAX_REFERENCE_CHAIN = 200
 
 
@@ -33,11 +34,15 @@ def check_structure(root: Schema) -> None:
     """Refuse an object with too many properties, and too long a chain of references."""
     _longest_chain(root, root, 0, {})
     for path, schema in walk(root):
-        if isinstance(properties := schema.get("properties"), dict) and len(properties) > MAX_PROPERTIES:
-            raise ChatError(
-                f"The schema has {len(properties):,} properties{f' in {path!r}' if path else ''}, and the limit for "
-                f"one object is {MAX_PROPERTIES:,}. Ask for them in several replies."
-            )
+        properties, required = schema.get("properties"), schema.get("required")
+        count = len(properties) if isinstance(properties, dict) else 0
+        optional = count - len(required) if isinstance(required, list) else count
+        for found, limit, kind in ((count, MAX_PROPERTIES, ""), (optional, MAX_OPTIONAL_PROPERTIES, "optional ")):
+            if found > limit:
+                raise ChatError(
+                    f"The schema has {found:,} {kind}properties{f' in {path!r}' if path else ''}, and the limit for "
+                    f"one object is {limit:,}. Ask for them in several replies."
+                )
 
 
 def _longest_chain(root: Schema, start: Schema, followed: int, known: dict[int, int]) -> int:

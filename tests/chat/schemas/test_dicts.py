@@ -102,6 +102,7 @@ def test_what_cannot_be_enforced_is_refused_by_its_field(field, cause):
     [
         (lambda: {"schema": chain(1000)}, r"\$refs longer than the limit of 200"),
         (lambda: {"schema": object_of(**{f"p{at}": NUMBER for at in range(5000)})}, "one object is 2,000"),
+        (lambda: {"schema": {"properties": {f"p{at}": NUMBER for at in range(1001)}}}, "optional .* is 1,000"),
         (lambda: {"schema": nested(5000, lambda inner: {"items": inner})}, "120 levels"),
         (lambda: {"schema": nested(40, lambda inner: {"anyOf": [inner, inner]})}, "1,000,000 characters"),
         (lambda: {"schema": {"enum": list(range(10**6))}}, "1,000,000 characters"),
@@ -135,3 +136,11 @@ def test_a_short_constraint_that_is_costly_to_compile_is_stopped(monkeypatch):
     monkeypatch.setattr(grammar_trial, "MAX_MEGABYTES", 40)
     with pytest.raises(mn.ChatError, match=r"--regex .* limit of 40 MB"):
         grammar(None, "(a{1000}){1000}", ())
+
+
+def test_a_sweep_tries_a_bad_schema_only_for_its_first_row(tiny, monkeypatch):
+    trials = []
+    monkeypatch.setattr("mlx_notebook.protocol.grammar.errors_of", lambda grammars: trials.append(1) or ["No"])
+    table = mn.Session(tiny).sweep("{{ n }}", {"n": range(5)}, schema={"const": "in no other test"}).to_pandas()
+    assert all("cannot be enforced: No" in error for error in table.error)
+    assert len(trials) == 2  # One finds the fault, and one its field.
