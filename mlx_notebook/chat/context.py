@@ -1,12 +1,13 @@
 """A conversation at one moment: what a new turn continues."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlx_notebook.chat.options.resolution import with_settings
 from mlx_notebook.chat.runtime import Runtime
+from mlx_notebook.chat.shared_sequence import shared_objects
 from mlx_notebook.chat.turn import Past, Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
@@ -67,8 +68,12 @@ Drop = Mapping[Entry, Entry | None]
 @dataclass(frozen=True)
 class Context:
     base: Mapping[str, Any]  # the settings that the session was made with
-    entries: tuple[Entry, ...] = ()
+    entries: Sequence[Entry] = ()
     session: str | None = None  # the name of the session that it was read from
+
+    def __post_init__(self) -> None:
+        # Each turn keeps the conversation that it continued, and a copy for each would grow with the square.
+        object.__setattr__(self, "entries", shared_objects(self.entries))
 
     def plan_turn(
         self,

@@ -6,11 +6,11 @@ import queue
 import threading
 import time
 import weakref
-from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
+from mlx_notebook.chat.shared_sequence import shared_ids
 from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.backend import Cancel
 from mlx_notebook.protocol.errors import ChatError
@@ -45,7 +45,7 @@ class Feed:
         self.text: list[str] = []
         self.thinking: list[str] = []
         self.tokens: list[Token] = []
-        self.prompt_ids = array("I")
+        self.prompt_ids: Sequence[int] = ()
         self.cached_tokens = 0
         self.cache_note = self.lead = self.notice = ""
         self.progress: Progress | None = None
@@ -159,7 +159,7 @@ class Feed:
         elif isinstance(event, Progress):
             self.progress = event
         elif isinstance(event, Started):
-            self.prompt_ids = array("I", event.prompt_ids)
+            self.prompt_ids = shared_ids(event.prompt_ids)
             self.cached_tokens, self.cache_note, self.lead = event.cached_tokens, event.cache_note, event.lead
         elif isinstance(event, Notice):
             self.notice = f"{self.notice} {event.text}".strip()

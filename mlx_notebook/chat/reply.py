@@ -113,7 +113,7 @@ class Reply:
 
     @property
     def prompt_ids(self) -> list[int]:
-        return self._ended.prompt_ids.tolist()
+        return list(self._ended.prompt_ids)
 
     @property
     def tokens(self) -> list[Token]:

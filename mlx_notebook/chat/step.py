@@ -14,21 +14,32 @@ from mlx_notebook.protocol.request import Request
 class Step:
     """Sends its request, and reads what the model said from its turn's feed."""
 
-    def __init__(self, request: Request, feed: Feed) -> None:
-        self.request = request
+    def __init__(self, make_request: Callable[[], Request], feed: Feed) -> None:
+        self._make_request = make_request
         self._feed = feed
+        self._whole_message: Message | None = None
+
+    @property
+    def request(self) -> Request:
+        """Made afresh each time, since keeping it would keep a list of the whole history for each turn."""
+        return self._make_request()
 
     @property
     def message(self) -> Message:
         """What the model said. It is whole only when the step has finished."""
-        feed = self._feed
+        if self._whole_message:
+            return self._whole_message
+        feed, has_ended = self._feed, self._feed.ending is not None
         thinking, spacing = "".join(feed.thinking), feed.ending.spacing if isinstance(feed.ending, Finished) else ()
         reasoning = Reasoning(thinking, spacing) if thinking or spacing else None
-        return Message.of("assistant", "".join(feed.text), reasoning)
+        message = Message.of("assistant", "".join(feed.text), reasoning)
+        self._whole_message = message if has_ended else None
+        return message
 
     def send(self, backend: Backend, feed: Feed, draft: tuple[int, ...], notify: Callable[[str], None]) -> None:
         """Submit the request, with `draft` as a guess at its reply. `feed` gets the events, and `notify` notices."""
-        loops = LoopWatch(self.request, notify)
+        request = replace(self.request, draft=draft)
+        loops = LoopWatch(request, notify)
 
         def receive(event: Event) -> None:
             feed.push(event)
@@ -37,4 +48,4 @@ class Step:
             elif isinstance(event, Delta) and (notice := loops.read(event)):
                 feed.push(notice)
 
-        feed.on_cancel(backend.submit(replace(self.request, draft=draft), receive))
+        feed.on_cancel(backend.submit(request, receive))

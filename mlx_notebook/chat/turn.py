@@ -1,7 +1,7 @@
 """A question and all that answers it: planned with the settings of one moment, and sent when its past is whole."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlx_notebook.chat.check_log import current_check
@@ -156,10 +156,11 @@ class Turn:
                 self.feed.push(Failed(as_chat_error(error, "Sending the request")))
 
     def _plan_first_step(self) -> None:
-        messages = (*self.past.messages(self.system), *self.messages)
-        check_prompt_size(sum(len(message.text) for message in messages))
-        request = Request(self.model, messages, self.options, self._today, background=self._background)
-        self.steps.append(Step(request, self.feed))
+        past, system = self.past, self.system
+        own = Request(self.model, self.messages, self.options, self._today, background=self._background)
+        step = Step(lambda: replace(own, messages=(*past.messages(system), *own.messages)), self.feed)
+        check_prompt_size(sum(len(message.text) for message in step.request.messages))
+        self.steps.append(step)
 
     def _send(self) -> None:
         previous, self._previous = self._previous, None

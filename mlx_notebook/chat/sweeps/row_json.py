@@ -12,6 +12,7 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.declarations import STICKY
 from mlx_notebook.chat.options.resolution import Resolved, checked
 from mlx_notebook.chat.reply import Reply, options_of
+from mlx_notebook.chat.shared_sequence import shared_ids
 from mlx_notebook.chat.sweeps.cell_json import decode, encode
 from mlx_notebook.chat.sweeps.grid import Combination
 from mlx_notebook.chat.sweeps.row import SweepRow
@@ -73,7 +74,7 @@ class RowWriter:
         return self.shared.setdefault(dumps(encode(value, self.lost_types)), len(self.shared))
 
     def _feed_json(self, feed: Feed) -> Json:
-        ids = feed.prompt_ids.tolist()
+        ids = list(feed.prompt_ids)
         same = len(commonprefix([ids, self._last_prompt]))
         self._last_prompt = ids
         first = feed.first_token_at
@@ -148,7 +149,8 @@ class RowReader:
             Token(id, text, logprob, tuple(Alternative(*each) for each in top))
             for id, text, logprob, top in record["tokens"]
         ]
-        feed.prompt_ids = self._last_prompt = self._last_prompt[: ids["as_row_above"]] + array("I", ids["then"])
+        self._last_prompt = self._last_prompt[: ids["as_row_above"]] + array("I", ids["then"])
+        feed.prompt_ids = shared_ids(self._last_prompt)
         feed.cached_tokens = typed(record, "cached_tokens", int)
         # The clock is set so that the first token came at 0.
         to_first_token, after_it = map(float, record["seconds"])

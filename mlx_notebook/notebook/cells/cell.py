@@ -132,6 +132,9 @@ class Cell:
     @property
     def has_changed(self) -> bool:
         """Whether its magics on screen are no longer the ones that made its calls."""
+        # Every cell is asked this several times whenever one runs, so the usual case must not parse anything.
+        if self.source == self.ran_source and not self.last_run_failed:
+            return False
         if self.source is None or not (ran := cell_source.chat_part(self.ran_source or "")):
             return False
         return self.last_run_failed or cell_source.chat_part(self.source) != ran

@@ -1,6 +1,8 @@
 """What a cell would do to a conversation, read from its source because it has not run."""
 
+import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlx_notebook.chat.options.declarations import Group, in_groups
@@ -10,6 +12,8 @@ from mlx_notebook.notebook import line_grammar
 from mlx_notebook.protocol.errors import ChatError
 
 QUOTE_CHARACTERS = 32
+# Running one cell asks about every cell that has not run, so what their sources say is remembered.
+REMEMBERED_SOURCES = 4096
 _CELL_MAGIC = re.compile(r"\s*%%(\S+)[^\S\n]?(.*)\n?")
 # These of IPython's cell magics never run their body in the kernel. People use them to turn a cell off.
 _ONLY_TEXT = {"writefile", "file", "script", "bash", "sh", "python", "python3", "markdown", "html", "HTML", "latex"}
@@ -47,7 +51,8 @@ def is_chat_cell(source: str) -> bool:
     return bool(magics) and not any(magic.name in _ONLY_TEXT for magic in magics)
 
 
-def intents(source: str) -> list[Intent]:
+@functools.lru_cache(maxsize=REMEMBERED_SOURCES)
+def intents(source: str) -> Sequence[Intent]:
     """The changes that running it would make. Cells that only read a session make none."""
     if not is_chat_cell(source):
         return [Intent(None if name == "{{" else name or "default") for name in _COMMAND.findall(source)]
@@ -70,6 +75,7 @@ def chat_part(source: str) -> str:
     return source.strip() if is_chat_cell(source) else "\n".join(line[0].strip() for line in _COMMAND.finditer(source))
 
 
+@functools.lru_cache(maxsize=REMEMBERED_SOURCES)
 def quote(source: str) -> str:
     """The first words of its message or code, by which a user can find it."""
     text = _line_and_body(source)[1] if is_chat_cell(source) else source

@@ -30,7 +30,7 @@ def inspection(runtime: Runtime, session: str, turn: Turn) -> html.Bundle:
     feed = turn.feed
     if not feed.prompt_ids:
         raise ChatError(f"The last turn of {session} never reached the model. {wording.ending(feed)}")
-    ids, cached = feed.prompt_ids.tolist(), feed.cached_tokens
+    ids, cached = list(feed.prompt_ids), feed.cached_tokens
     known = runtime.router.token_labels(turn.model, ids + [token.id for token in feed.tokens], feed.ending)
     labels = to_texts(known[: len(ids)]) if known else [f"{id} " for id in ids]
     reply = list(positions(feed, turn.options, known and known[len(ids) :]))
