@@ -122,7 +122,8 @@ def _parts(value: Any, lost_types: set[str]) -> tuple[str, list[Any]] | None:
         return "$bytes", [base64.b64encode(value).decode()]
     if isinstance(value, datetime):
         tag = "$pandas.Timestamp" if is_from(value, "pandas", "Timestamp") else "$datetime"
-        return tag, [value.isoformat(), getattr(value.tzinfo, "key", None)]
+        # The zone's name is `key` in zoneinfo, and `zone` in pytz, which pandas 2 uses.
+        return tag, [value.isoformat(), getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)]
     if is_from(value, "numpy", "datetime64"):
         return "$numpy.datetime64", [str(value)]
     if is_from(value, "pandas", "Timedelta"):
