@@ -49,7 +49,9 @@ def memory_of_a_session() -> None:
             held[number] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     detail = f"{held[LONG] / 1e6:.1f} MB and {held[SHORT] / 1e6:.1f} MB"
-    report("Memory of a session, at 2,000 turns / at 200", held[LONG] / held[SHORT], detail, at_most=IN_PROPORTION * 1.1)
+    report(
+        "Memory of a session, at 2,000 turns / at 200", held[LONG] / held[SHORT], detail, at_most=IN_PROPORTION * 1.1
+    )
 
 
 def time_of_a_turn(folder: Path) -> None:
