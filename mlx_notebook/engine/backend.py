@@ -105,17 +105,28 @@ class Engine:
         return replace(status, backend=name, waiting=max(open_count - status.running, 0))
 
     def unload(self, name: str | None) -> bool:
+        was_loaded = self._drop_models(name)
+        # This is a step of its own, so that no variable still refers to the models. Only the engine's thread may
+        # collect garbage that holds MLX arrays.
+        if thread := self._engine_thread:
+            thread.call(lambda _: device().give_back_memory())
+        return was_loaded
+
+    def _drop_models(self, name: str | None) -> bool:
         note = "its model was unloaded"
         with self._lock:
-            named = [key for key, model in self._models.items() if is_named(model.spec, name)]
-            for key in named:
-                self._models.pop(key).stop()
+            keys = [key for key, model in self._models.items() if is_named(model.spec, name)]
+            named = [self._models.pop(key) for key in keys]
+            for model in named:
+                model.stop()
             for opened in [opened for opened in self._open if is_named(opened.request.model, name)]:
                 self._cancel(opened, note)
             thread = self._engine_thread
         if thread:
             thread.call(lambda scheduler: scheduler.unload(name, note))
         self._events.drain()
+        for model in named:
+            model.wait_for_end()
         return bool(named)
 
     def close(self) -> None:

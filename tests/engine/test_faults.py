@@ -7,6 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 from support.by_hand import ByHand, ids
+from support.fused import on_linux_cpus
 from support.kernels import run_python
 from support.tiny import LLAMA, write_model, write_tokenizer
 
@@ -15,6 +16,7 @@ from mlx_notebook.engine import backend
 from mlx_notebook.engine.decoding.constraints import Constraint
 from mlx_notebook.engine.decoding.sampling import Sampler
 from mlx_notebook.engine.kv.store import KVStore
+from mlx_notebook.engine.runners.fused.runner import PagedBatch
 from mlx_notebook.engine.runners.mlx_lm import batch_cache
 from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
@@ -24,7 +26,6 @@ from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.engine.text.stops import StopFilter
 
-pytestmark = pytest.mark.usefixtures("on_mlx_lm")
 LETTERS = {"regex": "[a-z]{4000}"}
 DOOMED = {"seed": 13, "stop": "never", "max_tokens": 12, **LETTERS}
 
@@ -51,13 +52,13 @@ STAGES = {
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch, stage):
+def test_a_fault_in_one_request_fails_it_alone(tiny, each_runner, monkeypatch, stage):
     neighbours = [{"temp": 1, "seed": seed, "max_tokens": 12} for seed in (1, 2, 3)]
     alone = [ids(ByHand().ask(tiny, "Hi", **options)) for options in neighbours]
     break_when(monkeypatch, *STAGES[stage])
     engine = ByHand(max_batch=3)
     feeds = [engine.send(tiny, "Hi", **neighbours[0])]
-    doomed = engine.send(tiny, "d" * 50, **DOOMED)
+    doomed = engine.send(tiny, "d" * 100, **DOOMED)
     feeds += [engine.send(tiny, "Hi", **options) for options in neighbours[1:]]
     engine.run()
     assert "injected" in str(doomed.error)
@@ -66,10 +67,10 @@ def test_a_fault_in_one_request_fails_it_alone(tiny, monkeypatch, stage):
     engine.scheduler.store.check()
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(MlxLmRunner, "forward"), (Batch, "seat_newcomers"), (PaddedBatch, "remove")]
-)
-def test_a_failed_pass_fails_the_requests_in_it_and_the_next_one_works(tiny, monkeypatch, owner, name):
+@pytest.mark.parametrize("name", ["forward", "seat_newcomers", "remove"])
+def test_a_failed_pass_fails_the_requests_in_it_and_the_next_one_works(tiny, each_runner, monkeypatch, name):
+    batch_class = PaddedBatch if each_runner is MlxLmRunner else PagedBatch
+    owner = {"forward": each_runner, "seat_newcomers": Batch, "remove": batch_class}[name]
     expected, engine = ids(ByHand().ask(tiny, "One", max_tokens=9, **LETTERS)), ByHand(max_batch=2)
     feeds = [engine.send(tiny, prompt, max_tokens=9, **LETTERS) for prompt in ("One", "Two", "One")]
     engine.step(2)
@@ -99,7 +100,7 @@ def test_a_fault_in_the_scheduler_itself_hangs_no_caller_and_is_logged(tiny, mon
     assert mn.Session(tiny).send("Hi", max_tokens=3, **LETTERS).text
 
 
-def test_weights_that_give_nan_are_an_error(tmp_path):
+def test_weights_that_give_nan_are_an_error(tmp_path, each_runner):
     folder = write_model(tmp_path)
     weights = {name: array * float("nan") for name, array in mx.load(f"{folder}/model.safetensors").items()}
     mx.eval(weights)
@@ -107,7 +108,7 @@ def test_weights_that_give_nan_are_an_error(tmp_path):
     assert "invalid numbers" in str(mn.Session(folder).send("Hi").error)
 
 
-def test_unload_cancels_one_models_requests_and_returns_its_memory(tiny, tmp_path):
+def test_unload_cancels_one_models_requests_and_returns_its_memory(tiny, tmp_path, on_mlx_lm):
     big = write_model(tmp_path, LLAMA | {"intermediate_size": 4096})
     assert mn.Session(tiny).send("Stay", max_tokens=1).usage.completion_tokens == 1
     gc.collect()
@@ -122,6 +123,29 @@ def test_unload_cancels_one_models_requests_and_returns_its_memory(tiny, tmp_pat
     assert session.send("Again", max_tokens=2, **LETTERS).text
     with pytest.raises(mn.ChatError, match="not loaded"):
         mn.unload("other/model")
+
+
+UNLOADING = """
+import os, psutil, mlx_notebook as mn
+
+def own_megabytes():
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+mn.Session(os.environ["TINY"]).send("Import everything", max_tokens=1).text
+before, session = own_megabytes(), mn.Session(os.environ["MODEL"])
+session.send("word " * 600, max_tokens=2, regex="[a-z]+").text
+loaded = own_megabytes()
+mn.unload()
+print(loaded - before, own_megabytes() - before)
+"""
+
+
+@on_linux_cpus
+def test_unload_gives_the_weights_the_caches_and_the_tokenizer_back_to_the_system(tiny, smol):
+    result = run_python(UNLOADING, TINY=tiny, MODEL=smol)
+    loaded, left = map(float, result.stdout.split())
+    assert loaded > 300 and left < 30
 
 
 def test_a_full_queue_and_a_huge_message_are_refused_at_once(tiny, monkeypatch):
@@ -251,7 +275,7 @@ def test_unload_stops_a_sweep_rather_than_let_it_load_the_model_again(tiny):
     assert all(reply.done for reply in sweep) and not mn.status().models
 
 
-def test_a_failure_while_one_row_leaves_a_batch_still_ends_that_row(tiny, monkeypatch):
+def test_a_failure_while_one_row_leaves_a_batch_still_ends_that_row(tiny, on_mlx_lm, monkeypatch):
     engine = ByHand()
     leaving, staying = (engine.send(tiny, "Hi", max_tokens=count, **LETTERS) for count in (3, 9))
     break_when(monkeypatch, batch_cache, "evaluate", lambda *_: True, MemoryError("out of memory"))

@@ -1,6 +1,7 @@
 """The processor that MLX runs on, and its memory."""
 
 import functools
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,6 +29,12 @@ class Device:
         free = unused + mx.get_cache_memory()
         # macOS counts memory that it could page out as available, even where that is the model's own.
         return min(free, self.total_bytes() - mx.get_active_memory())
+
+    def give_back_memory(self) -> None:
+        """Return to the system whatever is no longer in use. Call it on the engine's thread."""
+        gc.collect()
+        mx.clear_cache()
+        host_memory.trim_heap()
 
     def default_cache_bytes(self, weight_bytes: int = 0) -> int:
         total = self.total_bytes()

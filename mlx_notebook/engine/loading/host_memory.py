@@ -1,6 +1,8 @@
 """How much memory this process can have: the machine's, or less under the limit of a Linux control group."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,6 +40,13 @@ def total_bytes() -> int:
 def free_bytes() -> int:
     """What is left after all that this process and others hold, whichever library allocated it."""
     return max(min([psutil.virtual_memory().available, *_read_groups(Group.free_bytes)]), 0)
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system."""
+    if sys.platform == "linux":
+        # glibc keeps freed blocks for reuse, and a cache's pages and a tokenizer are many thousands of them.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _read_groups(figure: Callable[[Group], int]) -> list[int]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mlx_notebook.engine.loading.model_files import ModelFiles
 
 POLL_SECONDS = 0.25  # how often a download checks that something still waits for it
+END_SECONDS = 1.0  # how long to wait for a stopped thread, which may be in the middle of a long prompt
 
 
 class ModelThread:
@@ -72,6 +73,11 @@ class ModelThread:
         """End the thread after the tasks that were posted so far, without waiting for it."""
         self.stopping = True
         self._tasks.put(None)
+
+    def wait_for_end(self) -> None:
+        """After `stop`, wait for the thread to let go of the tokenizer, unless it is still loading one."""
+        if self.files.done():
+            self.thread.join(END_SECONDS)
 
     def _run(self) -> None:
         try:

@@ -1,6 +1,5 @@
 """Continuous batching for every loaded model. It has no thread: `step()` does one round on its caller's."""
 
-import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -64,7 +63,7 @@ class Scheduler(SchedulerState):
         return busy
 
     def unload(self, name: str | None, note: str) -> None:
-        """Cancel the rows of the model with this name, or of all models, and give its memory back at once."""
+        """Cancel the rows of the model with this name, or of all models, and free it at once."""
         named = [files for files in self.models if is_named(files.spec, name)]
         for row in (*self.waiting, *self.running):
             if row.files in named:
@@ -72,8 +71,6 @@ class Scheduler(SchedulerState):
         self._retire()
         for files in named:
             self.free(files)
-        gc.collect()
-        mx.clear_cache()
 
     def unload_when_idle(self, files: ModelFiles) -> None:
         """Free a model whose files have changed, as soon as its rows have ended."""
