@@ -18,6 +18,7 @@ from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.chat.session import history_of
 from mlx_notebook.engine.kv import store as kv_store
 from mlx_notebook.engine.runners.cpu import operations
+from mlx_notebook.engine.runners.fused.pages import PagedCache
 from mlx_notebook.engine.runners.mlx_lm import layer_caches, merging, runner
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
@@ -25,6 +26,12 @@ from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 TEXTS = ["a", "b", "ab ab ab ab ab", "ab ab ab ab cd", "the same start " * 3, "long " * 16 + "x"]
 LIMITS = [(None, 8), (700_000, 4), (None, 2), (300_000, 8), (0, 4)]  # cache_bytes and max_batch
 ACTIONS = ["send"] * 4 + ["step"] * 5 + ["sweep"] * 2 + ["cancel", "undo", "fork", "evict"]
+
+
+def sized_parts(cache):
+    if isinstance(cache, PagedCache):
+        return [(id(page), page.keys.nbytes + page.values.nbytes) for page in cache.pages]
+    return [(id(layer), layer.nbytes) for layer in layer_caches.flatten(cache.layers)]
 
 
 class Notebook:
@@ -80,17 +87,20 @@ class Notebook:
     def check_bytes(self):
         scheduler = self.engine.scheduler
         scheduler.store.check()
-        # The rows of a batch hold the same merged layers, which must be counted once.
-        layers = {id(layer): layer for row in scheduler.running for layer in layer_caches.flatten(row.cache.layers)}
-        held = sum(layer.nbytes for layer in layers.values())
+        # Rows hold the same merged layers or the same pages, which must be counted once.
+        held = sum(dict(part for row in scheduler.running for part in sized_parts(row.cache)).values())
         assert held <= scheduler.reserved_bytes()
         if len(scheduler.running) > 1 and scheduler.batches:
             assert held + scheduler.store.nbytes <= scheduler.budget
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_replies_match_a_cold_pass(family, family_model, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "each_runner"),
+    [*((family, "mlx-lm") for family in FAMILIES), ("llama", "fused"), ("qwen3", "fused")],
+    indirect=["each_runner"],
+)
+def test_replies_match_a_cold_pass(family, each_runner, family_model, monkeypatch):
     # These limits are scaled down, so that short prompts take the paths that long ones usually do.
     monkeypatch.setattr(merging, "MIN_SHARED_PREFIX", 12)
     monkeypatch.setattr(operations, "MIN_SCORES", 256)
@@ -106,6 +116,7 @@ def test_replies_match_a_cold_pass(family, family_model, monkeypatch):
         monkeypatch.setattr(runner, "device", partial(SimpleNamespace, is_cpu=seed % 2 == 0))
         notebook = Notebook(folder, seed)
         notebook.play()
+        assert [type(model.runner) for model in notebook.engine.scheduler.models.values()] == [each_runner]
         assert all(row.finished for row in notebook.rows)
         assert all(reply.done and reply.error is None for reply in notebook.replies)
         answered = [reply for reply in notebook.replies if reply.tokens]

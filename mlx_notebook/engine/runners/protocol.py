@@ -60,11 +60,8 @@ class Runner(Protocol):
 
     def new_cache(self) -> RowCache: ...
 
-    def from_arrays(self, arrays: Arrays, start: int) -> Snapshot:
-        """Rebuild the block or state whose `to_arrays` gave these, perhaps in another process. They may be read-only.
-
-        `start` is the position of a block's first token, or the position at which a state was copied.
-        """
+    def from_arrays(self, arrays: Arrays) -> Snapshot:
+        """Rebuild the block or state whose `to_arrays` gave these, perhaps in another process. They are read-only."""
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that one row's cache holds at this length."""

@@ -66,7 +66,7 @@ class DiskRead:
         entries, has_ended = self.reader.take(wait)
         while entries:
             entry = entries.pop(0)  # Each is freed as soon as the runner has its own copy.
-            snapshot = self.model.runner.from_arrays(entry.arrays, self._match.start + CHUNK * len(self._blocks))
+            snapshot = self.model.runner.from_arrays(entry.arrays)
             if entry.name == self._match.state:
                 self._state = snapshot
             else:

@@ -71,10 +71,9 @@ class RecomputingRunner:
 
     def __init__(self, folder):
         self.status = ModelStatus(folder, 0, "float32", True, "trimming", self.name, "a test chose it")
-        self.network, self.passes, self.starts = reference(folder), [], []
+        self.network, self.passes = reference(folder), []
 
-    def from_arrays(self, arrays, start):
-        self.starts.append(start)
+    def from_arrays(self, arrays):
         return TokenList(arrays["tokens"].tolist())
 
     def cache_bytes(self, tokens):
@@ -180,6 +179,6 @@ def test_it_reads_its_own_prefixes_from_disk_and_not_another_runners(tiny, runne
         return feed.cached_tokens
 
     monkeypatch.setenv("MLX_NOTEBOOK_DISK_CACHE", str(tmp_path))
-    assert [ask_anew(), ask_anew()] == [0, 256] and runner.starts == [0, 64, 128, 192]
+    assert [ask_anew(), ask_anew()] == [0, 256]
     runner.name = "another"
     assert ask_anew() == 0

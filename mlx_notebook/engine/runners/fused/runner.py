@@ -42,7 +42,7 @@ class FusedRunner:
     def new_cache(self) -> PagedCache:
         return PagedCache(self._network.page_shape)
 
-    def from_arrays(self, arrays: Arrays, start: int) -> PagedBlock:
+    def from_arrays(self, arrays: Arrays) -> PagedBlock:
         return PagedBlock.from_arrays(arrays, self._network.page_shape)
 
     def cache_bytes(self, tokens: int) -> int:

@@ -34,7 +34,7 @@ class MlxLmRunner:
     def new_cache(self) -> MlxLmCache:
         return MlxLmCache(list(make_prompt_cache(self._network)))
 
-    def from_arrays(self, arrays: Arrays, start: int) -> LayerBlock:
+    def from_arrays(self, arrays: Arrays) -> LayerBlock:
         # A state is held just as a block is, and is never cut.
         return LayerBlock(numpy_trees.from_arrays(arrays))
 

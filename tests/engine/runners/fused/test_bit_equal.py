@@ -83,7 +83,7 @@ def test_pages_that_are_cut_shared_and_trimmed_give_the_same_logits(folders, len
     for length in lengths:
         block = whole.cut(start, start + length)
         assert block.nbytes == length * runner.cache_bytes(32) // 32
-        blocks.append((runner.from_arrays(block.to_arrays(), start) if data.draw(st.booleans()) else block, length))
+        blocks.append((runner.from_arrays(block.to_arrays()) if data.draw(st.booleans()) else block, length))
         start += length
     # A cache that goes back and then writes other tokens must not change the pages that the blocks share with it.
     original.trim(min(trimmed, len(tokens)))
