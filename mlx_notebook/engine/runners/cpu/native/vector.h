@@ -44,7 +44,9 @@ KERNEL floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_p
 KERNEL floats maximum(floats a, floats b) { return _mm512_max_ps(a, b); }
 KERNEL floats widen_halves(halves x) { return _mm512_cvtph_ps((__m256i)x); }
 KERNEL ints add_pair_products(ints sums, words pairs, int32_t pair) {
-  return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)pairs, _mm512_set1_epi32(pair));
+  /* Given the intrinsic for this instruction, GCC copies the sums from register to register, and spills some. */
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"(_mm512_set1_epi32(pair)));
+  return sums;
 }
 
 #elif !defined(PORTABLE_LANES) && defined(__AVX2__)
