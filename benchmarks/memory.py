@@ -4,22 +4,38 @@ import gc
 import random
 import statistics
 import tempfile
+import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from support.tiny import reference, write_model
 
 import mlx_notebook as mn
 from benchmarks.common import ask, forget_caches, report, seconds
+from mlx_notebook.engine.runners import selection
 
 MODELS: list[str] = []
 BUDGET = 4_000_000
 AT_ONCE = 4
+SAMPLES = 25
 WORDS = {"regex": "[a-z ]{8}", "max_tokens": 4}
 
 
+def array_bytes() -> int:
+    """What MLX holds, and what NumPy has allocated since tracing began. The fused runner's caches are NumPy's."""
+    numpy_only = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+    return mx.get_active_memory() + sum(
+        each.size for each in tracemalloc.take_snapshot().filter_traces([numpy_only]).traces
+    )
+
+
 def many_sessions(model: str, count: int, turns: int) -> None:
+    mn.unload()
+    assert ask("Warm up", model=model, **WORDS).text
+    name = f"{mn.status().models[0].runner}, {count:,} sessions"
     forget_caches()
     mn.configure(cache_bytes=BUDGET)
     network = reference(model)
@@ -36,29 +52,32 @@ def many_sessions(model: str, count: int, turns: int) -> None:
         for _ in range(2 + number % 2):
             session.add("user", "Question 0.000000")
             session.add("assistant", "abcd")
-    mx.reset_peak_memory()
-    highest, times = 0, []
+    tracemalloc.start()
+    held, times = [], []
 
-    def some_turns() -> None:
-        nonlocal highest
+    def some_turns(measures_memory: bool = False) -> None:
         chosen = choose.sample(sessions, AT_ONCE)
         for reply in [session.send(f"Question {choose.random():.6f}", **WORDS) for session in chosen]:
             for _ in reply.stream():
-                highest = max(highest, mx.get_active_memory() - weights)
+                if measures_memory:
+                    held.append(array_bytes() - weights)
+                    measures_memory = False
         for session in chosen:
             # Sessions keep a steady length, so that any growth in time is the engine's and not the prompt's.
             session.undo(2 if len(session.messages) > 7 else 0)
 
-    for _ in range(turns // AT_ONCE):
+    for number in range(turns // AT_ONCE):
+        if number % (turns // AT_ONCE // SAMPLES) == 0:
+            some_turns(measures_memory=True)
         # The unit is a bare pass timed alongside, as a shared machine's speed drifts by more than the target allows.
         times.append(seconds(some_turns) / AT_ONCE / seconds(bare_pass))
-    peak = (mx.get_peak_memory() - weights) / BUDGET
-    detail = f"sampled at each token; inside a pass it peaks at {peak:.2f}"
-    report(f"{count:,} sessions: MLX memory over the weights / budget", highest / BUDGET, detail, at_most=1.1)
+    tracemalloc.stop()
+    detail = f"the highest of {len(held)} samples, taken while replies run"
+    report(f"{name}: arrays over the weights / budget", max(held) / BUDGET, detail, at_most=1.1)
     quarter = len(times) // 4
     early, late = statistics.median(times[quarter : 2 * quarter]), statistics.median(times[-quarter:])
     detail = f"{late:.1f} and {early:.1f} bare passes, over {turns:,} turns"
-    report(f"{count:,} sessions: time a turn, last quarter / second", late / early, detail, at_most=1.1)
+    report(f"{name}: time a turn, last quarter / second", late / early, detail, at_most=1.1)
 
 
 def branches(model: str) -> None:
@@ -78,7 +97,9 @@ def branches(model: str) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder))
-        assert ask("Warm up", model=model, **WORDS).text
-        many_sessions(model, 200, 2000)
-        many_sessions(model, 2000, 2000)
+        for count in (200, 2000):
+            many_sessions(model, count, 2000)
         branches(model)
+        with mock.patch.object(selection, "native_kernels", lambda: selection.NoKernels("it is being measured")):
+            for count in (200, 2000):
+                many_sessions(model, count, 2000)
