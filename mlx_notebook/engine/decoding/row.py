@@ -75,6 +75,10 @@ class Row:
         return self.cache.length if self.cache else 0
 
     @property
+    def unfed(self) -> int:
+        return len(self.tokens) - self.fed
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.prepared.prompt)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-MEMBERSHIPS, MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+from mlx_notebook.engine.loading.control_groups import group_folders
 
 
 @dataclass(frozen=True)
@@ -66,18 +66,12 @@ def _machine_bytes() -> int:
 def limiting_groups() -> list[Group]:
     """The process's own group and those above it, if they allow less than the machine has."""
     groups = []
-    for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else []:
-        _, controllers, name = line.split(":", 2)
-        # A container may see its own group as the root, and then the folders that are named here do not exist.
-        own = Path(name.lstrip("/"))
-        for path in (own, *own.parents):
-            if not controllers:
-                group = Group(MOUNT / path, "memory.max", "memory.current", "")
-            elif "memory" in controllers.split(","):
-                group = Group(MOUNT / "memory" / path, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-            else:
-                break
-            with suppress(OSError, ValueError):
-                if group.limit_bytes() < _machine_bytes():
-                    groups.append(group)
+    for folder, version in group_folders("memory"):
+        if version == 2:
+            group = Group(folder, "memory.max", "memory.current", "")
+        else:
+            group = Group(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        with suppress(OSError, ValueError):
+            if group.limit_bytes() < _machine_bytes():
+                groups.append(group)
     return groups

@@ -12,6 +12,7 @@ from mlx_notebook.engine.kv.row_cache import Arrays, RowCache, Snapshot
 from mlx_notebook.protocol.backend import ModelStatus
 
 MAX_SPAN = 2048  # the most tokens that the scheduler puts in one span
+MAX_GROUPED_TOKENS = 64  # A prompt with more tokens left than this makes good use of a pass of its own.
 
 
 @dataclass(slots=True)
@@ -54,7 +55,7 @@ class Runner(Protocol):
 
     name: str  # part of the store's key, since one runner cannot read another's KV
     status: ModelStatus
-    notices: list[str]  # why replies will be slower than they could be, for the user
+    notices: list[str]  # why replies will be slow or may be wrong, for the user
     vocabulary_size: int
     trims: bool  # whether a cache can go back to any earlier token; if not, the scheduler stores checkpoints
 
@@ -65,6 +66,12 @@ class Runner(Protocol):
 
     def cache_bytes(self, tokens: int) -> int:
         """The most that one row's cache holds at this length."""
+
+    def uncopied_bytes(self, tokens: int) -> int:
+        """How much of a stored prefix of this length a row uses where it lies, with no copy of its own."""
+
+    def shared_bytes(self, rows: list[Row]) -> int:
+        """By how much the sum of these rows' `cache_bytes` overcounts, because they hold the same memory."""
 
     def new_batch(self) -> BatchCache: ...
 

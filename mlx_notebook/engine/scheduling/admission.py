@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.kv.radix_tree import Match
 from mlx_notebook.engine.kv.row_cache import RowCache
 from mlx_notebook.engine.loading.device import device
@@ -84,9 +85,13 @@ class Admission:
         row.leader = None
         if reuse.follow_leader(row, model, store, state.prefilling):
             return True
-        match, needed = reuse.look_up(row, model, store), state.row_bytes(row)
+        match, runner = reuse.look_up(row, model, store), model.runner
+        # The budget already counts a prefix that another starting row holds, and memory already holds a stored one.
+        counted = min(match.usable, _shared_with_the_latest(row, state.unbatched_rows(row.files)))
+        to_reserve = state.row_bytes(row) - runner.uncopied_bytes(counted)
+        needed = state.row_bytes(row) - runner.uncopied_bytes(match.usable)
         # The stored prefix must fit too, or this row would evict what the rows behind it are about to share.
-        if not alone and state.reserved_bytes() + needed + match.nbytes > state.budget:
+        if not alone and state.reserved_bytes() + to_reserve + match.nbytes > state.budget:
             row.report(Progress("queue", "room in the cache"))
             return False
         if (shortfall := needed - device().free_bytes()) > store.nbytes:
@@ -110,7 +115,6 @@ class Admission:
         if read.row.ending:
             state.disk.drop_read()
             return
-        self._finish_passes()
         if state.disk.collect(read, wait=0 if state.running else IDLE_READ_SECONDS):
             match = reuse.look_up(read.row, read.model, state.store)
             try:
@@ -145,6 +149,11 @@ class Admission:
                 self.notices_given.add(notice)
                 row.emit(Notice(notice))
         return model
+
+
+def _shared_with_the_latest(row: Row, others: list[Row]) -> int:
+    """How many of the row's first tokens the last of `others` has in its cache."""
+    return min(common_prefix(row.key_sequence, others[-1].key_sequence), others[-1].fed) if others else 0
 
 
 def _is_reading(state: SchedulerState, row: Row) -> bool:

@@ -23,7 +23,7 @@ def tokens_to_goal(row: Row) -> int:
 
 def tokens_left(row: Row) -> int:
     """The rest of the row's prompt, and of any texts that it scores."""
-    return len(row.tokens) - row.fed + (scoring.tokens_left if (scoring := row.prepared.scoring) else 0)
+    return row.unfed + (scoring.tokens_left if (scoring := row.prepared.scoring) else 0)
 
 
 def has_only_texts_left(row: Row) -> bool:

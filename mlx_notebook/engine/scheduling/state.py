@@ -53,8 +53,13 @@ class SchedulerState:
     def reserved_bytes(self) -> int:
         """The part of the budget that running rows need, and the row that is reading its prefix from disk."""
         reading = [self.disk.read.row] if self.disk.read else []
-        alone = (self.row_bytes(row) for row in (*reading, *self.prefilling, *self.ready))
-        return sum(alone) + sum(batch.reserved_bytes() for batch in self.batches)
+        unbatched = sum(self.row_bytes(row) for row in (*reading, *self.prefilling, *self.ready))
+        shared = sum(model.runner.shared_bytes(self.unbatched_rows(files)) for files, model in self.models.items())
+        return unbatched - shared + sum(batch.reserved_bytes() for batch in self.batches)
+
+    def unbatched_rows(self, files: ModelFiles) -> list[Row]:
+        """One model's rows that have a cache and are in no batch yet."""
+        return [row for row in (*self.prefilling, *self.ready) if row.files is files and row.cache]
 
     def row_bytes(self, row: Row) -> int:
         """What a row needs while it is in no batch. One that scores texts needs room for a branch too."""

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import mlx_notebook as mn
+from mlx_notebook.engine.loading import control_groups, host_memory
 from mlx_notebook.engine.loading import device as device_module
-from mlx_notebook.engine.loading import host_memory
 from mlx_notebook.engine.loading.device import Device
 
 GB = 10**9
@@ -18,8 +18,8 @@ GB = 10**9
 def machine(tmp_path, monkeypatch):
     """It has 64 GB, of which 40 are available. The result writes files under its /sys/fs/cgroup."""
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GB, available=40 * GB))
-    monkeypatch.setattr(host_memory, "MEMBERSHIPS", tmp_path / "memberships")
-    monkeypatch.setattr(host_memory, "MOUNT", tmp_path)
+    monkeypatch.setattr(control_groups, "MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(control_groups, "MOUNT", tmp_path)
     for cached in ("limiting_groups", "_machine_bytes"):
         monkeypatch.setattr(host_memory, cached, getattr(host_memory, cached).__wrapped__)
     monkeypatch.setattr(mx, "get_active_memory", lambda: 0)
@@ -112,3 +112,19 @@ def test_the_wired_limit_can_be_left_alone_from_the_start(tiny, wired_limits):
     mn.configure(wire_memory=False)
     assert mn.Session(tiny).send("Hi", max_tokens=2).error is None
     assert wired_limits == []
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"memberships": "0::/", "cpu.max": "max 100000"}, float("inf")),
+        ({"memberships": "0::/", "cpu.max": "250000 100000"}, 2.5),
+        ({"memberships": "0::/a/b", "a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        ({"memberships": "3:cpu,cpuacct:/docker/x", "cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000}, 0.5),
+        ({"memberships": "3:cpu,cpuacct:/", "cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, float("inf")),
+    ],
+    ids=["no limit", "container", "service", "v1 container", "v1 with no limit"],
+)  # fmt: skip
+def test_the_quota_of_cores_is_the_lowest_of_the_processs_groups(machine, files, cores):
+    machine(files)
+    assert control_groups.core_quota() == cores

@@ -79,6 +79,12 @@ class RecomputingRunner:
     def cache_bytes(self, tokens):
         return tokens
 
+    def uncopied_bytes(self, tokens):
+        return 0
+
+    def shared_bytes(self, rows):
+        return 0
+
     def prefill_group(self, first, others, room):
         return [first, *others] if others else []
 

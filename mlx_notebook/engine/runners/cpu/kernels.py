@@ -1,4 +1,4 @@
-"""Loading the native kernels in the form that suits this processor. Doing so changes nothing else in the process."""
+"""Loading the native kernels in the form that suits this processor. Doing so changes nothing in MLX."""
 
 import ctypes
 import functools
@@ -6,20 +6,19 @@ import math
 import os
 import platform
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
 from mlx_notebook.engine.decoding.logits import use_log_sum_exp
+from mlx_notebook.engine.loading.control_groups import core_quota
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.runners.cpu import compiler
 
 TUNING_SWITCH = "MLX_NOTEBOOK_TUNE_CPU"
 # Decoding is bound by memory bandwidth, and past this many threads a small model's steps are mostly waiting.
 MAX_DEFAULT_THREADS = 16
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,10 @@ def slow_notice(reason: str) -> str:
 
 @functools.cache
 def native_kernels() -> Kernels | NoKernels:
-    """The process's one copy of the kernels. The first call may compile them."""
+    """The process's one copy of the kernels. The first call may compile them.
+
+    That call also starts their threads, and has decoding use their log-sum-exp.
+    """
     if not device().is_cpu or sys.platform != "linux":
         return NoKernels("the fused runner is for Linux CPUs")
     if os.environ.get(TUNING_SWITCH) == "0":
@@ -100,7 +102,4 @@ def thread_count() -> int:
         return int(asked)
     cores = len(os.sched_getaffinity(0))  # type: ignore[attr-defined,unused-ignore]
     # A container sees all of its host's cores, but is paused whenever it uses more than its quota.
-    with suppress(OSError, ValueError):
-        quota, period = map(int, CPU_QUOTA.read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return min(cores, MAX_DEFAULT_THREADS)
+    return math.ceil(min(cores, core_quota(), MAX_DEFAULT_THREADS))

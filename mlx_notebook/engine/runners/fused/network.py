@@ -1,6 +1,7 @@
 """A model as the native pass runs it: packed weights, and the call that adds tokens to caches. It needs only NumPy."""
 
 import ctypes
+import math
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -67,7 +68,9 @@ class Network:
             self._workspace = np.empty(needed, np.uint8)
         request.workspace, request.workspace_bytes = self._workspace.ctypes.data, self._workspace.nbytes
         if not self._library.forward(self._model, request):
-            raise ValueError(f"a token id is outside the model's vocabulary of {self.vocabulary_size:,}")
+            if not all(0 <= id < self.vocabulary_size for id in tokens):
+                raise ValueError(f"a token id is outside the model's vocabulary of {self.vocabulary_size:,}")
+            raise RuntimeError("the native pass refused the sizes that it was given")
         for feed in feeds:
             feed.cache.length += len(feed.tokens)
         return request.logit_count
@@ -77,7 +80,8 @@ def _passes(feeds: list[Feed]) -> Iterator[list[Feed]]:
     """Cut the feeds, in order, into passes of about equal size and at most PASS_TOKENS tokens."""
     if not (total := sum(len(feed.tokens) for feed in feeds)):
         return
-    size = -(-total // -(-total // PASS_TOKENS))
+    pass_count = math.ceil(total / PASS_TOKENS)
+    size = math.ceil(total / pass_count)
     together, room = [], size
     for cache, tokens, logit_count in feeds:
         while tokens:

@@ -12,12 +12,9 @@ from mlx_notebook.engine.runners.fused import packing, structs, support
 from mlx_notebook.engine.runners.fused.network import Feed
 from mlx_notebook.engine.runners.fused.pages import PagedBlock, PagedCache, PageShape
 from mlx_notebook.engine.runners.lazy_network import load_lazily
-from mlx_notebook.engine.runners.protocol import Span
+from mlx_notebook.engine.runners.protocol import MAX_GROUPED_TOKENS, Span
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.backend import ModelStatus
-
-# A prompt with more tokens left than this makes good use of a pass of its own.
-MAX_REMAINING = 64
 
 
 class FusedRunner:
@@ -48,17 +45,23 @@ class FusedRunner:
     def cache_bytes(self, tokens: int) -> int:
         return self._network.page_shape.bytes_for(tokens)
 
+    def uncopied_bytes(self, tokens: int) -> int:
+        return self.cache_bytes(tokens - tokens % structs.PAGE_TOKENS)
+
+    def shared_bytes(self, rows: list[Row]) -> int:
+        return _shared_bytes(rows, self._network.page_shape)
+
     def new_batch(self) -> "PagedBatch":
         return PagedBatch(self._network.page_shape)
 
     def prefill_group(self, first: Row, others: list[Row], room: int) -> list[Row]:
-        if _left(first) > MAX_REMAINING:
+        if first.unfed > MAX_GROUPED_TOKENS:
             return []
-        chosen, room = [first], room - _left(first)
+        chosen, room = [first], room - first.unfed
         for row in others:
-            if _left(row) <= min(MAX_REMAINING, room):
+            if row.unfed <= min(MAX_GROUPED_TOKENS, room):
                 chosen.append(row)
-                room -= _left(row)
+                room -= row.unfed
         return chosen if len(chosen) > 1 else []
 
     def forward(self, spans: list[Span]) -> list[np.ndarray]:
@@ -83,9 +86,7 @@ class PagedBatch:
         return True
 
     def reserved_bytes(self, members: list[Row]) -> int:
-        pages = [page for row in members for page in _cache_of(row).pages]
-        shared = (len(pages) - len(set(pages))) * self._shape.bytes_for(structs.PAGE_TOKENS)
-        return sum(self._shape.bytes_for(len(row.tokens)) for row in members) - shared
+        return sum(self._shape.bytes_for(len(row.tokens)) for row in members) - _shared_bytes(members, self._shape)
 
     def add(self, joining: list[Row]) -> None:
         self.rows = self.rows + joining
@@ -98,5 +99,6 @@ def _cache_of(row: Row) -> PagedCache:
     return cast(PagedCache, row.cache)
 
 
-def _left(row: Row) -> int:
-    return len(row.tokens) - row.fed
+def _shared_bytes(rows: list[Row], shape: PageShape) -> int:
+    pages = [page for row in rows for page in _cache_of(row).pages]
+    return (len(pages) - len(set(pages))) * shape.bytes_for(structs.PAGE_TOKENS)

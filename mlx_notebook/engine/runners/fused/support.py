@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+from mlx_notebook.engine.loading.config_meaning import ASSUMED, LLAMA_SHAPED
 
 # These say how a model was trained, saved or sampled from, and have no part in its forward pass.
 INERT = re.compile(
@@ -17,13 +17,7 @@ INERT = re.compile(
 # These show in the checkpoint's arrays or in mlx-lm's layers, and both of those are checked when they are packed.
 CHECKED_LATER = {"attention_bias", "mlp_bias", "head_dim", "quantization", "quantization_config", "rope_parameters"}
 # These are implemented at one value only.
-ONLY_VALUES = {
-    "hidden_act": "silu",
-    "partial_rotary_factor": 1,
-    "rope_interleaved": False,
-    "use_mrope": False,
-    "use_sliding_window": False,
-}
+ONLY_VALUES = ASSUMED | {"use_mrope": False}
 # The settings of each kind of rope scaling that mlx-lm's tables take into account.
 ROPE_SETTINGS = {
     "default": set(),
@@ -40,7 +34,7 @@ class UnsupportedError(Exception):
 def check_family(config: dict[str, Any]) -> None:
     if config.get("model_file"):
         raise UnsupportedError("a model's own code")
-    if (family := config.get("model_type")) not in FAMILIES:
+    if (family := config.get("model_type")) not in LLAMA_SHAPED:
         raise UnsupportedError(f"the {family} architecture")
 
 

@@ -12,10 +12,8 @@ from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.runners.mlx_lm import merging
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import LayerCaches, evaluate
 from mlx_notebook.engine.runners.mlx_lm.row_cache import cache_of
-from mlx_notebook.engine.runners.protocol import Span
+from mlx_notebook.engine.runners.protocol import MAX_GROUPED_TOKENS, Span
 
-# A prompt with more tokens left than this makes good use of a pass of its own.
-MAX_REMAINING = 64
 # The tokens that a row does not share are copied into the pass and out again, so they must be few.
 MAX_COPIED = 256
 MAX_PADDING = 8
@@ -49,9 +47,9 @@ def run_group(spans: list[Span], run_network: Callable[[mx.array, LayerCaches], 
 
 
 def _is_nearly_read(row: Row) -> bool:
-    return len(row.tokens) - row.fed <= MAX_REMAINING
+    return row.unfed <= MAX_GROUPED_TOKENS
 
 
 def _width(row: Row) -> int:
     """The length of the row's span, which leaves the prompt's last token to the first decode pass."""
-    return len(row.tokens) - row.fed - 1
+    return row.unfed - 1

@@ -6,6 +6,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_notebook.engine.decoding.logits import Logits, to_host
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.row_cache import Arrays
+from mlx_notebook.engine.loading.config_meaning import ignored_settings
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.tuning import tuning
@@ -26,7 +27,7 @@ class MlxLmRunner:
         """`reason` says why the model is not on the fused runner."""
         self._network, notice = load_weights(files)
         self._traits = traits = CacheTraits(self._network)
-        self.notices = [text for text in (tuning().notice, notice) if text]
+        self.notices = [text for text in (tuning().notice, notice, _wrongness_notice(files)) if text]
         self.vocabulary_size, self.trims = traits.vocabulary_size, traits.trims
         weights = weight_bytes(self._network), precision(self._network)
         self.status = ModelStatus(files.spec.name, *weights, traits.batches, traits.reuse, self.name, reason)
@@ -40,6 +41,12 @@ class MlxLmRunner:
 
     def cache_bytes(self, tokens: int) -> int:
         return self._traits.row_bytes(tokens)
+
+    def uncopied_bytes(self, tokens: int) -> int:
+        return 0
+
+    def shared_bytes(self, rows: list[Row]) -> int:
+        return 0
 
     def new_batch(self) -> PaddedBatch:
         return PaddedBatch(self._traits)
@@ -100,4 +107,13 @@ def _stack(spans: list[Span]) -> mx.array:
         return mx.array([span.tokens for span in spans])
     return mx.stack(
         [mx.array(span.tokens, mx.uint32) if span.pending is None else span.pending[None] for span in spans]
+    )
+
+
+def _wrongness_notice(files: ModelFiles) -> str:
+    if not (ignored := ignored_settings(files.config)):
+        return ""
+    return (
+        f"Replies may be wrong: {files.spec.name} sets {' and '.join(ignored)} in its config.json, "
+        "which mlx-lm ignores. Use another model."
     )

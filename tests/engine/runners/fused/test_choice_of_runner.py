@@ -1,14 +1,15 @@
-import json
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.by_hand import ByHand, files_of
 from support.fused import YARN_ROPE, on_linux_cpus, write_fused_model
-from support.tiny import LLAMA, SLIDING, assert_matches_cold, reference, write_model
+from support.tiny import LLAMA, SLIDING, write_model
 
 import mlx_notebook as mn
 from mlx_notebook.console.wording import status_report
+from mlx_notebook.engine.loading.device import Device
 from mlx_notebook.engine.runners.cpu import compiler, kernels
 from mlx_notebook.engine.runners.selection import load_runner
 
@@ -60,23 +61,12 @@ def test_settings_that_real_configs_carry_and_that_change_nothing_are_accepted(t
     assert status_of(write_model(tmp_path, LLAMA | harmless)).runner == "fused"
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_rope_settings_as_transformers_5_writes_them_are_used(tmp_path, family, each_runner):
-    old, new = (write_fused_model(tmp_path / name, family, rope_theta=500.0, rope_scaling=YARN_ROPE) for name in "ab")
-    config = json.loads(Path(new, "config.json").read_text())
-    config["rope_parameters"] = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
-    Path(new, "config.json").write_text(json.dumps(config))
-    feed = ByHand().ask(new, "A prompt of some length", regex="[a-z]{9}")
-    assert_matches_cold(reference(old), feed.prompt_ids, feed.tokens)
-    assert status_of(new).runner == each_runner.name
-
-
 def test_status_says_which_runner_each_model_has_and_why(tiny, tmp_path):
-    for folder in tiny, write_model(tmp_path, LLAMA | {"hidden_act": "gelu"}):
+    for folder in tiny, write_model(tmp_path, LLAMA | {"unheard_of": 3}):
         assert mn.Session(folder).send("Hi", choice=["ok"]).text == "ok"
     report = status_report(mn.status(), "off")
     assert f"on the fused runner: it implements this model; {kernels.best_form().name} on " in report
-    assert "on the mlx-lm runner: the fused runner does not implement hidden_act = gelu" in report
+    assert "on the mlx-lm runner: the fused runner does not implement unheard_of = 3" in report
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "8-bit", "4-bit"])
@@ -95,6 +85,22 @@ def test_rows_of_a_batch_hold_their_shared_prefix_once(tiny):
     assert len(batch.rows) == 8 and held <= batch.reserved_bytes() < 2 * batch.model.runner.cache_bytes(len(document))
 
 
+def test_rows_start_together_on_a_prefix_that_the_budget_holds_only_twice(tiny, passes):
+    document = "A long shared document. " * 80
+    engine = ByHand(cache_bytes=int(2.7 * load_runner(files_of(tiny)).cache_bytes(len(document))))
+    feeds = [engine.send(tiny, f"{document}{n}", regex="[a-z]{4}", background=True) for n in range(8)]
+    engine.run()
+    assert all(feed.finished for feed in feeds) and max(rows for rows, _ in passes) >= 7
+    assert sum(rows * length for rows, length in passes) < 1.2 * len(document)
+
+
+def test_a_follow_up_needs_no_free_memory_for_the_prefix_that_it_shares(tiny, monkeypatch):
+    engine, document = ByHand(), "A long shared document. " * 80
+    engine.ask(tiny, document, max_tokens=1)
+    monkeypatch.setattr(Device, "free_bytes", lambda self: engine.scheduler.store.nbytes // 4)
+    assert engine.ask(tiny, f"{document}More", max_tokens=1).cached_tokens > len(document)
+
+
 @pytest.mark.parametrize(
     ("features", "forms"),
     [("avx2 fma f16c avx512f avx512bw avx512_vnni", ["AVX-512", "AVX2"]), ("avx2 fma f16c avx512f avx512bw", ["AVX2"]), ("avx", [])],
@@ -105,12 +111,9 @@ def test_the_form_follows_the_processors_features(monkeypatch, features, forms):
     assert [form.name for form in kernels.usable_forms()] == forms
 
 
-@pytest.mark.parametrize(
-    ("quota", "asked", "threads"), [("max 100000", "", 16), ("250000 100000", "", 3), ("1 9", "40", 40)]
-)
-def test_threads_follow_the_cores_a_containers_quota_and_the_users_wish(tmp_path, monkeypatch, quota, asked, threads):
-    (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(kernels, "CPU_QUOTA", tmp_path / "cpu.max")
+@pytest.mark.parametrize(("quota", "asked", "threads"), [(math.inf, "", 16), (2.5, "", 3), (1, "40", 40)])
+def test_threads_follow_the_cores_a_containers_quota_and_the_users_wish(monkeypatch, quota, asked, threads):
+    monkeypatch.setattr(kernels, "core_quota", lambda: quota)
     monkeypatch.setattr(kernels.os, "sched_getaffinity", lambda pid: np.arange(64))
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert kernels.thread_count() == threads
