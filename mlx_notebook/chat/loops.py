@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 
-from mlx_notebook.backends.recording.environment import write_to_journal
+from mlx_notebook.backends.recording.environment import warn_in_journal
 from mlx_notebook.formatting import clip, inert
 from mlx_notebook.protocol.events import Delta, Notice
 from mlx_notebook.protocol.request import Request
@@ -45,8 +44,7 @@ class LoopWatch:
         )
         opening = clip(" ".join(self._request.messages[-1].text.split()), 60)
         for_log = inert(f"At the prompt that begins {opening!r}: {text}")
-        with suppress(OSError):  # A full disk must not end the reply.
-            write_to_journal({"event": "warning", "text": for_log})
+        warn_in_journal(for_log)
         self._log(for_log)
         return Notice(text)
 

@@ -16,7 +16,7 @@ def save_text(path: str | os.PathLike[str], text: str, kind: str, load: Callable
     try:
         if file.exists() and not (file.is_file() and _may_replace(file, load)):
             raise ChatError(
-                f"{path} is not a {kind} that this release can load, so it was left alone. "
+                f"{path} is not a {kind} that this release can load whole, so it was left alone. "
                 "Choose another name, or delete that file first."
             )
         write_atomically(file, text)

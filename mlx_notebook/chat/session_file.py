@@ -25,7 +25,7 @@ MAX_BYTES = 64_000_000
 
 
 def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write a conversation, once its pending turns have ended. It replaces only a file that `load` accepts."""
+    """Write a conversation, once its pending turns have ended. It replaces only a file that `load` reads whole."""
     context = context.settled()
     settings = {key: value for key, value in context.settings(defaults).items() if key in STICKY}
     if "model" not in settings and context.last_turn:
@@ -34,7 +34,11 @@ def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[
     turns = [{"messages": list(map(to_json, entry.all_messages))} for entry in context.entries if entry.messages]
     document = {"format": FORMAT, "version": VERSION, "settings": settings, "turns": turns}
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
-    save_text(path, text, "session", lambda file: load(file, notify=lambda note: None))
+    save_text(path, text, "session", lambda file: load(file, notify=_refuse))
+
+
+def _refuse(note: str) -> None:
+    raise ChatError(note)
 
 
 def load(path: str | os.PathLike[str], notify: Notify | None = None) -> Context:

@@ -1,23 +1,42 @@
 """Conversations that other tools wrote: lists of messages, API requests and responses, and rows of training data."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.chat.foreign_messages import Notify, read_foreign, reasoning_text, unsupported
 from mlx_notebook.chat.located_json import Located
+from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message, Reasoning, checked_message
 
 # A batch file holds each request under one of these keys.
 _REQUEST_KEYS = ("body", "params")
-# Any of these makes an object a whole conversation. The last two are in ChatGPT's and Claude's exports.
-_CONVERSATION_KEYS = ("messages", "input", "prompt", *_REQUEST_KEYS, "mapping", "chat_messages")
+# Any of these makes an object a whole conversation.
+_CONVERSATION_KEYS = ("messages", "input", "prompt", *_REQUEST_KEYS)
+_EXPORT_KEYS = ("mapping", "chat_messages")  # ChatGPT's and Claude's exports keep a conversation under these.
+# Where there is no list of "messages", each of these is one message's text, or a list of messages.
+_ROLE_OF_KEY = {"input": "user", "prompt": "user", "output": "assistant", "completion": "assistant"}
+_SYSTEM_KEYS = ("system", "instructions")
+# No model sees these: they are ids, times, counts and options.
+_UNSEEN_KEY = re.compile(
+    r"""(.*_)?id | .*_at | .*_tokens | .*_penalty | top_.* | stream.* | stop.* | prompt_cache_.* | model | object | type
+    | created | status | usage | metadata | user | title | method | url | temperature | min_p | seed | n | logprobs
+    | store | background | billing | service_tier | system_fingerprint | timings | truncation | text | reasoning
+    | reasoning_effort | thinking | response_format | tool_choice | parallel_tool_calls | conversation""",
+    re.VERBOSE,
+)
 
 
 def read_transcript(values: list[Located], notify: Notify) -> Context:
     """Read a file's top-level values as one conversation. Raises ChatError if they are several, or none."""
     items = values[0].items() if len(values) == 1 and isinstance(values[0].value, list) else values
+    if count := sum(item.get("role") is None and item.get(key) is not None for item in items for key in _EXPORT_KEYS):
+        raise ChatError(
+            f"{values[0].path} is an export of ChatGPT or Claude, with {plural(count, 'conversation')}, and cannot be "
+            "loaded yet. Write the conversation that you want as a list of role/content messages."
+        )
     if (count := sum(map(_is_conversation, items))) > 1:
         raise ChatError(
             f"{values[0].path} holds {count:,} conversations, and a session is one. Put the one you want in a file of "
@@ -40,6 +59,7 @@ def _messages_in(item: Located, notify: Notify) -> Iterator[Located]:
     elif item.get("role") is not None and item.get("messages") is None:
         yield item
     elif key := next((key for key in _REQUEST_KEYS if isinstance(item.get(key), dict) and not _turns(item)), None):
+        _report_other_keys(item, [key], notify)
         yield from _messages_in(item.child(key), notify)
     elif (found := _turns(item)) or item.get("messages") == []:
         with item.blamed():
@@ -47,12 +67,21 @@ def _messages_in(item: Located, notify: Notify) -> Iterator[Located]:
                 raise unsupported("definitions of tools")
         if item.get("previous_response_id") or item.get("conversation"):
             notify("The file continues a conversation that is kept on a server, whose earlier turns are not in it.")
-        for key in ("system", "instructions"):
+        dialogue_keys = ["messages"] if isinstance(item.get("messages"), list) else _ROLE_OF_KEY
+        _report_other_keys(item, [*dialogue_keys, *_SYSTEM_KEYS, "choices"], notify)
+        for key in _SYSTEM_KEYS:
             if item.get(key) is not None:
                 yield _spoken("system", item.child(key))
         yield from found
     else:
         yield item
+
+
+def _report_other_keys(item: Located, read: Collection[str], notify: Notify) -> None:
+    others = [key for key, value in item.value.items() if value and key not in read and not _UNSEEN_KEY.fullmatch(key)]
+    if others:
+        named = clip(", ".join(map(repr, others)), 200)
+        notify(f"These keys were left out: {named}. If the model should see what they hold, put it in a message.")
 
 
 def _turns(item: Located) -> list[Located]:
@@ -61,8 +90,7 @@ def _turns(item: Located) -> list[Located]:
     if isinstance(item.get("messages"), list):
         found += item.child("messages").items()
     else:
-        # Each of these is one message's text, or a list of messages.
-        for key, role in (("input", "user"), ("prompt", "user"), ("output", "assistant"), ("completion", "assistant")):
+        for key, role in _ROLE_OF_KEY.items():
             if isinstance(item.get(key), list):
                 found += item.child(key).items()
             elif isinstance(item.get(key), str):

@@ -110,9 +110,11 @@ class Engine:
         # collect garbage that holds MLX arrays.
         if thread := self._engine_thread:
             thread.call(lambda _: device().give_back_memory())
+        self._events.drain()
         return was_loaded
 
     def _drop_models(self, name: str | None) -> bool:
+        """Stop the named models and cancel their requests. Returns whether there were any such models."""
         note = "its model was unloaded"
         with self._lock:
             keys = [key for key, model in self._models.items() if is_named(model.spec, name)]
@@ -123,8 +125,7 @@ class Engine:
                 self._cancel(opened, note)
             thread = self._engine_thread
         if thread:
-            thread.call(lambda scheduler: scheduler.unload(name, note))
-        self._events.drain()
+            thread.post(lambda scheduler: scheduler.unload(name, note))
         for model in named:
             model.wait_for_end()
         return bool(named)

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,9 @@ from mlx_notebook.protocol.schema_tree import DEFINITIONS, walk, without_childre
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A regular expression that would be this short with its repetitions written out is cheap, and needs no trial.
 _PLAIN_REGEX_CHARACTERS = 2000
+# A refusal is kept for a while, or each row of a sweep would repeat the trial. It is not kept for good, because a trial
+# can fail merely because the machine was busy.
+_REFUSAL_SECONDS = 10
 # llguidance's words for these two faults mean nothing to someone who did not call it.
 _REWORDED = {
     "oneOf constraints": "the alternatives of its oneOf may overlap, which only anyOf can allow",
@@ -25,15 +29,25 @@ _REWORDED = {
 
 
 def grammar(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> str:
-    """The grammar of whichever constraint is given, which is safe to compile. Raises ChatError if there is none."""
-    if isinstance(outcome := _grammar_or_refusal(schema, regex, choice), ChatError):
+    """The grammar of whichever constraint is given, which is safe to compile.
+
+    Raises ChatError if the constraint is invalid, or too costly to compile.
+    """
+    outcome, made_at = _dated_outcome(schema, regex, choice)
+    if isinstance(outcome, ChatError) and time.monotonic() - made_at > _REFUSAL_SECONDS:
+        _dated_outcome.cache_clear()
+        outcome, _ = _dated_outcome(schema, regex, choice)
+    if isinstance(outcome, ChatError):
         raise ChatError(str(outcome))
     return outcome
 
 
 @functools.lru_cache(maxsize=64)
+def _dated_outcome(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> tuple[str | ChatError, float]:
+    return _grammar_or_refusal(schema, regex, choice), time.monotonic()
+
+
 def _grammar_or_refusal(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> str | ChatError:
-    """A refusal is cached too, or each row of a sweep would repeat the trial."""
     try:
         if schema is not None:
             return _of_schema(schema)
@@ -54,7 +68,8 @@ def unenforceable(schema: str | None, regex: str | None, cause: str, field: str 
 
 def _of_regex(regex: str) -> str:
     source = LLMatcher.grammar_from_regex(regex)
-    counts = (max(float(count), 1) for count in re.findall(r"\{\s*([0-9]+)", regex))
+    bounds = re.findall(r"\{\s*([0-9]*)\s*(?:,\s*([0-9]*))?", regex)
+    counts = (max(float(least or 1), float(most or 1), 1) for least, most in bounds)
     if len(regex) * math.prod(counts) > _PLAIN_REGEX_CHARACTERS and (error := errors_of([source])[0]):
         raise ValueError(error)
     return source

@@ -61,12 +61,10 @@ def to_json(message: Message) -> dict[str, Any]:
 
 
 def from_json(value: Any) -> Message:
-    """Read a role/content mapping, as chat APIs and our own files write it. Raises ChatError for anything else."""
+    """Read a role/content mapping whose content is text. Raises ChatError for anything else."""
     if not (isinstance(value, Mapping) and "role" in value and "content" in value):
         raise ChatError('A message must have a "role" and a "content".')
     role, content = value["role"], value["content"]
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
     return checked_message(role.strip().lower() if isinstance(role, str) else role, content, _reasoning_in(value))
 
 

@@ -71,6 +71,15 @@ def test_a_loop_is_reported_once_while_the_reply_goes_on(engine, log, thinking):
     assert reply.thinking + reply.text == SENTENCE * 100
 
 
+def test_a_loop_is_reported_even_if_the_journal_cannot_be_written(engine, log, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_NOTEBOOK_JOURNAL", str(tmp_path))
+    engine.manual = True
+    reply = mn.Session("m").send("Tell a story")
+    for word in (SENTENCE * 100).split():
+        engine.calls[0].say(f"{word} ")
+    assert SENTENCE in feed_of(reply).notice and len(log) == 1
+
+
 def test_a_reply_with_max_tokens_is_not_reported(engine, log):
     assert mn.Session("m").send(SENTENCE * 100, max_tokens=5000).text == (SENTENCE * 100).strip()
     assert log == []

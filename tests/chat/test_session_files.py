@@ -108,11 +108,24 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         b"\x89PNG\r\n",
         b"1" * 5000,
         b'{"model": "m", "input": "data.csv", "output": "results.csv"}',
+        b'{"model": "m", "input": "data.csv", "epochs": 3}',
+        b'{"messages": [], "results": [1, 2]}',
         f'{{"messages": [{LINES[1]}]}}\n'.encode() * 2,
         V1.read_bytes().replace(b'"version": 1', b'"version": 2'),
         SWEEP.read_bytes().replace(b'"version": 1', b'"version": 2'),
     ],
-    ids=["notebook", "table", "image", "number", "config", "training data", "later session", "later sweep"],
+    ids=[
+        "notebook",
+        "table",
+        "image",
+        "number",
+        "config",
+        "other config",
+        "results",
+        "training data",
+        "later session",
+        "later sweep",
+    ],
 )
 def test_saving_leaves_any_other_file_as_it_was(engine, tmp_path, data):
     (tmp_path / "f").write_bytes(data)

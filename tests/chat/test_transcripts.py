@@ -47,7 +47,7 @@ WHOLE = {
         },
     ],
     "batch": [{"custom_id": "1", "body": {"messages": [SYSTEM, ASK, THOUGHT | {"reasoning": "Hm."}]}}],
-    "list of one": [[{"system": "Be brief.", "params": {"temperature": 0}, "messages": [ASK, THOUGHT]}]],
+    "list of one": [[{"system": "Be brief.", "temperature": 1, "messages": [ASK, THOUGHT]}]],
 }
 
 
@@ -73,7 +73,6 @@ def test_other_shapes_load(load):
         [[ASK, ANSWER]] * 2,
         [[[ASK, ANSWER]] * 2],
         [{"prompt": "Tea?", "completion": "Yes."}] * 2,
-        [[{"title": "Tea", "mapping": {}}] * 2],
     ],
 )
 def test_several_conversations_are_counted(load, lines):
@@ -111,6 +110,25 @@ def test_what_is_left_out_is_said_once(load, line, what):
     with pytest.warns(RuntimeWarning, match=what) as caught:
         assert load(ASK, line, ASK, line) == [ASK, ANSWER] * 2
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "keys"),
+    [
+        ({"prompt": [ASK], "chosen": [ANSWER], "rejected": [ANSWER]}, "'chosen', 'rejected'"),
+        ({"body": {"messages": [ASK]}, "custom_id": "1", "response": {"body": {}}}, "'response'"),
+        ({"system_prompt": "Be brief.", "messages": [ASK], "temperature": 1, "notes": None}, "'system_prompt'"),
+        ({"messages": [ASK], "completion": "Yes."}, "'completion'"),
+    ],
+)
+def test_keys_that_are_neither_read_nor_known_to_be_unseen_are_named(load, line, keys):
+    with pytest.warns(RuntimeWarning, match=f"left out: {keys}\\."):
+        assert load(line) == [ASK]
+
+
+def test_an_apps_export_is_named_as_one(load):
+    with pytest.raises(mn.ChatError, match="export of ChatGPT or Claude, with 2 conversations"):
+        load([{"title": "Tea", "mapping": {"a": {}}}] * 2)
 
 
 def test_a_fault_in_a_long_file_is_placed_by_its_pointer(load):

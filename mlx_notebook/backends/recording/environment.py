@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+from contextlib import suppress
 from typing import Any
 
 from mlx_notebook.protocol.errors import RecordingError
@@ -35,6 +36,12 @@ def write_to_journal(record: dict[str, Any]) -> None:
         pass  # Whoever asked for the journal has gone.
     except OSError as error:
         raise RecordingError(f"Cannot write {journal}: {error.strerror}. Make room on that disk.") from None
+
+
+def warn_in_journal(text: str) -> None:
+    """Have pytest list a warning. It never raises, since a full disk must not end a reply or a sweep."""
+    with suppress(RecordingError):
+        write_to_journal({"event": "warning", "text": text})
 
 
 def _append_whole(path: str, line: bytes) -> None:

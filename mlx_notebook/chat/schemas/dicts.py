@@ -1,5 +1,7 @@
 """Schemas that users give as dicts, which may be wrapped for some API, or may be no schema at all."""
 
+import difflib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +30,20 @@ _ANNOTATIONS = {
     *("title", "description", "default", "example", "examples", "deprecated", "nullable", "readOnly", "writeOnly"),
     *("contentMediaType", "contentEncoding", "contentSchema", "discriminator"),
 }
+_TYPE_NAMES = (
+    "string",
+    "integer",
+    "number",
+    "boolean",
+    "array",
+    "object",
+    "str",
+    "int",
+    "float",
+    "bool",
+    "list",
+    "dict",
+)
 _EXAMPLE = '{"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}'
 
 
@@ -43,25 +59,56 @@ def unwrapped(given: Mapping[str, Any]) -> Mapping[str, Any]:
 def check_constrains(root: Schema) -> None:
     """Refuse a dict that was meant to constrain, and does not: JSON Schema ignores every key that it does not know."""
     for path, schema in walk(root):
-        keywords = schema.keys() & _CONSTRAINING
+        subject = f"The schema of the field {path!r}" if path else "The schema"
         unknown = [key for key in schema if key not in _CONSTRAINING | _ANNOTATIONS and not key.startswith("x-")]
-        if schema.get("type") == "object" and keywords <= {"type", "required"}:
-            # Its fields may have been written beside "type", or under a misspelt "properties".
-            is_mistake = any(isinstance(schema[key], dict) for key in unknown)
-        elif unknown:
-            # A field that is called "items" or "format" does not make a dict of fields a schema.
-            is_mistake = not keywords & {*_GENERAL, *_RARE, "properties"} and (schema is root or not keywords)
-        else:
-            is_mistake = schema is root and bool(schema) and not keywords
-        if is_mistake:
-            subject = f"The schema of the field {path!r}" if path else "The schema"
+        if _constrains_nothing(schema, unknown, is_root=schema is root):
             cause = f"{unknown[0]!r:.40} is not a JSON Schema keyword" if unknown else "it has no type"
             advice = did_you_mean(unknown[0][:40], _CONSTRAINING) if unknown else ""
             raise ChatError(f"{subject} constrains nothing: {cause}.{advice} Write it like {_EXAMPLE}.")
+        for key in unknown:
+            if keyword := _keyword_like(key):
+                raise ChatError(f"{subject} has {key!r:.40}, which would be ignored. Did you mean {keyword}?")
 
 
-def add_implied_type(root: Schema) -> None:
+def _constrains_nothing(schema: Schema, unknown: list[str], is_root: bool) -> bool:
+    keywords = schema.keys() & _CONSTRAINING
+    if schema.get("type") == "object" and keywords <= {"type", "required"}:
+        # Its fields may stand beside "type", as in {"type": "object", "age": "int"}, or under a misspelt "properties".
+        return any(isinstance(schema[key], dict) or schema[key] in _TYPE_NAMES for key in unknown)
+    if not unknown:
+        # It may have only annotations, as {"title": "Order"} has. For a field, that is how pydantic writes Any.
+        return is_root and bool(schema) and not keywords
+    if keywords & {*_GENERAL, *_RARE, "properties"}:
+        return False
+    # It is a dict of fields, such as {"age": "int"}. At the root, a field called "items" does not make it a schema.
+    return is_root or not keywords
+
+
+@functools.lru_cache(maxsize=1024)
+def _keyword_like(key: str) -> str:
+    """The keyword that a key such as "enums" or "max_length" nearly spells, or nothing."""
+    by_lower_case = {keyword.lower(): keyword for keyword in _CONSTRAINING}
+    close = difflib.get_close_matches(key[:40].lower().replace("_", ""), by_lower_case, n=1, cutoff=0.85)
+    return by_lower_case[close[0]] if close else ""
+
+
+def add_implied_types(root: Schema) -> None:
     """Give `{"properties": ...}` and the like their type. Without one, a value of any other type would fit."""
-    kinds = {_TYPE_OF_KEYWORD[key] for key in root if key in _TYPE_OF_KEYWORD}
-    if len(kinds) == 1 and not root.keys() & _GENERAL:
-        root["type"] = kinds.pop()
+    # A member of a combinator only adds to the schema that holds it, whose other types must stay allowed.
+    members: set[int] = set()
+    for _, schema in walk(root):
+        members.update(id(each) for key in COMBINATORS if isinstance(schema.get(key), list) for each in schema[key])
+        kinds = {_TYPE_OF_KEYWORD[key] for key in schema if key in _TYPE_OF_KEYWORD}
+        if len(kinds) == 1 and not schema.keys() & _GENERAL and id(schema) not in members:
+            schema["type"] = kinds.pop()
+
+
+def allow_nulls(root: Schema) -> None:
+    """Say in JSON Schema what OpenAPI's `"nullable": true` means."""
+    for _, schema in walk(root):
+        if schema.get("nullable") is True:
+            if isinstance(schema.get("type"), str) and not schema.keys() & (_GENERAL - {"type"}):
+                schema["type"] = list(dict.fromkeys([schema["type"], "null"]))
+            elif keywords := [key for key in schema if key in _CONSTRAINING]:
+                inner = {key: schema.pop(key) for key in keywords}
+                schema["anyOf"] = [inner, {"type": "null"}]

@@ -1,6 +1,7 @@
-"""A type's JSON Schema with what pydantic validates but leaves out of its own. Importing this imports pydantic.
+"""Generating a type's JSON Schema, with the constraints that pydantic validates but omits from its own.
 
-As in `rewriting`, a type that llguidance could enforce before loses only replies that would not validate.
+These rule out only replies that would not validate, except that a datetime must be written on a day within its bounds,
+whatever its offset. Importing this module imports pydantic.
 """
 
 from collections.abc import Iterator, Mapping

@@ -70,7 +70,9 @@ def _acceptable(hint: Any, within: tuple[Any, ...] = ()) -> Any:
             for name, field in typing.get_type_hints(hint, include_extras=True).items()
         }
         copy = typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[misc]
-        copy.__doc__ = hint.__doc__
+        for name in ("__doc__", "__pydantic_config__"):
+            if hasattr(hint, name):
+                setattr(copy, name, getattr(hint, name))
         return copy
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     changed = tuple(_acceptable(each, within) for each in arguments)

@@ -55,7 +55,8 @@ class _Same:
 def _read_dict(text: str) -> ReadSchema:
     root = json.loads(text)
     dicts.check_constrains(root)
-    dicts.add_implied_type(root)
+    dicts.add_implied_types(root)
+    dicts.allow_nulls(root)
     return _finished(text, root, None)
 
 

@@ -1,7 +1,8 @@
 """Saying in keywords that llguidance enforces what a schema says in others.
 
-For a schema that llguidance accepts as it is, a rewrite may only rule out replies that are invalid. A valid reply that
-was recorded, or saved in a notebook, then stays the model's reply.
+For a schema that llguidance accepts as it is, a rewrite should rule out only replies that are invalid. A valid reply
+that was recorded, or saved in a notebook, then stays the model's reply. There is one exception: a member of a tagged
+union must write its tag even where it is used outside the union.
 """
 
 from typing import Any

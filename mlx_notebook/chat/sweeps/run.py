@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_notebook.backends.recording.environment import write_to_journal
+from mlx_notebook.backends.recording.environment import warn_in_journal
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.sweeps.grading import Grader
@@ -20,7 +20,7 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import clip, inert
 from mlx_notebook.interrupts import interrupt_is_held, uninterrupted
-from mlx_notebook.protocol.errors import ChatError, RecordingError, as_chat_error
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.storage.model_folders import is_named, signature
 
@@ -205,9 +205,7 @@ class SweepRun:
     def _report_to_ci(self) -> None:
         opening = clip(" ".join(next(row.prompt for row in self.rows if row.turn).split()), 60)
         for warning in self.warnings:
-            text = f"In the sweep that begins {opening!r}: {warning}"
-            with suppress(RecordingError):  # A full disk must not keep the sweep from ending.
-                write_to_journal({"event": "warning", "text": inert(text)})
+            warn_in_journal(inert(f"In the sweep that begins {opening!r}: {warning}"))
 
 
 def follow(feed: Feed, earlier: Feed) -> None:

@@ -144,3 +144,37 @@ def test_a_sweep_tries_a_bad_schema_only_for_its_first_row(tiny, monkeypatch):
     table = mn.Session(tiny).sweep("{{ n }}", {"n": range(5)}, schema={"const": "in no other test"}).to_pandas()
     assert all("cannot be enforced: No" in error for error in table.error)
     assert len(trials) == 2  # One finds the fault, and one its field.
+
+
+def test_a_refusal_is_forgotten_in_time_since_its_cause_may_have_passed(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_trial, "MAX_MEGABYTES", 0)
+        with pytest.raises(mn.ChatError, match="limit of 0 MB"):
+            grammar_of({"const": "refused once"})
+    monkeypatch.setattr("mlx_notebook.protocol.grammar._REFUSAL_SECONDS", 0)
+    assert grammar_of({"const": "refused once"})
+
+
+def test_a_regex_with_large_upper_bounds_has_a_trial(monkeypatch):
+    monkeypatch.setattr("mlx_notebook.protocol.grammar.errors_of", lambda grammars: ["Tried"])
+    with pytest.raises(mn.ChatError, match="Tried"):
+        grammar(None, "(a{0,9999}b?){0,9999}", ())
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "object", "name": "string", "age": "int"}, "'name' is not a JSON Schema keyword"),
+        (object_of(kind={"type": "string", "enums": ["a"]}), "field 'kind' .* 'enums' .* Did you mean .?enum"),
+        ({"type": "integer", "minimun": 1}, "Did you mean .?minimum"),
+        ({"type": "string", "max_length": 9}, "Did you mean .?maxLength"),
+    ],
+)
+def test_a_misspelt_keyword_is_not_passed_over(schema, message):
+    with pytest.raises(mn.ChatError, match=message):
+        read_schema(schema)
+
+
+def test_other_tools_annotations_are_not_taken_for_misspellings():
+    extras = {"name": "Order", "propertyOrdering": ["n"], "enumNames": [], "strict": True, "unit": "kg", "label": "N"}
+    assert read_schema(object_of(n=NUMBER | extras) | extras).enforced is None

@@ -190,3 +190,29 @@ def test_only_types_need_pydantic(engine, monkeypatch):
     assert mn.Session("m").send("1", schema={"type": "integer"}).value == 1
     with pytest.raises(mn.ChatError, match="pip install pydantic"):
         mn.Session("m").send("[]", schema=list[complex])
+
+
+@pytest.mark.parametrize(
+    ("field", "allowed", "forbidden"),
+    [
+        ({"properties": {"a": {"type": "integer"}}}, ['{"a": 1}'], ["5"]),
+        ({"items": {"properties": {"a": {"type": "integer"}}}}, ['[{"a": 1}]'], ["5", "[5]"]),
+        ({"type": ["object", "null"], "allOf": [{"properties": {"a": {"const": 1}}}]}, ["null", '{"a": 1}'], ["5"]),
+        ({"type": "string", "nullable": True}, ["null", '"a"'], ["5"]),
+        ({"type": "string", "enum": ["a"], "nullable": True}, ["null", '"a"'], ['"b"']),
+        ({"$ref": "#/$defs/number", "nullable": True}, ["null", "5"], ['"a"']),
+        ({"type": "string", "nullable": False}, ['"a"'], ["null"]),
+    ],
+)
+def test_a_dicts_field_means_what_its_writer_would_expect(field, allowed, forbidden):
+    definitions = {"number": {"type": "integer"}}
+    matcher = matcher_for({"type": "object", "properties": {"f": field}, "required": ["f"], "$defs": definitions})
+    assert [text for text in allowed + forbidden if allows(matcher, f'{{"f": {text}}}')] == allowed
+
+
+def test_a_typed_dict_keeps_its_pydantic_config():
+    class Short(TypedDict):
+        word: str
+
+    Short.__pydantic_config__ = {"extra": "forbid"}
+    assert not allows(matcher_for(Short), '{"word": "a", "more": 1}')
