@@ -1,4 +1,5 @@
 import os
+import signal
 import warnings
 
 import pytest
@@ -14,6 +15,8 @@ from mlx_notebook.chat.runtime import default_runtime as runtime
 os.environ["MLX_ENABLE_TF32"] = "0"
 # No test, and no process that one starts, may use the developer's disk cache. Its own tests name another folder.
 os.environ["MLX_NOTEBOOK_DISK_CACHE"] = "0"
+# A shell starts a background job with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 QUICK = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, **QUICK)

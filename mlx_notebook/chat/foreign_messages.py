@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message, checked_message, from_json
+from mlx_notebook.protocol.messages import Message, from_json
 
 Notify = Callable[[str], None]
 
@@ -58,7 +58,7 @@ def read_foreign(value: Any, notify: Notify) -> Message:
     thinking = "\n\n".join(filter(None, thoughts if beside in thoughts else [beside, *thoughts]))
     if thinking or value.get("reasoning_content") == "":
         # Reasoning that is empty is kept too, since a recording's key tells it from none.
-        plain["reasoning_content"] = checked_message("assistant", thinking).text
+        plain["reasoning_content"] = thinking
     refusal = value.get("refusal") if isinstance(value.get("refusal"), str) else ""
     if plain.get("content") is None and (refusal or thinking):
         plain["content"] = ""

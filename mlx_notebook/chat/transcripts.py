@@ -9,7 +9,7 @@ from mlx_notebook.chat.foreign_messages import Notify, read_foreign, reasoning_t
 from mlx_notebook.chat.located_json import Located
 from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message, Reasoning, checked_message
+from mlx_notebook.protocol.messages import Message, Reasoning
 
 # A batch file holds each request under one of these keys.
 _REQUEST_KEYS = ("body", "params")
@@ -123,7 +123,7 @@ def _read_messages(items: list[Located], notify: Notify) -> Iterator[tuple[Locat
     for at, item in enumerate(items):
         with item.blamed():
             if item.get("type") == "reasoning" and item.get("role") is None:
-                thoughts += filter(None, [checked_message("assistant", reasoning_text(item.value, notify)).text])
+                thoughts += filter(None, [reasoning_text(item.value, notify)])
                 if at + 1 < len(items) or not thoughts:
                     continue
                 message = Message.of("assistant", "")

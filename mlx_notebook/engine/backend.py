@@ -1,6 +1,6 @@
 """The engine as a Backend: it passes each request to its model's thread, and then to the engine's.
 
-Callers' threads import this module, so it must not import mlx_lm or transformers, which take seconds.
+Callers' threads import this module, so it must not import mlx_lm, transformers or NumPy, which are slow to load.
 """
 
 import threading
@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from mlx_notebook.engine.kv.disk.folder import chosen_folder
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_thread import ModelThread
 from mlx_notebook.interrupts import StateLock
@@ -85,6 +84,8 @@ class Engine:
             thread.call(lambda scheduler: scheduler.configure(settings))
 
     def status(self) -> Status:
+        from mlx_notebook.engine.kv.disk.folder import chosen_folder
+
         status = self._status_in_memory()
         if folder := chosen_folder(self._settings.disk_cache_bytes):
             used, path = folder.used_bytes(), str(folder.path)

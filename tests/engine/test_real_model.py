@@ -10,12 +10,13 @@ import mlx_lm
 import numpy as np
 import pydantic
 import pytest
-from mlx_lm.utils import load_model
 from support import needs
 from support.tiny import assert_matches_cold, cold_logprobs
 
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.engine.runners.cpu.tuning import tuning
+from mlx_notebook.engine.runners.lazy_network import load_lazily
 from mlx_notebook.engine.runners.mlx_lm import weights
 
 
@@ -23,16 +24,17 @@ from mlx_notebook.engine.runners.mlx_lm import weights
 def theirs():
     """mlx-lm's network and tokenizer. Both sides compute in float32, since a GPU's bfloat16 would flip near ties."""
 
-    def load_in_float32(*args, **kwargs):
-        network, config = load_model(*args, **kwargs)
+    def load_in_float32(files):
+        network, config = load_lazily(files)
         network.set_dtype(mx.float32)
         return network, config
 
     network, tokenizer = mlx_lm.load(needs.SMOL)
     network.set_dtype(mx.float32)
+    tuning().patch_mlx_for(network)  # On MLX's own CPU products, these tests would take minutes.
     runtime.shut_down()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(weights, "load_model", load_in_float32)
+        patch.setattr(weights, "load_lazily", load_in_float32)
         yield network, tokenizer
     runtime.shut_down()
 

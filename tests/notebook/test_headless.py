@@ -1,6 +1,7 @@
 """nbval, the pytest plugin, `mlx-notebook refresh`, nbconvert and papermill."""
 
 import shutil
+import sys
 
 import nbformat
 import papermill
@@ -101,7 +102,8 @@ def test_refresh_and_nbval_keep_no_prompts_on_disk_unless_a_folder_is_named(tmp_
 def test_the_plugin_is_light_to_import():
     code = "import sys, pytest; before = set(sys.modules); import mlx_notebook.pytest_plugin; print(*set(sys.modules) - before)"
     imported = run_python(code).stdout.split()
-    assert "mlx_notebook.pytest_plugin" in imported and len(imported) <= 5
+    assert "mlx_notebook.pytest_plugin" in imported and "mlx_notebook.chat" not in imported
+    assert {name.partition(".")[0] for name in imported} <= {"mlx_notebook", *sys.stdlib_module_names}
 
 
 def test_papermill_with_a_parameter_then_nbconvert(tmp_path, monkeypatch):

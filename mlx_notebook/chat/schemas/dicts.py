@@ -30,20 +30,7 @@ _ANNOTATIONS = {
     *("title", "description", "default", "example", "examples", "deprecated", "nullable", "readOnly", "writeOnly"),
     *("contentMediaType", "contentEncoding", "contentSchema", "discriminator"),
 }
-_TYPE_NAMES = (
-    "string",
-    "integer",
-    "number",
-    "boolean",
-    "array",
-    "object",
-    "str",
-    "int",
-    "float",
-    "bool",
-    "list",
-    "dict",
-)
+_TYPE_NAMES = (*_KEYWORDS_BY_TYPE, "integer", "boolean", "str", "int", "float", "bool", "list", "dict")
 _EXAMPLE = '{"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}'
 
 

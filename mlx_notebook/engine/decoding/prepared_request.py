@@ -45,7 +45,6 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
             prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {after_answer}, after_answer)
     if request.expected:
         check_prompt(files.vocabulary, request.expected.prompt_ids, prepared.prompt)
-        files.vocabulary.check_known(request.expected.token_ids, "The recorded reply")
     return prepared
 
 

@@ -165,7 +165,7 @@ def test_a_regex_with_large_upper_bounds_has_a_trial(monkeypatch):
     ("schema", "message"),
     [
         ({"type": "object", "name": "string", "age": "int"}, "'name' is not a JSON Schema keyword"),
-        (object_of(kind={"type": "string", "enums": ["a"]}), "field 'kind' .* 'enums' .* Did you mean .?enum"),
+        (object_of(kind={"type": "string", "enums": ["a"]}), "field 'kind' has 'enums'.* Did you mean enum"),
         ({"type": "integer", "minimun": 1}, "Did you mean .?minimum"),
         ({"type": "string", "max_length": 9}, "Did you mean .?maxLength"),
     ],

@@ -214,5 +214,5 @@ def test_a_typed_dict_keeps_its_pydantic_config():
     class Short(TypedDict):
         word: str
 
-    Short.__pydantic_config__ = {"extra": "forbid"}
-    assert not allows(matcher_for(Short), '{"word": "a", "more": 1}')
+    Short.__pydantic_config__ = {"str_to_upper": True}
+    assert read_schema(Short).parser.model_validate_json('{"word": "a"}') == {"word": "A"}
