@@ -33,7 +33,7 @@ class TableCell:
         return (
             "text-align:left;vertical-align:top;white-space:pre-wrap"
             + (_BREAK_WITHIN_WORDS if breaks else "")
-            + (";min-width:10em" if breaks or self.whole or len(self.preview) > 40 else "")
+            + (";min-width:8em" if breaks or self.whole or len(self.preview) > 40 else "")
             + (f";font-weight:600;color:{self.colour}" if self.colour else "")
         )
 
