@@ -82,7 +82,7 @@ def forget_caches() -> None:
 
 
 def mlx_lm_model() -> tuple[Any, Any]:
-    """The network and tokenizer as mlx-lm loads them, in the precision that the engine uses."""
+    """The network and tokenizer as the mlx-lm runner would have them: on a Linux CPU, in float32 on tuned kernels."""
     import mlx.core as mx
     import mlx_lm
 

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 from benchmarks.common import report, require, warn_if_busy
 
 PREFIX_TOKENS = 1000
-# It runs in a new process, which exits as soon as it has its reply. Loading the model is not timed.
+# It runs in a new process. Loading the model is not timed.
 SCRIPT = """
-import json, sys, time
+import json, sys, threading, time
 import mlx_notebook as mn
 from support.hub_models import SMOL
 
@@ -23,6 +23,9 @@ mn.Session(SMOL).send("Warm up", max_tokens=2).text
 began = time.process_time()
 reply = mn.Session(SMOL).send(sys.stdin.read(), max_tokens=8)
 result = {"text": reply.text, "cached": reply.usage.cached_tokens, "first": reply.timing.time_to_first_token}
+for thread in threading.enumerate():
+    if thread.name == "mlx_notebook disk writer":
+        thread.join()
 print(json.dumps(result | {"processor": time.process_time() - began}))
 """
 

@@ -37,7 +37,7 @@ class Located:
         return [self.child(index) for index in range(len(self.value))]
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def errors_with_location(self) -> Iterator[None]:
         """Put its file and line before any ChatError."""
         try:
             yield

@@ -132,9 +132,9 @@ class Reply:
             raise ChatError(f"The reply was cut short, so it has no value. {remedy}.")
         if options.schema is None:
             return text
-        schema_class = self._resolved.schema_class
+        parser = self._resolved.parser
         try:
-            return schema_class.model_validate_json(text) if schema_class else json.loads(text)
+            return parser.model_validate_json(text) if parser else json.loads(text)
         except ValueError as error:
             raise ChatError(f"The reply does not validate: {one_line(error)}. Its text is in .text.") from None
 

@@ -74,17 +74,17 @@ def _read_text(path: str | os.PathLike[str]) -> str:
 
 def _read_own(document: Located, notify: Notify) -> Context:
     version, settings, turns = (document.value.get(key) for key in ("version", "settings", "turns"))
-    with document.blamed():
+    with document.errors_with_location():
         if version != VERSION:
             raise ChatError(
                 f"this is session format {version!r}, and this release reads {VERSION}. Upgrade mlx_notebook."
             )
         if not (isinstance(settings, dict) and settings.keys() <= set(STICKY) and isinstance(turns, list)):
             raise ChatError('its "settings" or "turns" are damaged. Restore the file.')
-    with document.child("settings").blamed():
+    with document.child("settings").errors_with_location():
         entries = [Entry(settings=checked(settings))]
     for turn in document.child("turns").items():
-        with turn.blamed():
+        with turn.errors_with_location():
             if not (isinstance(turn.value, dict) and isinstance(turn.value.get("messages"), list)):
                 raise ChatError('a turn must have a list of "messages". Restore the file.')
         entries.append(Entry(tuple(_read_message(item, notify) for item in turn.child("messages").items())))
@@ -92,5 +92,5 @@ def _read_own(document: Located, notify: Notify) -> Context:
 
 
 def _read_message(item: Located, notify: Notify) -> Message:
-    with item.blamed():
+    with item.errors_with_location():
         return read_foreign(item.value, notify)

@@ -18,8 +18,8 @@ class _Block:
     items: Sequence[Any]
 
 
-# A key holds only addresses and numbers, so this table keeps nothing alive. While a block lives, so does all that
-# those addresses name.
+# Keys hold ids and not references, so this table keeps nothing alive. An id cannot be reused while its entry exists,
+# since the block refers to the block before it and to its items.
 _blocks: WeakValueDictionary[tuple[int, int, bytes], _Block] = WeakValueDictionary()
 
 

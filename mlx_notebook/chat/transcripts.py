@@ -58,11 +58,11 @@ def _messages_in(item: Located, notify: Notify) -> Iterator[Located]:
         yield from item.items()
     elif item.get("role") is not None and item.get("messages") is None:
         yield item
-    elif key := next((key for key in _REQUEST_KEYS if isinstance(item.get(key), dict) and not _turns(item)), None):
+    elif key := _wrapper_key(item):
         _report_other_keys(item, [key], notify)
         yield from _messages_in(item.child(key), notify)
-    elif (found := _turns(item)) or item.get("messages") == []:
-        with item.blamed():
+    elif (found := _dialogue_messages(item)) or item.get("messages") == []:
+        with item.errors_with_location():
             if item.get("tools") or item.get("functions"):
                 raise unsupported("definitions of tools")
         if item.get("previous_response_id") or item.get("conversation"):
@@ -71,10 +71,16 @@ def _messages_in(item: Located, notify: Notify) -> Iterator[Located]:
         _report_other_keys(item, [*dialogue_keys, *_SYSTEM_KEYS, "choices"], notify)
         for key in _SYSTEM_KEYS:
             if item.get(key) is not None:
-                yield _spoken("system", item.child(key))
+                yield _as_message("system", item.child(key))
         yield from found
     else:
         yield item
+
+
+def _wrapper_key(item: Located) -> str | None:
+    """The key under which a row of a batch file holds its request, if the item is such a row."""
+    key = next((key for key in _REQUEST_KEYS if isinstance(item.get(key), dict)), None)
+    return key if key and not _dialogue_messages(item) else None
 
 
 def _report_other_keys(item: Located, read: Collection[str], notify: Notify) -> None:
@@ -84,7 +90,7 @@ def _report_other_keys(item: Located, read: Collection[str], notify: Notify) -> 
         notify(f"These keys were left out: {named}. If the model should see what they hold, put it in a message.")
 
 
-def _turns(item: Located) -> list[Located]:
+def _dialogue_messages(item: Located) -> list[Located]:
     """The messages that an object holds, apart from its system prompt."""
     found: list[Located] = []
     if isinstance(item.get("messages"), list):
@@ -96,9 +102,9 @@ def _turns(item: Located) -> list[Located]:
             elif isinstance(item.get(key), str):
                 if not _is_exchange(item):
                     return []
-                found.append(_spoken(role, item.child(key)))
+                found.append(_as_message(role, item.child(key)))
     if isinstance(choices := item.get("choices"), list) and choices and isinstance(choices[0], dict):
-        with item.blamed():
+        with item.errors_with_location():
             if len(choices) > 1:
                 raise ChatError(f'It has {len(choices)} "choices", and a turn has one answer. Keep the one you want.')
         choice = item.child("choices").child(0)
@@ -113,7 +119,7 @@ def _is_exchange(item: Located) -> bool:
     return "model" in item.value and "input" in item.value and not isinstance(item.get("output"), str)
 
 
-def _spoken(role: str, content: Located) -> Located:
+def _as_message(role: str, content: Located) -> Located:
     return replace(content, value={"role": role, "content": content.value})
 
 
@@ -121,7 +127,7 @@ def _read_messages(items: list[Located], notify: Notify) -> Iterator[tuple[Locat
     """OpenAI's Responses API lists reasoning as an item of its own, which joins the answer after it."""
     thoughts: list[str] = []
     for at, item in enumerate(items):
-        with item.blamed():
+        with item.errors_with_location():
             if item.get("type") == "reasoning" and item.get("role") is None:
                 thoughts += filter(None, [reasoning_text(item.value, notify)])
                 if at + 1 < len(items) or not thoughts:
@@ -146,7 +152,7 @@ def _as_turns(messages: Iterator[tuple[Located, Message]]) -> Context:
             # A response of OpenAI's repeats the instructions of its request.
             if item.pointer.endswith("/instructions") and message.text in system:
                 continue
-            with item.blamed():
+            with item.errors_with_location():
                 if entries:
                     raise ChatError("a session has one system message, at its start. Move or merge this one.")
             system.append(message.text)

@@ -140,7 +140,7 @@ class Turn:
         return f"{self.reply.session or 'the session'} turn {self.reply.turn}"
 
     def _identity(self) -> tuple[object, ...]:
-        return self.steps[0].request, self._backend, self._files, self.resolved.schema_class
+        return self.steps[0].request, self._backend, self._files, self.resolved.parser
 
     def _follow(self, parent: "Turn") -> None:
         if parent.feed.error and not self.done:

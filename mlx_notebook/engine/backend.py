@@ -94,7 +94,7 @@ class Engine:
 
     def _status_in_memory(self) -> Status:
         with self._lock:
-            name, thread, open_count = self._tune_device(), self._engine_thread, len(self._open)
+            name, thread, open_count = self._load_kernels(), self._engine_thread, len(self._open)
             budget = self._settings.cache_bytes
         if thread is None:
             budget = device().default_cache_bytes() if budget is None else budget
@@ -202,7 +202,7 @@ class Engine:
             with self._lock:
                 if opened in self._open:
                     if self._engine_thread is None:
-                        self._tune_device()
+                        self._load_kernels()
                         self._engine_thread = EngineThread(self._settings)
                     opened.row = row
                     self._engine_thread.post(lambda scheduler: scheduler.add(row))
@@ -210,7 +210,7 @@ class Engine:
             # A panic in the tokenizer's Rust code is not an Exception, and would otherwise end the model's thread.
             self._emit(opened, Failed(as_chat_error(error, "Preparing the prompt")))
 
-    def _tune_device(self) -> str:
+    def _load_kernels(self) -> str:
         """Load any native kernels if that is yet to be done, and name the device. It needs the lock."""
         from mlx_notebook.engine.runners.cpu.kernels import device_name
 

@@ -17,7 +17,7 @@ class AnchoredName(str):
     working_directory: Path
 
 
-def anchored(name: str) -> str:
+def pin_to_working_directory(name: str) -> str:
     """Tie a name to the working directory if it is the relative path of a folder there."""
     if isinstance(name, AnchoredName) or not local_folder(name) or Path(name).expanduser().is_absolute():
         return name

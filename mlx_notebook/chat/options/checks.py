@@ -14,7 +14,7 @@ from typing import Any
 from mlx_notebook.chat.schemas.reading import is_type
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.storage.model_folders import anchored
+from mlx_notebook.storage.model_folders import pin_to_working_directory
 
 Check = Callable[[Any], Any]
 MAX_SEED = 2**63 - 1
@@ -73,7 +73,7 @@ def name(value: Any) -> str:
 
 
 def name_or_folder(value: Any) -> str:
-    return anchored(name(value))
+    return pin_to_working_directory(name(value))
 
 
 def switch(value: Any) -> bool:

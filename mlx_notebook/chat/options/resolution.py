@@ -76,7 +76,7 @@ def for_turn(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
 class Resolved:
     options: Options
     random_seed: bool
-    schema_class: Any  # has `model_validate_json`, if the schema was given as a type
+    parser: Any  # has `model_validate_json`, if the schema was given as a type
 
 
 def resolve(given: Mapping[str, Any]) -> Resolved:

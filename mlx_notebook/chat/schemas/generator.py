@@ -43,9 +43,9 @@ class EnforceableSchema(GenerateJsonSchema):
     def date_schema(self, schema: Any) -> Schema:
         result = super().date_schema(schema)
         for bound, above, inclusive in _bounds(schema):
-            add_pattern(result, patterns.compared(str(bound)[:10], above, inclusive))
+            add_pattern(result, patterns.range_pattern(str(bound)[:10], above, inclusive))
         if side := schema.get("now_op"):
-            add_pattern(result, patterns.compared(str(date.today()), side == "future", inclusive=False))
+            add_pattern(result, patterns.range_pattern(str(date.today()), side == "future", inclusive=False))
         return result
 
     def datetime_schema(self, schema: Any) -> Schema:
@@ -54,16 +54,16 @@ class EnforceableSchema(GenerateJsonSchema):
         for bound, above, inclusive in _bounds(schema):
             if not (above or inclusive) and isinstance(bound, datetime):
                 bound -= timedelta.resolution  # Nothing before a midnight falls on that midnight's day.
-            add_pattern(result, patterns.compared(str(bound)[:10], above, inclusive=True))
+            add_pattern(result, patterns.range_pattern(str(bound)[:10], above, inclusive=True))
         if side := schema.get("now_op"):
-            add_pattern(result, patterns.compared(str(date.today()), side == "future", inclusive=True))
+            add_pattern(result, patterns.range_pattern(str(date.today()), side == "future", inclusive=True))
         return result
 
     def time_schema(self, schema: Any) -> Schema:
         result = _zoned(super().time_schema(schema), schema, patterns.NAIVE_TIME)
         for bound, above, _ in _bounds(schema):
             if isinstance(bound, time) and bound.tzinfo is None and not bound.microsecond:
-                add_pattern(result, patterns.compared(str(bound), above, inclusive=True))
+                add_pattern(result, patterns.range_pattern(str(bound), above, inclusive=True))
         return result
 
     def timedelta_schema(self, schema: Any) -> Schema:

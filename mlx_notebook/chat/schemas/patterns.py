@@ -35,7 +35,7 @@ def anchored(pattern: str) -> str:
     return f"^({pattern})$"
 
 
-def compared(bound: str, above: bool, inclusive: bool) -> str:
+def range_pattern(bound: str, above: bool, inclusive: bool) -> str:
     """Matches what sorts above or below `bound`, among texts that have its digits in the same places.
 
     The bound is a date, a time or a number with no sign. Digits after its point may be missing from a text, and a text
@@ -65,8 +65,8 @@ def decimal_compared(bound: Decimal, above: bool, inclusive: bool) -> str:
     size = f"{bound.copy_abs():f}"
     size = size.rstrip("0").rstrip(".") if "." in size else size
     digits = len(size.partition(".")[0])
-    larger = f"[0-9]{{{digits + 1}}}.*|{compared(size, True, inclusive)}"
-    smaller = compared(size, False, inclusive) + (rf"|[0-9]{{1,{digits - 1}}}(\..*)?" if digits > 1 else "")
+    larger = f"[0-9]{{{digits + 1}}}.*|{range_pattern(size, True, inclusive)}"
+    smaller = range_pattern(size, False, inclusive) + (rf"|[0-9]{{1,{digits - 1}}}(\..*)?" if digits > 1 else "")
     if above:
         return larger if bound >= 0 else f"[0-9].*|-({smaller})"
     return f"-.*|{smaller}" if bound > 0 else f"-({larger})" + (r"|0(\.0+)?" if inclusive and not bound else "")

@@ -32,13 +32,13 @@ def is_type(value: Any) -> bool:
 def read_schema(given: Any) -> ReadSchema:
     """Read a dict or a type. Raises ChatError if it is no schema, or is past a limit."""
     if not isinstance(given, Mapping):
-        return _read_type(_Same(given), date.today())
+        return _read_type(_IdentityKey(given), date.today())
     limits.check_size(given)
     return _read_dict(_as_json(dict(dicts.unwrapped(given))))
 
 
 @dataclass(frozen=True, eq=False)
-class _Same:
+class _IdentityKey:
     """A cache's key for one object. Types that are equal may still order their members differently."""
 
     value: Any
@@ -47,7 +47,7 @@ class _Same:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, _IdentityKey) and other.value is self.value
 
 
 # Both of these are cached because every row of a sweep reads its schema.
@@ -57,11 +57,11 @@ def _read_dict(text: str) -> ReadSchema:
     dicts.check_constrains(root)
     dicts.add_implied_types(root)
     dicts.allow_nulls(root)
-    return _finished(text, root, None)
+    return _with_enforced_schema(text, root, None)
 
 
 @functools.lru_cache(maxsize=64)
-def _read_type(key: _Same, today: date) -> ReadSchema:
+def _read_type(key: _IdentityKey, today: date) -> ReadSchema:
     """`today` is part of the key because the schema of a past or future date depends on it."""
     given = key.value
     if hasattr(given, "model_json_schema") and not hasattr(given, "__pydantic_core_schema__"):
@@ -78,10 +78,10 @@ def _read_type(key: _Same, today: date) -> ReadSchema:
     else:
         raise ChatError("A type as a schema needs pydantic. Run `pip install pydantic`, or give a JSON Schema dict.")
     limits.check_size(plain)
-    return _finished(_as_json(plain), json.loads(_as_json(enforced)), parser)
+    return _with_enforced_schema(_as_json(plain), json.loads(_as_json(enforced)), parser)
 
 
-def _finished(text: str, root: dict[str, Any], parser: Any) -> ReadSchema:
+def _with_enforced_schema(text: str, root: dict[str, Any], parser: Any) -> ReadSchema:
     limits.check_structure(root)
     make_enforceable(root)
     enforced = json.dumps(root)

@@ -106,7 +106,7 @@ def _check_growth(growth: Callable[..., int], *args: Any, **named: Any) -> None:
         check_length(growth(*args, **named))
 
 
-def _paid(value: Any) -> Any:
+def _charge_for_copy(value: Any) -> Any:
     """Pay for the copying that made this value, so that a loop cannot make large ones for minutes."""
     if isinstance(value, _SEQUENCES):
         characters = len(value) if isinstance(value, str | bytes) else len(value) * ITEM_CHARACTERS
@@ -144,20 +144,20 @@ def _multiply(left: Any, right: Any) -> Any:
     for items, times in ((left, right), (right, left)):
         if isinstance(items, _SEQUENCES) and hasattr(type(times), "__index__") and getattr(times, "ndim", 0) == 0:
             check_length(len(items) * (int(times) - 1))
-    return _paid(left * right)
+    return _charge_for_copy(left * right)
 
 
 def _add(left: Any, right: Any) -> Any:
     if isinstance(left, _SEQUENCES) and isinstance(right, _SEQUENCES):
         check_length(min(len(left), len(right)))
-        return _paid(left + right)  # type: ignore[operator]
+        return _charge_for_copy(left + right)  # type: ignore[operator]
     return left + right
 
 
 def _remainder(left: Any, right: Any) -> Any:
     if isinstance(left, str):
         _check_growth(_percent_padding, left, right)
-        return _paid(left % right)
+        return _charge_for_copy(left % right)
     return left % right
 
 
@@ -166,10 +166,10 @@ def _concatenate(*parts: Any) -> str:
     texts = list(map(str, parts))
     lengths = list(map(len, texts))
     check_length(sum(lengths) - max(lengths))
-    return _paid("".join(texts))
+    return _charge_for_copy("".join(texts))
 
 
-def _read(items: Any) -> Any:
+def _charge_for_items(items: Any) -> Any:
     """What a filter or a builtin is about to read. A range or an iterator can be endless, unlike the user's data."""
     if isinstance(items, range):
         return counted(items)
@@ -186,14 +186,14 @@ def _limited(function: Any) -> Any:
         if growth := _METHOD_GROWTH.get(function.__name__):
             return _checked(function, functools.partial(growth, owner))
     elif any(function is each for each in _READING_BUILTINS):
-        return lambda *args, **named: _paid(function(*map(_read, args[:1]), *args[1:], **named))
+        return lambda *args, **named: _charge_for_copy(function(*map(_charge_for_items, args[:1]), *args[1:], **named))
     elif growth := next((growth for each, growth in _FUNCTION_GROWTH.items() if function is each), None):
         return _checked(function, growth)
     return function
 
 
 def _join(separator: str, items: Any) -> str:
-    pieces = list(_read(items))
+    pieces = list(_charge_for_items(items))
     check_length(len(separator) * (len(pieces) - 1))
     spend(sum(len(piece) for piece in pieces if isinstance(piece, str)) // CHARACTERS_A_STEP)
     return separator.join(pieces)
@@ -202,7 +202,7 @@ def _join(separator: str, items: Any) -> str:
 def _checked(function: Callable[..., Any], growth: Callable[..., int], skip: int = 0) -> Callable[..., Any]:
     def checked(*args: Any, **named: Any) -> Any:
         _check_growth(growth, *args[skip:], **named)
-        return _paid(function(*args, **named))
+        return _charge_for_copy(function(*args, **named))
 
     return checked
 
@@ -226,8 +226,8 @@ def add_filters(filters: dict[str, Any]) -> None:
         "Concat": _concatenate,
         "counted": counted,
         "limited": _limited,
-        "paid": _paid,
-        "read": _read,
+        "paid": _charge_for_copy,
+        "read": _charge_for_items,
         "spend": spend,
     }
     filters |= {f"limit {name}": _at_run_time(function) for name, function in ours.items()}
@@ -244,28 +244,28 @@ class _Limiter(NodeTransformer):
         node = super().generic_visit(node)
         match node:
             case nodes.For():
-                node.iter = _through("counted", node.iter, nodes.Const(1 + steps))
+                node.iter = _filter_node("counted", node.iter, nodes.Const(1 + steps))
             case nodes.Macro() | nodes.CallBlock():
-                node.body.insert(0, nodes.ExprStmt(_through("spend", nodes.Const(CALL_STEPS + steps))))
+                node.body.insert(0, nodes.ExprStmt(_filter_node("spend", nodes.Const(CALL_STEPS + steps))))
             case nodes.Add() | nodes.Mod() | nodes.Mul() | nodes.Pow():
-                return _through(type(node).__name__, node.left, node.right)
+                return _filter_node(type(node).__name__, node.left, node.right)
             case nodes.Concat():
-                return _through("Concat", *node.nodes)
+                return _filter_node("Concat", *node.nodes)
             case nodes.Call(node=nodes.Name(name="loop"), args=[children]):
-                node.args = [_through("counted", children, nodes.Const(3 * CALL_STEPS))]
+                node.args = [_filter_node("counted", children, nodes.Const(3 * CALL_STEPS))]
             case nodes.Call(node=nodes.Getattr(attr=name) as method) if name in _SCANNING:
-                method.node = _through("paid", method.node)
+                method.node = _filter_node("paid", method.node)
             case nodes.Call(node=nodes.Name(name=name) | nodes.Getattr(attr=name)) if name in _LIMITED_NAMES:
-                node.node = _through("limited", node.node)
+                node.node = _filter_node("limited", node.node)
             case nodes.Filter(node=nodes.Expr() as value) if node.name in _READING_FILTERS:
-                node.node = _through("read", value)
-                return _through("paid", node)
+                node.node = _filter_node("read", value)
+                return _filter_node("paid", node)
             case nodes.Filter(node=nodes.Expr() as value) if node.name in _SCANNING:
-                node.node = _through("paid", value)
+                node.node = _filter_node("paid", value)
         return node
 
 
-def _through(name: str, value: Any, *args: nodes.Expr) -> nodes.Expr:
+def _filter_node(name: str, value: Any, *args: nodes.Expr) -> nodes.Expr:
     return nodes.Filter(value, f"limit {name}", list(args), [], None, None)
 
 

@@ -16,7 +16,7 @@ from mlx_notebook.engine.decoding.noise import Noise, gumbel
 from mlx_notebook.protocol.request import Options
 
 PENALTY_WINDOW = 20  # the number of last tokens that the repetition penalty covers, as in mlx-lm
-# One token in 256 has bits this high. The noise of any two others differs by less than ORDINARY_SPREAD.
+# One token in 256 has bits this high. The noise of the others lies between -2.82 and 5.55, which is its spread.
 LUCKY_BITS, ORDINARY_SPREAD = 0xFF000000, 8.4
 
 

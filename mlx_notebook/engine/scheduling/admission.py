@@ -100,7 +100,7 @@ class Admission:
         if shortfall > 0:
             store.resize(store.nbytes - shortfall)
             match = reuse.look_up(row, model, store)
-        if state.disk.holds_back(row, model, match):
+        if state.disk.request_read(row, model, match):
             row.report(Progress("queue", "the prompt's cache to be read from disk"))
         else:
             self._start(state, row, match)

@@ -18,7 +18,7 @@ from mlx_notebook.protocol.events import Failed
 
 logger = logging.getLogger(__name__)
 
-LONG = 256  # Fewer tokens than this are quick to compute again.
+MIN_SAVED_TOKENS = 256  # Fewer tokens than this are quick to compute again.
 DISK_SPEED = 500e6  # the bytes a second that we expect to read, when deciding what is worth writing
 # A state is also taken at least this far before a prompt's end, where another question on the same text may part.
 QUESTION_TOKENS = 32
@@ -44,13 +44,13 @@ class DiskCache:
         self._rows: WeakKeyDictionary[Row, _Progress] = WeakKeyDictionary()
         software_id()  # It must describe the code that is running, and an upgrade may yet replace the files.
 
-    def holds_back(self, row: Row, model: LoadedModel, in_memory: Match) -> bool:
-        """Whether the row should wait, because the disk has more of its prompt. Its read starts as soon as it can."""
+    def request_read(self, row: Row, model: LoadedModel, in_memory: Match) -> bool:
+        """Start or queue a read if the disk has more of the prompt. Returns whether the row must wait for that."""
         if not (folder := self._folder_for(row, model)):
             return False
         progress = self._progress(row, model)
         progress.reused = in_memory.usable
-        if len(row.tokens) <= max(in_memory.usable + CHUNK, LONG):
+        if len(row.tokens) <= max(in_memory.usable + CHUNK, MIN_SAVED_TOKENS):
             return False
         if self.read and progress.wants_reader:
             return True
@@ -100,7 +100,7 @@ class DiskCache:
 
     def save(self, row: Row, model: LoadedModel) -> None:
         """Have the row's new chunks written. It is called after each pass, so that few wait in memory at a time."""
-        if row.fed < LONG or not row.cache or isinstance(row.ending, Failed):
+        if row.fed < MIN_SAVED_TOKENS or not row.cache or isinstance(row.ending, Failed):
             return
         if folder := self._folder_for(row, model):
             try:
@@ -110,8 +110,8 @@ class DiskCache:
                 logger.info("KV could not be copied out for the disk", exc_info=True)
 
     def _save(self, row: Row, cache: RowCache, model: LoadedModel, folder: Folder) -> None:
-        progress, room, end = self._progress(row, model), self.writer.room(), self._worth_saving(row, row.fed, model)
-        names = progress.names.up_to(row.key_sequence, end if end >= LONG else 0)
+        progress, room, end = self._progress(row, model), self.writer.room(), self._tokens_to_save(row, row.fed, model)
+        names = progress.names.up_to(row.key_sequence, end if end >= MIN_SAVED_TOKENS else 0)
         # A chunk of every layer serves in place of one with fewer, but not the other way round.
         suffixes = (COMPLETE,) if cache.is_sliceable else (SLICEABLE, COMPLETE)
         entries = []
@@ -144,24 +144,24 @@ class DiskCache:
         """The last end of a chunk before each place where a later prompt is likely to leave this one."""
         if model.runner.trims or not self._folder_for(row, model):
             return set()
-        last = self._worth_saving(row, len(row.prepared.prompt), model)
+        last = self._tokens_to_save(row, len(row.prepared.prompt), model)
         ends = (at // CHUNK * CHUNK for at in (*row.marks, len(row.prepared.prompt) - QUESTION_TOKENS))
-        return {at for at in ends if LONG <= at <= last}
+        return {at for at in ends if MIN_SAVED_TOKENS <= at <= last}
 
-    def _worth_saving(self, row: Row, end: int, model: LoadedModel) -> int:
+    def _tokens_to_save(self, row: Row, end: int, model: LoadedModel) -> int:
         """How many of the row's first `end` tokens to keep. A sweep's short ends and replies are seldom used again."""
         if not row.background:
             return end
         prompt, reused = len(row.prepared.prompt), self._progress(row, model).reused
-        return min(end, prompt, prompt if prompt - reused >= LONG else reused)
+        return min(end, prompt, prompt if prompt - reused >= MIN_SAVED_TOKENS else reused)
 
     def _folder_for(self, row: Row, model: LoadedModel) -> Folder | None:
         # Verifying is meant to check this machine's model, and not numbers that an earlier run left behind.
-        return chosen_folder(self.limit) if model.lasting_id and not row.request.expected else None
+        return chosen_folder(self.limit) if model.disk_key and not row.request.expected else None
 
     def _progress(self, row: Row, model: LoadedModel) -> _Progress:
         if row not in self._rows:
-            self._rows[row] = _Progress(ChunkNames(model.lasting_id))
+            self._rows[row] = _Progress(ChunkNames(model.disk_key))
         return self._rows[row]
 
     def _has(self, folder: Folder, name: str) -> bool:

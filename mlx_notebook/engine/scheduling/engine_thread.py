@@ -79,7 +79,7 @@ class EngineThread:
                     busy = bool(self._guard(Scheduler.step))
                 return True
             finally:
-                self._finish_passes()
+                self._drain_device()
 
     def _run_posted(self, wait: bool) -> bool:
         """Run every command in the inbox, waiting briefly for a first if asked. Returns False if told to close."""
@@ -93,7 +93,7 @@ class EngineThread:
             self._guard(command)
             wait = False
 
-    def _finish_passes(self) -> None:
+    def _drain_device(self) -> None:
         try:
             mx.synchronize()
         except RuntimeError:

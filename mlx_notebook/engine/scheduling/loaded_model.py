@@ -14,7 +14,7 @@ from mlx_notebook.engine.runners.selection import load_runner
 from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.model_folders import signature
 
-MIN_CHUNK = 64
+MIN_PREFILL_TOKENS = 64
 
 
 class LoadedModel:
@@ -28,7 +28,7 @@ class LoadedModel:
         self.weights = WeightsId(content, self.runner.status.precision, self.runner.name)
         # This names the weights on disk, and is empty if they are unknown. A Hub commit is not enough there, since
         # people edit a downloaded config between two kernels.
-        self.lasting_id = repr((self.weights, device().name, before if files.revision else None)) if are_known else ""
+        self.disk_key = repr((self.weights, device().name, before if files.revision else None)) if are_known else ""
         files.needs_checkpoints = not self.runner.trims
         self.draft_credit = DraftCredit()
         self._prefill_rate = 0.0  # tokens a second
@@ -37,7 +37,7 @@ class LoadedModel:
         """Add a chunk of a prompt to the row's cache, and time it for `chunk_size`."""
         began = time.perf_counter()
         self.runner.forward([Span(row, tokens)])
-        if len(tokens) >= MIN_CHUNK:
+        if len(tokens) >= MIN_PREFILL_TOKENS:
             self._prefill_rate = len(tokens) / (time.perf_counter() - began)
 
     def seconds_for(self, tokens: int) -> float:
@@ -46,7 +46,7 @@ class LoadedModel:
 
     def chunk_size(self, seconds: float) -> int:
         """About as many prompt tokens as take this long. It is a power of two, so that array shapes repeat."""
-        size = MIN_CHUNK
+        size = MIN_PREFILL_TOKENS
         while size < MAX_SPAN and 2 * size <= self._prefill_rate * seconds:
             size *= 2
         return size

@@ -80,7 +80,9 @@ def test_a_prompt_larger_than_the_folder_keeps_its_beginning_and_other_files_are
 
 
 def test_it_never_takes_the_last_of_the_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=folder_module.LEFT_FREE + SIZE))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: SimpleNamespace(free=folder_module.MIN_FREE_DISK_BYTES + SIZE)
+    )
     folder = Folder(tmp_path, 10 * SIZE)
     with pytest.raises(OSError, match="nearly full"):
         write(folder, 1, 3)
@@ -122,16 +124,16 @@ def test_a_copy_of_the_lock_such_as_a_forked_child_has_does_not_keep_it(tmp_path
 
 def test_it_is_in_the_users_cache_folder_unless_turned_off(tmp_path, monkeypatch):
     assert chosen_folder(1) is None, "tests must not reach the developer's cache"
-    monkeypatch.delenv(folder_module.VARIABLE)
+    monkeypatch.delenv(folder_module.FOLDER_VARIABLE)
     assert chosen_folder(1).path.parts[-2:] == ("mlx_notebook", "kv") and chosen_folder(0) is None
 
 
 def test_only_an_absolute_path_names_another_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv(folder_module.VARIABLE, "~/kv")
+    monkeypatch.setenv(folder_module.FOLDER_VARIABLE, "~/kv")
     assert chosen_folder(1).path == tmp_path / "kv"
     for word in ("off", "false", "kv"):
-        monkeypatch.setenv(folder_module.VARIABLE, word)
+        monkeypatch.setenv(folder_module.FOLDER_VARIABLE, word)
         assert chosen_folder(1) is None
 
 

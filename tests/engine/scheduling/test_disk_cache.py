@@ -19,7 +19,7 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.console.wording import status_report
 from mlx_notebook.engine.kv.disk import reader, writer
-from mlx_notebook.engine.kv.disk.folder import VARIABLE, Folder
+from mlx_notebook.engine.kv.disk.folder import FOLDER_VARIABLE, Folder
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.tuning import Tuning
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
@@ -36,7 +36,7 @@ SHORT = {"max_tokens": 3, "regex": "[a-z]{99}"}
 @pytest.fixture(autouse=True)
 def disk(tmp_path, monkeypatch):
     """The cache's folder. No outcome depends on how fast this machine is, unless the test says so."""
-    monkeypatch.setenv(VARIABLE, str(tmp_path / "kv"))
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "kv"))
     monkeypatch.setattr(reader, "HEAD_START_SECONDS", 60)
     monkeypatch.setattr(disk_cache, "DISK_SPEED", 1e15)
     return tmp_path / "kv"
@@ -199,14 +199,14 @@ def test_an_adapter_a_config_and_a_precision_each_have_their_own_entries(tiny, t
 def test_a_download_that_was_edited_in_place_is_other_weights(tiny, tmp_path):
     snapshot = shutil.copytree(tiny, tmp_path / ("a" * 40))
 
-    def lasting_id():
-        return LoadedModel(ModelFiles(ModelSpec("owner/model"), snapshot, trust_remote_code=False)).lasting_id
+    def disk_key():
+        return LoadedModel(ModelFiles(ModelSpec("owner/model"), snapshot, trust_remote_code=False)).disk_key
 
-    before = lasting_id()
-    assert lasting_id() == before
+    before = disk_key()
+    assert disk_key() == before
     config = json.loads((snapshot / "config.json").read_text())
     (snapshot / "config.json").write_text(json.dumps(config | {"rope_theta": 500.0}))
-    assert lasting_id() != before
+    assert disk_key() != before
 
 
 def test_verifying_computes_the_whole_prompt(tiny):

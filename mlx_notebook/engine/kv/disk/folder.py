@@ -12,11 +12,13 @@ from pathlib import Path
 import platformdirs
 
 from mlx_notebook.engine.kv.disk.entry import Entry
-from mlx_notebook.engine.kv.disk.names import OURS, UNFINISHED
+from mlx_notebook.engine.kv.disk.names import CACHE_FILE_NAME, UNFINISHED
 
-VARIABLE = "MLX_NOTEBOOK_DISK_CACHE"  # An absolute path names another folder. Any other text turns the cache off.
+# An absolute path names another folder. Any other text turns the cache off.
+FOLDER_VARIABLE = "MLX_NOTEBOOK_DISK_CACHE"
 LOCK_SECONDS = 10.0  # how long to wait for another writer, whose process may have been suspended
-LEFT_FREE = 10**9  # The cache leaves this much of the disk, so that it is never why a notebook cannot be saved.
+# The cache leaves this much of the disk, so that it is never why a notebook cannot be saved.
+MIN_FREE_DISK_BYTES = 10**9
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,14 @@ class Folder:
             with suppress(OSError):
                 os.utime(self.path / name, ns=(now, now - 1000 * index))
 
-    def write(self, entries: list[Entry], prompt: list[str]) -> None:
+    def write(self, entries: list[Entry], prompt_files: list[str]) -> None:
         """Add entries in order, as far as they fit once the least recently used files have gone. Raises OSError.
 
-        `prompt` names all the files of the prompt that they belong to, none of which is evicted for them.
+        `prompt_files` names all the files of the prompt that they belong to, none of which is evicted for them.
         """
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._locked():
-            files, own = self._files(), set(prompt)
+            files, own = self._files(), set(prompt_files)
             for name in [name for name in files if name.endswith(UNFINISHED)]:
                 # Nobody else holds the lock, so its writer was killed.
                 del files[name]
@@ -64,7 +66,7 @@ class Folder:
             used = sum(stat.st_size for stat in files.values())
             others = sorted(files.keys() - own, key=lambda name: files[name].st_mtime_ns, reverse=True)
             evictable = sum(files[name].st_size for name in others)
-            limit = min(self.limit, used + shutil.disk_usage(self.path).free - LEFT_FREE)
+            limit = min(self.limit, used + shutil.disk_usage(self.path).free - MIN_FREE_DISK_BYTES)
             for entry in (entry for entry in entries if entry.name not in files):
                 data = entry.encode()
                 if used - evictable + len(data) > limit:
@@ -77,7 +79,7 @@ class Folder:
                     used, evictable = used - files[oldest].st_size, evictable - files[oldest].st_size
                 self._put(entry.name, data)
                 used += len(data)
-            self.mark_used(prompt)
+            self.mark_used(prompt_files)
 
     def _put(self, name: str, data: bytes) -> None:
         # There is no need to wait for the disk: an entry that a power cut has torn fails its checksum.
@@ -91,7 +93,7 @@ class Folder:
 
     def _files(self) -> dict[str, os.stat_result]:
         files = {}
-        for name in filter(OURS.fullmatch, os.listdir(self.path)):
+        for name in filter(CACHE_FILE_NAME.fullmatch, os.listdir(self.path)):
             with suppress(FileNotFoundError):  # Another process, or the user, has just deleted it.
                 files[name] = os.stat(os.path.join(self.path, name))
         return files
@@ -113,7 +115,7 @@ class Folder:
 
 def chosen_folder(limit: int) -> Folder | None:
     """The user's folder, which may not exist yet, or None if the disk cache is off."""
-    named = os.environ.get(VARIABLE)
+    named = os.environ.get(FOLDER_VARIABLE)
     path = Path(os.path.expanduser(named)) if named else platformdirs.user_cache_path("mlx_notebook") / "kv"
     # Taking "0" or "off" for a folder would leave private prompts beside the notebook, where they might be committed.
     return Folder(path, limit) if limit and path.is_absolute() else None

@@ -19,7 +19,7 @@ CHUNK = 64  # tokens
 # A file's suffix says what it holds: a chunk of every layer, a chunk of only the layers that can be sliced, the
 # state of the other layers at a chunk's end, or an entry that is still being written.
 COMPLETE, SLICEABLE, STATE, UNFINISHED = ".kv", ".sliceable", ".state", ".unfinished"
-OURS = re.compile(r"[0-9a-f]{32}\.(kv|sliceable|state|unfinished)")
+CACHE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(kv|sliceable|state|unfinished)")
 
 ENGINE_SOURCE = Path(__file__).parents[2]
 LIBRARIES = ("mlx", "mlx-lm", "numpy")

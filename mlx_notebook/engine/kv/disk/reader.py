@@ -13,12 +13,12 @@ HEAD_START_SECONDS = 1.0  # how far reading may fall behind computing, which all
 class Reader:
     """Reads entries in order, and stops at the first that is missing or damaged."""
 
-    def __init__(self, folder: Folder, names: list[str], prompt: list[str]) -> None:
-        """`prompt` names all the files of the prompt, which count as used whether or not they have to be read."""
+    def __init__(self, folder: Folder, names: list[str], prompt_files: list[str]) -> None:
+        """`prompt_files` names all the files of the prompt, which count as used whether or not they have to be read."""
         self._arrived: deque[Entry] = deque()
         self._deadline = time.monotonic() + HEAD_START_SECONDS
         self._is_stopped = False
-        arguments = folder, names, prompt
+        arguments = folder, names, prompt_files
         self._thread = threading.Thread(target=self._run, args=arguments, name="mlx_notebook disk reader", daemon=True)
         self._thread.start()
 
@@ -32,9 +32,9 @@ class Reader:
     def stop(self) -> None:
         self._is_stopped = True
 
-    def _run(self, folder: Folder, names: list[str], prompt: list[str]) -> None:
+    def _run(self, folder: Folder, names: list[str], prompt_files: list[str]) -> None:
         # This comes first so that another process does not evict them during the read.
-        folder.mark_used(prompt)
+        folder.mark_used(prompt_files)
         for name in names:
             if self._is_stopped or not (entry := folder.read(name)):
                 return

@@ -20,7 +20,7 @@ RETRY_SECONDS = 60.0  # After a failure nothing is copied out for this long, sin
 class _Job:
     folder: Folder
     entries: list[Entry]
-    prompt: list[str]
+    prompt_files: list[str]
 
 
 class Writer:
@@ -41,7 +41,7 @@ class Writer:
         with self._lock:
             return name in self._pending
 
-    def post(self, folder: Folder, entries: list[Entry], prompt: list[str]) -> None:
+    def post(self, folder: Folder, entries: list[Entry], prompt_files: list[str]) -> None:
         """Do a `Folder.write` soon. Raises RuntimeError if the interpreter will no longer start a thread."""
         with self._lock:
             if not self._jobs:
@@ -49,7 +49,7 @@ class Writer:
                 thread = threading.Thread(target=self._run, name="mlx_notebook disk writer", daemon=False)
                 thread.start()
                 self._thread = thread
-            self._jobs.append(_Job(folder, entries, prompt))
+            self._jobs.append(_Job(folder, entries, prompt_files))
             self._pending |= {entry.name: entry.nbytes for entry in entries}
 
     def flush(self) -> None:
@@ -71,7 +71,7 @@ class Writer:
 
     def _write(self, job: _Job) -> bool:
         try:
-            job.folder.write(job.entries, job.prompt)
+            job.folder.write(job.entries, job.prompt_files)
         except Exception as error:
             # A warning would be printed into whichever cell is running, and fail its comparison under nbval.
             logger.info("KV could not be written to %s", job.folder.path, exc_info=True)

@@ -15,7 +15,7 @@ from mlx_notebook.engine.runners.fused.pages import PagedCache, PageShape
 PASS_TOKENS = 192
 
 
-class Feed(NamedTuple):
+class CacheSpan(NamedTuple):
     cache: PagedCache
     tokens: list[int]
     logit_count: int  # how many of the last tokens need logits
@@ -32,61 +32,61 @@ class Network:
         self._library, self._model, self._memory = library, model, memory
         self._workspace = np.empty(0, np.uint8)
 
-    def run(self, feeds: list[Feed]) -> list[np.ndarray]:
-        """Add each feed's tokens to its cache, and return its float32 logits, shaped (logit_count, vocabulary)."""
-        wanted = sum(feed.logit_count for feed in feeds)
+    def run(self, inputs: list[CacheSpan]) -> list[np.ndarray]:
+        """Add each span's tokens to its cache, and return its float32 logits, shaped (logit_count, vocabulary)."""
+        wanted = sum(each.logit_count for each in inputs)
         logits = np.empty((wanted, structs.padded(self.vocabulary_size)), np.float32)
         done = 0
-        for together in _passes(feeds):
+        for together in _passes(inputs):
             done += self._run_pass(together, logits[done:])
         results, first = [], 0
-        for feed in feeds:
-            results.append(logits[first : first + feed.logit_count, : self.vocabulary_size])
-            first += feed.logit_count
+        for each in inputs:
+            results.append(logits[first : first + each.logit_count, : self.vocabulary_size])
+            first += each.logit_count
         return results
 
-    def _run_pass(self, feeds: list[Feed], logits: np.ndarray) -> int:
+    def _run_pass(self, inputs: list[CacheSpan], logits: np.ndarray) -> int:
         """Write the logits to the first rows of `logits`, and return how many those are."""
-        spans, tokens, pages = (structs.Span * len(feeds))(), array("i"), array("Q")
-        for index, (cache, ids, logit_count) in enumerate(feeds):
+        spans, tokens, pages = (structs.Span * len(inputs))(), array("i"), array("Q")
+        for index, (cache, ids, logit_count) in enumerate(inputs):
             cache.make_room(len(ids))
             spans[index] = structs.Span(cache.length, len(ids), logit_count, len(cache.pages))
             tokens.extend(ids)
             pages.extend([page.address for page in cache.pages])
-        request = structs.Request(
-            span_count=len(feeds),
+        arguments = structs.PassArguments(
+            span_count=len(inputs),
             token_count=len(tokens),
             page_count=len(pages),
-            logit_count=sum(feed.logit_count for feed in feeds),
+            logit_count=sum(each.logit_count for each in inputs),
             spans=spans,
             token_ids=tokens.buffer_info()[0],
             pages=pages.buffer_info()[0],
             page_floats=self.page_shape.floats,
             logits=logits.ctypes.data,
         )
-        if (needed := self._library.workspace_bytes(self._model, request)) > self._workspace.nbytes:
+        if (needed := self._library.workspace_bytes(self._model, arguments)) > self._workspace.nbytes:
             self._workspace = np.empty(needed, np.uint8)
-        request.workspace, request.workspace_bytes = self._workspace.ctypes.data, self._workspace.nbytes
-        if not self._library.forward(self._model, request):
+        arguments.workspace, arguments.workspace_bytes = self._workspace.ctypes.data, self._workspace.nbytes
+        if not self._library.forward(self._model, arguments):
             if not all(0 <= id < self.vocabulary_size for id in tokens):
                 raise ValueError(f"a token id is outside the model's vocabulary of {self.vocabulary_size:,}")
             raise RuntimeError("the native pass refused the sizes that it was given")
-        for feed in feeds:
-            feed.cache.length += len(feed.tokens)
-        return request.logit_count
+        for each in inputs:
+            each.cache.length += len(each.tokens)
+        return arguments.logit_count
 
 
-def _passes(feeds: list[Feed]) -> Iterator[list[Feed]]:
-    """Cut the feeds, in order, into passes of about equal size and at most PASS_TOKENS tokens."""
-    if not (total := sum(len(feed.tokens) for feed in feeds)):
+def _passes(inputs: list[CacheSpan]) -> Iterator[list[CacheSpan]]:
+    """Cut the inputs, in order, into passes of about equal size and at most PASS_TOKENS tokens."""
+    if not (total := sum(len(each.tokens) for each in inputs)):
         return
     pass_count = math.ceil(total / PASS_TOKENS)
     size = math.ceil(total / pass_count)
     together, room = [], size
-    for cache, tokens, logit_count in feeds:
+    for cache, tokens, logit_count in inputs:
         while tokens:
             now, tokens = tokens[:room], tokens[room:]
-            together.append(Feed(cache, now, min(max(logit_count - len(tokens), 0), len(now))))
+            together.append(CacheSpan(cache, now, min(max(logit_count - len(tokens), 0), len(now))))
             if not (room := room - len(now)):
                 yield together
                 together, room = [], size

@@ -23,21 +23,21 @@ def pack(library: ctypes.CDLL, source: Any) -> Network:
     packer, decoder, sizes = _Packer(library), source.model, source.args
     projections = [_projections(block) for block in decoder.layers]
     # The embeddings are the largest array, so they are read while the rest of the memory is still untouched.
-    packer.plan([decoder.embed_tokens, *(each for seven in projections for each in seven), source.get("lm_head")])
+    packer.plan([decoder.embed_tokens, *(each for linears in projections for each in linears), source.get("lm_head")])
     attention = decoder.layers[0].self_attn
     head_size = packer.matrix(attention.q_proj).outputs // attention.n_heads
     rope = _rope(packer, [block.self_attn.rope for block in decoder.layers], head_size)
     packer.pack()
     layers = [
         structs.Layer(
-            *map(packer.matrix, seven),
+            *map(packer.matrix, linears),
             packer.norm(block.input_layernorm),
             packer.norm(block.post_attention_layernorm),
             packer.norm(block.self_attn.get("q_norm")),
             packer.norm(block.self_attn.get("k_norm")),
             has_rope=not isinstance(block.self_attn.rope, NoPE),
         )
-        for block, seven in zip(decoder.layers, projections, strict=True)
+        for block, linears in zip(decoder.layers, projections, strict=True)
     ]
     model = structs.Model(
         layer_count=len(layers),

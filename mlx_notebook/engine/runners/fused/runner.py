@@ -9,7 +9,7 @@ from mlx_notebook.engine.kv.row_cache import Arrays
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.kernels import Kernels
 from mlx_notebook.engine.runners.fused import packing, structs, support
-from mlx_notebook.engine.runners.fused.network import Feed
+from mlx_notebook.engine.runners.fused.network import CacheSpan
 from mlx_notebook.engine.runners.fused.pages import PagedBlock, PagedCache, PageShape
 from mlx_notebook.engine.runners.lazy_network import load_lazily
 from mlx_notebook.engine.runners.protocol import MAX_GROUPED_TOKENS, Span
@@ -65,11 +65,11 @@ class FusedRunner:
         return chosen if len(chosen) > 1 else []
 
     def forward(self, spans: list[Span]) -> list[np.ndarray]:
-        feeds = [Feed(_cache_of(span.row), span.tokens, span.logit_count) for span in spans]
-        return self._network.run(feeds)
+        inputs = [CacheSpan(_cache_of(span.row), span.tokens, span.logit_count) for span in spans]
+        return self._network.run(inputs)
 
     def forward_branches(self, row: Row, branches: list[list[int]]) -> list[np.ndarray]:
-        return self._network.run([Feed(_cache_of(row).fork(), branch, len(branch)) for branch in branches])
+        return self._network.run([CacheSpan(_cache_of(row).fork(), branch, len(branch)) for branch in branches])
 
     def branch_bytes(self, shared: int, own: int) -> int:
         return self.cache_bytes(shared % structs.PAGE_TOKENS + own)

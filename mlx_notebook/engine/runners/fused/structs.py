@@ -46,7 +46,7 @@ class Span(ctypes.Structure):
     _fields_ = _fields(c_int, "past count logit_count page_count")
 
 
-class Request(ctypes.Structure):
+class PassArguments(ctypes.Structure):
     _fields_ = [
         *_fields(c_int, "span_count token_count page_count logit_count"),
         ("spans", POINTER(Span)),
@@ -63,8 +63,8 @@ def declare(library: ctypes.CDLL) -> ctypes.CDLL:
         "matrix_bytes": (c_size_t, [POINTER(Matrix)]),
         "pack_matrix": (c_bool, [POINTER(Matrix), c_void_p, c_size_t, c_void_p, c_void_p, c_size_t]),
         "is_consistent": (c_bool, [POINTER(Model)]),
-        "workspace_bytes": (c_size_t, [POINTER(Model), POINTER(Request)]),
-        "forward": (c_bool, [POINTER(Model), POINTER(Request)]),
+        "workspace_bytes": (c_size_t, [POINTER(Model), POINTER(PassArguments)]),
+        "forward": (c_bool, [POINTER(Model), POINTER(PassArguments)]),
     }
     for name, (result, arguments) in signatures.items():
         function = getattr(library, name)

@@ -13,8 +13,8 @@
 int start_pool(int wanted);
 bool pack_matrix(const Matrix *, const char *, size_t, const char *, const char *, size_t);
 bool is_consistent(const Model *);
-size_t workspace_bytes(const Model *, const Request *);
-bool forward(const Model *, const Request *);
+size_t workspace_bytes(const Model *, const PassArguments *);
+bool forward(const Model *, const PassArguments *);
 float log_sum_exp(const float *values, int count);
 
 #define CHECK(condition) do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)
@@ -102,7 +102,7 @@ static float *run(const Model *model, const int *tokens, int rows, int chunk) {
       /* Once their first page is full, the rows share it. */
       if (past >= PAGE_TOKENS) pages[row * PAGES] = pages[0];
     }
-    Request request = {rows, rows * count, rows * PAGES, count, spans, ids, pages, page_floats(model),
+    PassArguments request = {rows, rows * count, rows * PAGES, count, spans, ids, pages, page_floats(model),
                        malloc(count * row_bytes), NULL, 0};
     CHECK(!forward(model, &request));
     request.workspace = malloc(request.workspace_bytes = workspace_bytes(model, &request));

@@ -12,7 +12,7 @@ from support.fused import on_linux_cpus, write_fused_model
 from mlx_notebook.engine.decoding import log_probabilities
 from mlx_notebook.engine.runners import selection
 from mlx_notebook.engine.runners.cpu import kernels
-from mlx_notebook.engine.runners.fused.network import Feed
+from mlx_notebook.engine.runners.fused.network import CacheSpan
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
 pytestmark = on_linux_cpus
@@ -78,7 +78,7 @@ def test_tokens_and_log_probabilities_are_equal_to_the_last_bit(folders, builds,
 def test_pages_that_are_cut_shared_and_trimmed_give_the_same_logits(folders, lengths, trimmed, data):
     runner = selection.load_runner(files_of(folders[0]))
     run, tokens = runner._network.run, [ord(letter) for letter in (DOCUMENT * 2)[: sum(lengths) + 1]]
-    (expected,) = run([Feed(original := runner.new_cache(), tokens, len(tokens))])
+    (expected,) = run([CacheSpan(original := runner.new_cache(), tokens, len(tokens))])
     whole, blocks, start = original.copy_block(0, len(tokens)), [], 0
     for length in lengths:
         block = whole.cut(start, start + length)
@@ -87,7 +87,7 @@ def test_pages_that_are_cut_shared_and_trimmed_give_the_same_logits(folders, len
         start += length
     # A cache that goes back and then writes other tokens must not change the pages that the blocks share with it.
     original.trim(min(trimmed, len(tokens)))
-    run([Feed(original, [1] * 40, 0)])
+    run([CacheSpan(original, [1] * 40, 0)])
     (cache := runner.new_cache()).fill(blocks, None, 1)
-    run([Feed(cache.fork(), [2] * 40, 0)])
-    assert run([Feed(cache, tokens[-1:], 1)])[0].tobytes() == expected[-1:].tobytes()
+    run([CacheSpan(cache.fork(), [2] * 40, 0)])
+    assert run([CacheSpan(cache, tokens[-1:], 1)])[0].tobytes() == expected[-1:].tobytes()

@@ -8,7 +8,7 @@ from support.tiny import reference
 
 from mlx_notebook.engine.decoding import logits as host_logits
 from mlx_notebook.engine.runners.cpu.kernels import native_kernels
-from mlx_notebook.engine.runners.fused.network import PASS_TOKENS, Feed
+from mlx_notebook.engine.runners.fused.network import PASS_TOKENS, CacheSpan
 from mlx_notebook.engine.runners.selection import load_runner
 
 pytestmark = on_linux_cpus
@@ -16,7 +16,7 @@ TOKENS = np.random.default_rng(0).integers(0, 301, PASS_TOKENS + 11).tolist()
 
 
 def logits_of(runner, tokens):
-    return runner._network.run([Feed(runner.new_cache(), tokens, len(tokens))])[0]
+    return runner._network.run([CacheSpan(runner.new_cache(), tokens, len(tokens))])[0]
 
 
 def assert_logits_are_mlx_lms(folder, tolerance):

@@ -2,7 +2,7 @@
  *
  * The portable form, which comes last, says what each operation means. Every form gives the same bits in each lane.
  * A tile of a product holds TILE_ROWS x PANEL_VECTORS sums, which is as many as the form's registers allow. A
- * quantised product needs more registers for unpacking, so its tile is lower.
+ * quantised product needs more registers for unpacking, so its tile has fewer rows.
  */
 #pragma once
 #include "common.h"

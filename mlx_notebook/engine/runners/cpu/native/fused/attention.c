@@ -19,8 +19,8 @@ typedef float Chunk[CHUNK];
 /* One thread's scratch. It holds features CHUNK at a time, as add_terms reads them. */
 typedef struct {
   int rows;
-  Chunk *queries, *mixed; /* (chunk of features, rows) */
-  Chunk *highest, *totals; /* (rows): the highest score, and the sum of the weights, at each place in a page */
+  Chunk *queries, *weighted_values; /* (chunk of features, rows) */
+  Chunk *max_scores, *exp_sums; /* (rows): the highest score, and the sum of the weights, at each place in a page */
   Chunk *scores; /* (page, rows) */
 } Bundle;
 
@@ -89,9 +89,9 @@ static void score_page(const Model *model, const Bundle *bundle, const Visit *vi
   for (int row = 0, group = heads_in_group(model); row < visit->rows; token++) {
     for (int end = row + group; row < end; row++) {
       for (int i = visible_in(token, visit->page_index); i < PAGE_TOKENS; i++) scores[row][i] = -INFINITY;
-      float *highest = bundle->highest[visit->first_row + row];
+      float *max_scores = bundle->max_scores[visit->first_row + row];
       UNROLLED for (int i = 0; i < CHUNK; i += LANES)
-        store(highest + i, maximum(load(scores[row] + i), load(highest + i)));
+        store(max_scores + i, maximum(load(scores[row] + i), load(max_scores + i)));
     }
   }
 }
@@ -99,16 +99,17 @@ static void score_page(const Model *model, const Bundle *bundle, const Visit *vi
 static void mix_page(const Model *model, const Bundle *bundle, const Visit *visit) {
   Chunk *weights = bundle->scores + (size_t)visit->page_index * bundle->rows + visit->first_row;
   for (int row = 0; row < visit->rows; row++) {
-    float highest = bundle->highest[visit->first_row + row][0], *totals = bundle->totals[visit->first_row + row];
+    float max_score = bundle->max_scores[visit->first_row + row][0];
+    float *exp_sums = bundle->exp_sums[visit->first_row + row];
     UNROLLED for (int i = 0; i < CHUNK; i += LANES) {
-      floats weight = exp_of_negative(load(weights[row] + i) - highest);
+      floats weight = exp_of_negative(load(weights[row] + i) - max_score);
       store(weights[row] + i, weight);
-      store(totals + i, load(totals + i) + weight);
+      store(exp_sums + i, load(exp_sums + i) + weight);
     }
   }
   for (int feature = 0; feature < model->head_size; feature += CHUNK) {
-    Chunk *mixed = bundle->mixed + feature / CHUNK * bundle->rows + visit->first_row;
-    multiply(weights, visit->rows, visit->values + feature, model->head_size, visit->visible, mixed, true);
+    Chunk *weighted_values = bundle->weighted_values + feature / CHUNK * bundle->rows + visit->first_row;
+    multiply(weights, visit->rows, visit->values + feature, model->head_size, visit->visible, weighted_values, true);
   }
 }
 
@@ -127,7 +128,8 @@ static void walk_pages(const Attention *attention, int kv_head, const Token *tok
       for (; end < count && visible_in(&tokens[end], index) > 0 && tokens[end].pages[index] == page; end++)
         visible = MAX(visible, visible_in(&tokens[end], index));
       Visit visit = {tokens + first, first * group, (end - first) * group, index, visible,
-                     values_in(page, model, attention->layer, kv_head), keys_in(page, model, attention->layer, kv_head)};
+                     values_in(page, model, attention->layer, kv_head),
+                     keys_in(page, model, attention->layer, kv_head)};
       visitor(model, bundle, &visit);
     }
   }
@@ -144,30 +146,31 @@ static void attend_bundle(const void *data, int index, int thread) {
 
   Bundle bundle = {.rows = rows};
   bundle.queries = job->scratch + thread * chunks_for_thread(model, attention->token_count, attention->longest);
-  bundle.mixed = bundle.queries + feature_chunks(model) * rows;
-  bundle.totals = bundle.mixed + feature_chunks(model) * rows;
-  bundle.highest = bundle.totals + rows;
-  bundle.scores = bundle.highest + rows;
-  memset(bundle.mixed, 0, (feature_chunks(model) + 1) * rows * sizeof(Chunk));
+  bundle.weighted_values = bundle.queries + feature_chunks(model) * rows;
+  bundle.exp_sums = bundle.weighted_values + feature_chunks(model) * rows;
+  bundle.max_scores = bundle.exp_sums + rows;
+  bundle.scores = bundle.max_scores + rows;
+  memset(bundle.weighted_values, 0, (feature_chunks(model) + 1) * rows * sizeof(Chunk));
   for (int row = 0; row < rows; row++) {
     const float *query = attention->queries + start + row / group * stride + row % group * size;
     for (int feature = 0; feature < size; feature += CHUNK)
       for (int i = 0; i < MIN(CHUNK, size - feature); i++)
         bundle.queries[feature / CHUNK * rows + row][i] = query[feature + i] * model->attention_scale;
-    for (int i = 0; i < CHUNK; i++) bundle.highest[row][i] = -INFINITY;
+    for (int i = 0; i < CHUNK; i++) bundle.max_scores[row][i] = -INFINITY;
   }
 
   walk_pages(attention, kv_head, attention->tokens + first, count, &bundle, score_page);
   for (int row = 0; row < rows; row++)
-    for (int i = 1; i < CHUNK; i++) bundle.highest[row][0] = MAX(bundle.highest[row][0], bundle.highest[row][i]);
+    for (int i = 1; i < CHUNK; i++)
+      bundle.max_scores[row][0] = MAX(bundle.max_scores[row][0], bundle.max_scores[row][i]);
   walk_pages(attention, kv_head, attention->tokens + first, count, &bundle, mix_page);
 
   for (int row = 0; row < rows; row++) {
     float total = 0, *output = attention->output + start + row / group * stride + row % group * size;
-    for (int i = 0; i < CHUNK; i++) total += bundle.totals[row][i];
+    for (int i = 0; i < CHUNK; i++) total += bundle.exp_sums[row][i];
     for (int feature = 0; feature < size; feature += CHUNK)
       for (int i = 0; i < MIN(CHUNK, size - feature); i++)
-        output[feature + i] = bundle.mixed[feature / CHUNK * rows + row][i] / total;
+        output[feature + i] = bundle.weighted_values[feature / CHUNK * rows + row][i] / total;
   }
 }
 

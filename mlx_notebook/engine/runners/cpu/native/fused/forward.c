@@ -21,9 +21,9 @@ static void embed_token(const void *job, int token, int thread) {
   const Embedding *embedding = job;
   const Pass *pass = embedding->pass;
   const Model *model = pass->model;
-  float *stream = row_of(pass->stream, token, model->width);
-  memset(stream, 0, padded(model->width) * sizeof(float));
-  unpack_row(&model->embeddings, embedding->token_ids[token], stream);
+  float *residual = row_of(pass->residual, token, model->width);
+  memset(residual, 0, padded(model->width) * sizeof(float));
+  unpack_row(&model->embeddings, embedding->token_ids[token], residual);
   rope_rotation(model, pass->tokens[token].position, pass->rotations + (size_t)token * model->head_size);
 }
 
@@ -36,11 +36,11 @@ static void norm_token(const void *job, int token, int thread) {
   const Norm *norm = job;
   const Pass *pass = norm->pass;
   const int width = pass->model->width;
-  rms_norm(row_of(pass->stream, token, width), norm->weights, width, pass->model->norm_epsilon,
+  rms_norm(row_of(pass->residual, token, width), norm->weights, width, pass->model->norm_epsilon,
            row_of(pass->normed, token, width));
 }
 
-/* Normalise the stream with these weights, and run projections of the result. */
+/* Normalise the residual stream with these weights, and run projections of the result. */
 static void norm_and_project(const Pass *pass, const float *weights, const Projection *projections, int count) {
   parallel_for(pass->token_count, norm_token, &(Norm){pass, weights});
   project(projections, count, pass->normed, pass->token_count, pass->scratch);
@@ -92,7 +92,7 @@ static void add_attention(const Pass *pass) {
   const Layer *layer = &pass->model->layers[pass->layer];
   attend_to_pages(&(Attention){pass->model, pass->layer, pass->token_count, pass->longest, pass->tokens, pass->queries,
                                pass->attended, pass->scratch});
-  project(&(Projection){&layer->output, pass->stream, true}, 1, pass->attended, pass->token_count, pass->scratch);
+  project(&(Projection){&layer->output, pass->residual, true}, 1, pass->attended, pass->token_count, pass->scratch);
 }
 
 static void add_mlp(const Pass *pass) {
@@ -100,38 +100,38 @@ static void add_mlp(const Pass *pass) {
   const Projection projections[] = {{&layer->gate, pass->gate, false}, {&layer->up, pass->up, false}};
   norm_and_project(pass, layer->mlp_norm, projections, 2);
   parallel_for(pass->token_count, gate_token, pass);
-  project(&(Projection){&layer->down, pass->stream, true}, 1, pass->gate, pass->token_count, pass->scratch);
+  project(&(Projection){&layer->down, pass->residual, true}, 1, pass->gate, pass->token_count, pass->scratch);
 }
 
 /* Go on with only the tokens that need logits. */
-static void keep_wanted_tokens(Pass *pass, const Request *request) {
+static void keep_wanted_tokens(Pass *pass, const PassArguments *arguments) {
   const int width = pass->model->width, queries = pass->model->heads * pass->model->head_size;
   int kept = 0, end = 0;
-  for (const Span *span = request->spans; span < request->spans + request->span_count; span++) {
+  for (const Span *span = arguments->spans; span < arguments->spans + arguments->span_count; span++) {
     end += span->count;
     for (int token = end - span->logit_count; token < end; token++, kept++) {
       pass->tokens[kept] = pass->tokens[token];
-      memmove(row_of(pass->stream, kept, width), row_of(pass->stream, token, width), width * sizeof(float));
+      memmove(row_of(pass->residual, kept, width), row_of(pass->residual, token, width), width * sizeof(float));
       memmove(row_of(pass->queries, kept, queries), row_of(pass->queries, token, queries), queries * sizeof(float));
     }
   }
   pass->token_count = kept;
 }
 
-/* Add the request's tokens to their pages, and write the logits that it asks for. The model must be consistent.
- * Returns false, having changed nothing, if the request is not valid or its workspace is too small. */
-EXPORT bool forward(const Model *model, const Request *request) {
+/* Add the spans' tokens to their pages, and write the logits that they ask for. The model must be consistent.
+ * Returns false, having changed nothing, if an argument is not valid or the workspace is too small. */
+EXPORT bool forward(const Model *model, const PassArguments *arguments) {
   Pass pass;
-  if (!begin_pass(model, request, &pass)) return false;
-  parallel_for(pass.token_count, embed_token, &(Embedding){&pass, request->token_ids});
+  if (!begin_pass(model, arguments, &pass)) return false;
+  parallel_for(pass.token_count, embed_token, &(Embedding){&pass, arguments->token_ids});
   for (pass.layer = 0; pass.layer < model->layer_count; pass.layer++) {
     fill_cache(&pass);
     /* No key or value depends on the rest of the last layer. */
-    if (pass.layer == model->layer_count - 1) keep_wanted_tokens(&pass, request);
+    if (pass.layer == model->layer_count - 1) keep_wanted_tokens(&pass, arguments);
     if (pass.token_count == 0) return true;
     add_attention(&pass);
     add_mlp(&pass);
   }
-  norm_and_project(&pass, model->final_norm, &(Projection){&model->logits, request->logits, false}, 1);
+  norm_and_project(&pass, model->final_norm, &(Projection){&model->logits, arguments->logits, false}, 1);
   return true;
 }

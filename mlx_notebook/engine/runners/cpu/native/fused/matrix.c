@@ -36,16 +36,16 @@ typedef struct {
   Matrix matrix;
   const char *weights; /* (outputs, inputs) numbers, or levels packed into words */
   const char *scales, *offsets; /* (outputs, inputs / group_size), if it is quantised */
-} Checkpoint;
+} StoredMatrix;
 
-static void pack_float_row(const Checkpoint *from, size_t output, char *panel) {
+static void pack_float_row(const StoredMatrix *from, size_t output, char *panel) {
   const Matrix matrix = from->matrix;
   int slot = slot_of(output % PANEL, matrix.type);
   for (size_t i = 0; i < (size_t)matrix.inputs; i++)
     copy_number(panel, i * PANEL + slot, from->weights, output * matrix.inputs + i, matrix.type);
 }
 
-static void pack_quantised_row(const Checkpoint *from, size_t output, char *panel) {
+static void pack_quantised_row(const StoredMatrix *from, size_t output, char *panel) {
   const Matrix matrix = from->matrix;
   int slot = slot_of(output % PANEL, matrix.type), word_count = matrix.group_size * matrix.bits / 32;
   size_t groups = matrix.inputs / matrix.group_size;
@@ -60,7 +60,7 @@ static void pack_quantised_row(const Checkpoint *from, size_t output, char *pane
 }
 
 static void pack_panel(const void *job, int index, int thread) {
-  const Checkpoint *from = job;
+  const StoredMatrix *from = job;
   const Matrix *matrix = &from->matrix;
   char *panel = matrix->panels + index * panel_bytes(matrix);
   memset(panel, 0, panel_bytes(matrix));
@@ -76,7 +76,7 @@ EXPORT bool pack_matrix(const Matrix *matrix, const char *weights, size_t weight
   size_t count = (size_t)matrix->outputs * matrix->inputs, number = float_bytes(matrix->type);
   if (weight_bytes != (matrix->bits ? count * matrix->bits / 8 : count * number)) return false;
   if (scale_bytes != (matrix->bits ? count / matrix->group_size * number : 0)) return false;
-  parallel_for(padded(matrix->outputs) / PANEL, pack_panel, &(Checkpoint){*matrix, weights, scales, offsets});
+  parallel_for(padded(matrix->outputs) / PANEL, pack_panel, &(StoredMatrix){*matrix, weights, scales, offsets});
   return true;
 }
 

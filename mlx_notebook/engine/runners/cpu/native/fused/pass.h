@@ -10,7 +10,7 @@ typedef struct {
   int page_count;
 } Span;
 
-/* It must match Request in fused/structs.py. */
+/* It must match PassArguments in fused/structs.py. */
 typedef struct {
   int span_count, token_count, page_count, logit_count; /* The last three are totals over the spans. */
   const Span *spans;
@@ -20,20 +20,21 @@ typedef struct {
   float *logits; /* (logit_count, padded(vocabulary)) */
   char *workspace;
   size_t workspace_bytes;
-} Request;
+} PassArguments;
 
 /* Each array has a row for each token. The comments give a row's size. */
 typedef struct {
   const Model *model;
-  int layer, token_count, longest;
+  int layer, token_count;
+  int longest; /* the most tokens that any row holds after this pass */
   Token *tokens;
   float *rotations; /* head_size */
-  float *stream, *normed; /* padded(width) */
+  float *residual, *normed; /* padded(width) */
   float *queries, *attended; /* padded(heads * head_size) */
   float *keys, *values; /* padded(kv_heads * head_size) */
   float *gate, *up; /* padded(mlp_width) */
   void *scratch; /* for whichever of attention and the projections is running */
 } Pass;
 
-/* Lay a pass out in the request's workspace. Returns false if any of the request's sizes or ids is wrong. */
-bool begin_pass(const Model *model, const Request *request, Pass *pass);
+/* Lay a pass out in the workspace. Returns false if any size or id is wrong. */
+bool begin_pass(const Model *model, const PassArguments *arguments, Pass *pass);

@@ -93,6 +93,7 @@ KERNEL void multiply(const TileProduct *product, Sums result, int rows, int bits
 }
 
 void quantised_product(const TileProduct *product, Sums result) {
-#define MULTIPLY(rows) (product->matrix->bits == 4 ? multiply(product, result, rows, 4) : multiply(product, result, rows, 8))
+#define MULTIPLY(rows) \
+  (product->matrix->bits == 4 ? multiply(product, result, rows, 4) : multiply(product, result, rows, 8))
   WITH_CONSTANT_ROWS(product->rows, QUANTISED_TILE_ROWS, MULTIPLY)
 }
