@@ -50,7 +50,8 @@ KERNEL void multiply_tile(const Chunk *a, const float *b, int b_stride, int dept
   for (int column = 0; column < CHUNK; column += PANEL) {
     Sums sums;
     EACH_ROW(r, rows) EACH_VECTOR(v) sums[r][v] = adds ? load(c[r] + column + v * LANES) : splat(0);
-    _Pragma("GCC unroll 2") for (int i = 0; i < depth; i++)
+    /* Unrolled, this loop makes GCC spill sums on AVX2. */
+    _Pragma("GCC unroll 1") for (int i = 0; i < depth; i++)
       add_terms(sums, rows, (const float *)a + i, (const char *)(b + (size_t)i * b_stride + column), FLOAT32);
     EACH_ROW(r, rows) EACH_VECTOR(v) store(c[r] + column + v * LANES, sums[r][v]);
   }
