@@ -24,12 +24,11 @@ class Form(NamedTuple):
 
 
 AVX2 = Form("AVX2", ("avx2", "fma", "f16c"), ("-mavx2", "-mfma", "-mf16c"))
-AVX512 = Form(
-    "AVX-512", ("avx512f", "avx512bw", "avx512_vnni"), (*AVX2.flags, "-mavx512f", "-mavx512bw", "-mavx512vnni")
-)
+AVX512 = Form("AVX-512", ("avx512f", "avx512bw"), (*AVX2.flags, "-mavx512f", "-mavx512bw"))
+AVX512_VNNI = Form("AVX-512-VNNI", (*AVX512.needs, "avx512_vnni"), (*AVX512.flags, "-mavx512vnni"))
 NEON = Form("NEON", (), ())
 # Each architecture's forms, the fastest first.
-FORMS = {"x86_64": (AVX512, AVX2), "aarch64": (NEON,)}
+FORMS = {"x86_64": (AVX512_VNNI, AVX512, AVX2), "aarch64": (NEON,)}
 
 
 def library_name(form: Form) -> str:

@@ -103,8 +103,13 @@ def test_a_follow_up_needs_no_free_memory_for_the_prefix_that_it_shares(tiny, mo
 
 @pytest.mark.parametrize(
     ("features", "forms"),
-    [("avx2 fma f16c avx512f avx512bw avx512_vnni", ["AVX-512", "AVX2"]), ("avx2 fma f16c avx512f avx512bw", ["AVX2"]), ("avx", [])],
-)  # fmt: skip
+    [
+        ("avx2 fma f16c avx512f avx512bw avx512_vnni", ["AVX-512-VNNI", "AVX-512", "AVX2"]),
+        ("avx2 fma f16c avx512f avx512bw", ["AVX-512", "AVX2"]),
+        ("avx2 fma f16c avx512f", ["AVX2"]),
+        ("avx", []),
+    ],
+)
 def test_the_form_follows_the_processors_features(monkeypatch, features, forms):
     monkeypatch.setattr(compiler.platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(Path, "read_text", lambda self: f"flags : {features}\n")

@@ -9,7 +9,7 @@
 
 #if defined(PORTABLE_LANES)
 enum { LANES = PORTABLE_LANES, PANEL_VECTORS = 2, TILE_ROWS = 12, QUANTISED_TILE_ROWS = 8 };
-#elif defined(__AVX512VNNI__)
+#elif defined(__AVX512BW__)
 #include <immintrin.h>
 enum { LANES = 16, PANEL_VECTORS = 2, TILE_ROWS = 12, QUANTISED_TILE_ROWS = 8 };
 #elif defined(__AVX2__)
@@ -37,15 +37,20 @@ static inline float half_to_float(uint16_t half) {
   return half & 0x8000 ? -result.value : result.value;
 }
 
-#if !defined(PORTABLE_LANES) && defined(__AVX512VNNI__)
+#if !defined(PORTABLE_LANES) && defined(__AVX512BW__)
 
 KERNEL floats splat(float x) { return _mm512_set1_ps(x); }
 KERNEL floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 KERNEL floats maximum(floats a, floats b) { return _mm512_max_ps(a, b); }
 KERNEL floats widen_halves(halves x) { return _mm512_cvtph_ps((__m256i)x); }
 KERNEL ints add_pair_products(ints sums, words pairs, int32_t pair) {
+#ifdef __AVX512VNNI__
   /* Given the intrinsic for this instruction, GCC copies the sums from register to register, and spills some. */
   __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"(_mm512_set1_epi32(pair)));
+#else
+  sums += (ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi32(pair));
+  __asm__("" : "+v"(sums)); /* The AVX2 form says why. */
+#endif
   return sums;
 }
 
