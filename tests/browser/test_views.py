@@ -125,6 +125,14 @@ def test_a_blocking_cell_streams_from_its_start_and_can_be_interrupted(lab):
     expect(lab.final(1)).to_contain_text("Stopped")
 
 
+def test_what_a_page_sends_to_a_view_that_has_closed_puts_no_warning_in_a_cell(lab):
+    # A page may answer a view as the kernel closes it. The warning would land in whichever cell is then capturing.
+    late = "%%capture kept\nimport time; time.sleep(2)"
+    lab.create("late.ipynb", scripted_setup(0.1), "%%chat\na b c", "%%time\n%%chat\nd e f", late, "[kept.stderr]")
+    lab.run_all()
+    expect(lab.output(4)).to_contain_text("['']")
+
+
 def test_the_inspector_shows_alternatives_and_gives_a_cell_that_takes_one(lab):
     lab.create("inspect.ipynb", scripted_setup(), '%%chat s\nsay "x" now', "%chat inspect s", "")
     lab.run_all()
