@@ -3,16 +3,17 @@ import { StreamLanguage } from "@codemirror/language";
 import { Compartment, EditorState, Prec } from "@codemirror/state";
 import { EditorExtensionRegistry, IEditorExtensionRegistry } from "@jupyterlab/codemirror";
 
-const CHAT_MAGIC = /^\s*%%chat(\s|$)/;
+// The magic may stand under others, such as %%time.
+const CHAT_MAGIC = /^\s*(%%.*\n\s*)*%%chat(\s|$)/;
 const HEAD_LENGTH = 200;
 
-/** Only the magic's line, its continuation lines and Jinja's tags get a colour. */
+/** Only the magics' lines, their continuation lines and Jinja's tags get a colour. */
 const chatLanguage = StreamLanguage.define({
   name: "chat",
   startState: () => ({ inBody: false }),
   token(stream, state) {
     if (!state.inBody) {
-      state.inBody = !/\\\s*$|^\s*$/.test(stream.string);
+      state.inBody = !/\\\s*$|^\s*$|^\s*%%(?!chat(\s|$))/.test(stream.string);
       stream.skipToEnd();
       return "meta";
     }

@@ -18,6 +18,12 @@ def test_only_the_line_and_jinja_tags_of_a_chat_cell_have_a_colour(lab):
     expect(coloured(lab, 1)).to_contain_text(["for", "in", "pass"])
 
 
+def test_a_chat_cell_under_another_magic_is_prose_too(lab):
+    lab.create("timed.ipynb", f"%%time\n%%chat --once\n{BODY}", "%%time\nfor x in y: pass")
+    expect(coloured(lab, 0)).to_have_text(["%%time", "%%chat --once"])
+    expect(coloured(lab, 1)).to_contain_text(["for", "in", "pass"])
+
+
 def test_highlighting_follows_the_first_line_as_it_is_edited(lab):
     lab.create("edited.ipynb", "for x in list(): pass")
     edit = f"([end, text]) => {NOTEBOOK}.content.widgets[0].model.sharedModel.updateSource(0, end, text)"
