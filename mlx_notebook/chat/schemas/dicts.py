@@ -31,7 +31,10 @@ _ANNOTATIONS = {
     *("contentMediaType", "contentEncoding", "contentSchema", "discriminator"),
 }
 _TYPE_NAMES = (*_KEYWORDS_BY_TYPE, "integer", "boolean", "str", "int", "float", "bool", "list", "dict")
-_EXAMPLE = '{"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}'
+# These are other validators' words for keywords. What "min" and "max" bound depends on the type.
+_SYNONYMS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum", "regex": "pattern"}
+_BOUND_SUFFIXES = {"string": "Length", "array": "Items", "object": "Properties"}
+EXAMPLE = '{"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}'
 
 
 def unwrapped(given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -51,10 +54,18 @@ def check_constrains(root: Schema) -> None:
         if _constrains_nothing(schema, unknown, is_root=schema is root):
             cause = f"{unknown[0]!r:.40} is not a JSON Schema keyword" if unknown else "it has no type"
             advice = did_you_mean(unknown[0][:40], _CONSTRAINING) if unknown else ""
-            raise ChatError(f"{subject} constrains nothing: {cause}.{advice} Write it like {_EXAMPLE}.")
+            raise ChatError(f"{subject} constrains nothing: {cause}.{advice} Write it like {EXAMPLE}.")
         for key in unknown:
-            if keyword := _keyword_like(key):
+            if keyword := _synonym_of(key, schema) or _keyword_like(key):
                 raise ChatError(f"{subject} has {key!r:.40}, which would be ignored. Did you mean {keyword}?")
+        _check_fields_are_schemas(path, schema.get("properties"))
+
+
+def _check_fields_are_schemas(path: str, properties: Any) -> None:
+    for name, field in properties.items() if isinstance(properties, dict) else ():
+        if not isinstance(field, dict | bool):
+            named = f"{path}.{name}".removeprefix(".")
+            raise ChatError(f"The field {named!r:.200} is {field!r:.40}, which is no schema. Write it like {EXAMPLE}.")
 
 
 def _constrains_nothing(schema: Schema, unknown: list[str], is_root: bool) -> bool:
@@ -69,6 +80,15 @@ def _constrains_nothing(schema: Schema, unknown: list[str], is_root: bool) -> bo
         return False
     # It is a dict of fields, such as {"age": "int"}. At the root, a field called "items" does not make it a schema.
     return is_root or not keywords
+
+
+def _synonym_of(key: str, schema: Schema) -> str:
+    """The keyword that a key such as "min" or "choices" stands for in this schema, or nothing."""
+    if key in ("min", "max"):
+        return key + _BOUND_SUFFIXES.get(str(schema.get("type")), "imum")
+    if key in ("options", "choices") and isinstance(schema[key], list) and "enum" not in schema:
+        return "enum"
+    return _SYNONYMS.get(key, "")
 
 
 @functools.lru_cache(maxsize=1024)

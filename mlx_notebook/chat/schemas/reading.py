@@ -96,4 +96,5 @@ def _as_json(schema: Any) -> str:
 
 
 def _not_json(error: Exception) -> ChatError:
-    return ChatError(f"The schema cannot be written as JSON: {one_line(error)}. Simplify it.")
+    remedy = f"Give a pydantic model, or a dict like {dicts.EXAMPLE}."
+    return ChatError(f"The schema cannot be written as JSON: {one_line(error)}. {remedy}")

@@ -168,6 +168,14 @@ def test_a_regex_with_large_upper_bounds_has_a_trial(monkeypatch):
         (object_of(kind={"type": "string", "enums": ["a"]}), "field 'kind' has 'enums'.* Did you mean enum"),
         ({"type": "integer", "minimun": 1}, "Did you mean .?minimum"),
         ({"type": "string", "max_length": 9}, "Did you mean .?maxLength"),
+        (object_of(age={"type": "integer", "min": 0}), "field 'age' has 'min'.* Did you mean minimum"),
+        ({"type": "string", "max": 9}, "Did you mean maxLength"),
+        ({"type": "array", "min": 1}, "Did you mean minItems"),
+        ({"type": "number", "lt": 9}, "Did you mean exclusiveMaximum"),
+        ({"type": "string", "regex": "a+"}, "Did you mean pattern"),
+        ({"type": "string", "options": ["a"]}, "Did you mean enum"),
+        (object_of(home=object_of(age="integer")), "field 'home.age' is 'integer', which is no schema. Write it like"),
+        ({"age": int}, "cannot be written as JSON.* pydantic model, or a dict like"),
     ],
 )
 def test_a_misspelt_keyword_is_not_passed_over(schema, message):
@@ -177,4 +185,5 @@ def test_a_misspelt_keyword_is_not_passed_over(schema, message):
 
 def test_other_tools_annotations_are_not_taken_for_misspellings():
     extras = {"name": "Order", "propertyOrdering": ["n"], "enumNames": [], "strict": True, "unit": "kg", "label": "N"}
+    extras["options"] = {"hidden": True}
     assert read_schema(object_of(n=NUMBER | extras) | extras).enforced is None
