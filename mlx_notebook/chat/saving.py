@@ -14,10 +14,11 @@ def save_text(path: str | os.PathLike[str], text: str, kind: str, load: Callable
     """Write atomically. A file that is already there must be empty, or be one that `load` accepts."""
     file = Path(path).expanduser()
     try:
+        if file.is_dir():
+            raise ChatError(f"{path} is a folder, so it was left alone. Name a file to save to.")
         if file.exists() and not (file.is_file() and _may_replace(file, load)):
             raise ChatError(
-                f"{path} is not a {kind} that this release can load whole, so it was left alone. "
-                "Choose another name, or delete that file first."
+                f"{path} is not a {kind} that this release can load whole, so it was left alone. Choose another name."
             )
         write_atomically(file, text)
     except OSError as error:
