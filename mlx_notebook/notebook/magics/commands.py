@@ -117,7 +117,7 @@ def _pending(scope: Scope, session: str | None) -> PendingWork:
     return scope.runtime.pending if session is None else find_history(session).pending
 
 
-@command("status", "the back end, models, requests, cache and recording")
+@command("status", "the back end, models and their runners, requests, caches and recording")
 def _status(scope: Scope) -> Result:
     router = scope.runtime.router
     return _remark(wording.status_report(router.status(start_engine=True), _recording(scope)))
