@@ -16,6 +16,7 @@ from jinja2.utils import missing
 
 from mlx_notebook.chat.reply import in_prompt
 from mlx_notebook.chat.templating import budget, limits
+from mlx_notebook.chat.templating.including import IncludeAsText
 from mlx_notebook.chat.templating.values import NotData, as_data, as_items, as_output, is_missing
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
@@ -44,6 +45,7 @@ _environment = jinja2.Environment(
     keep_trailing_newline=True,
     undefined=_Undefined,
     finalize=as_output,
+    extensions=[IncludeAsText],
     # Comments get markers that nobody types, so that shell code such as `${#array}` stays text.
     comment_start_string="\0comment",
     comment_end_string="comment\0",

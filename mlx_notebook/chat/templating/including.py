@@ -1,0 +1,80 @@
+"""`{% include "notes.md" %}`, which puts a file's text in a prompt. The file is never read as a template."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
+from jinja2.parser import Parser
+
+from mlx_notebook.chat.templating import budget
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
+from mlx_notebook.storage.files import decode_text
+
+# Jinja handles `include` before it asks any extension, so the tag is given a name that nobody can type.
+_TAG = "include text"
+MAX_BYTES = 4 * MAX_PROMPT_CHARACTERS  # No character takes more than four bytes.
+OPENING_STEPS = 100  # Opening a file takes about as long as this many operations.
+
+
+class IncludeAsText(Extension):
+    tags = {_TAG}  # noqa: RUF012
+
+    def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+        opens_tag = False
+        for token in stream:
+            yield token._replace(value=_TAG) if opens_tag and token.test("name:include") else token
+            opens_tag = token.test("block_begin")
+
+    def parse(self, parser: Parser) -> nodes.Output:
+        stream = parser.stream
+        line = next(stream).lineno
+        name = parser.parse_expression()
+        is_optional = bool(stream.skip_if("name:ignore") and stream.expect("name:missing"))
+        # `trim_blocks` takes the line break after a tag into the tag.
+        ends_line = stream.current.value == "%}\n"
+        call = self.call_method("_text", [name, nodes.Const(is_optional), nodes.Const(ends_line)])
+        return nodes.Output([call], lineno=line)
+
+    def _text(self, name: Any, is_optional: bool, ends_line: bool) -> str:
+        text = _read(name, is_optional)
+        # Without this, a file that lacks a last line break would run into the first word of the prompt's next line.
+        return f"{text}\n" if ends_line and not text.endswith("\n") else text
+
+
+def _read(name: Any, is_optional: bool) -> str:
+    if isinstance(name, jinja2.Undefined):
+        str(name)  # This raises, and names what is undefined.
+    if not (isinstance(name, str | os.PathLike) and os.fspath(name)):
+        raise ChatError(f"include takes the name of one file, and got {name!r:.40}. Give it as text or as a Path.")
+    budget.spend(OPENING_STEPS)
+    path = Path(name).expanduser()
+    try:
+        if not path.exists():
+            if is_optional:
+                return ""
+            raise ChatError(f"Cannot include {name}: there is no such file. Names start from the working directory.")
+        if not path.is_file():
+            raise ChatError(f"Cannot include {name}: it is a folder or a device. Name a text file.")
+        if path.stat().st_size > MAX_BYTES:
+            raise _too_long(name)
+        data = path.read_bytes()
+    except OSError as error:
+        raise ChatError(f"Cannot include {name}: {error.strerror}. Check the file.") from None
+    text = decode_text(data, Path(name), ChatError)
+    if "\0" in text or text.startswith("%PDF-"):
+        raise ChatError(f"Cannot include {name}: it is not a text file. Extract its text, and save that as UTF-8.")
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise _too_long(name)
+    return text
+
+
+def _too_long(name: object) -> ChatError:
+    return ChatError(
+        f"Cannot include {name}: a prompt's limit is {MAX_PROMPT_CHARACTERS:,} characters. Use a part of the file."
+    )
