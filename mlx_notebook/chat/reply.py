@@ -10,6 +10,8 @@ from enum import Enum
 from numbers import Number
 from typing import Any, Literal, cast
 
+from markdown_it import MarkdownIt
+
 from mlx_notebook.chat.check_log import current_check
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import Resolved
@@ -25,6 +27,8 @@ from mlx_notebook.protocol.scores import softmax
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
 _DATA = Number | Mapping | list | tuple | Enum | date | time | timedelta  # what a reply is compared with by its value
+# Only blocks are read. With HTML on, a fence on the line after a tag such as <answer> would be taken for more HTML.
+_MARKDOWN = MarkdownIt("commonmark", {"html": False}).disable("inline")
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,12 @@ class Reply:
     def partial_text(self) -> str:
         """The answer so far. Never waits and never raises."""
         return "".join(self._feed.text)
+
+    @property
+    def code(self) -> str | None:
+        """The code in the answer's first fenced block, without its last line break, or None if it has no such block."""
+        blocks = _MARKDOWN.parse(self.text)
+        return next((block.content.removesuffix("\n") for block in blocks if block.type == "fence"), None)
 
     @property
     def error(self) -> ChatError | None:
