@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.messages import read_message
+from mlx_notebook.chat.messages import make_message, read_message
 from mlx_notebook.chat.options.resolution import checked
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
@@ -13,13 +13,25 @@ from mlx_notebook.chat.session import Session, sessions
 from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.protocol.backend import Status
 from mlx_notebook.protocol.errors import ChatError, RecordingError
+from mlx_notebook.protocol.messages import Message
 
 __all__ = ["ChatError", "RecordingError", "Reply", "Session", "Sweep", "sessions"]
 
+_NOT_FOR_TEXT = {
+    **dict.fromkeys(("system", "think", "template_arg", "overflow"), "Remove it, or give a list of messages"),
+    "prefill": "Add it to the text",
+    "among": "Use choice, or give a list of messages",
+}
 
-def complete(messages: Iterable[Mapping[str, Any]], **options: Any) -> Reply:
-    """A reply to role/content messages, with no session. Cached prefixes are reused all the same."""
-    if not isinstance(messages, Iterable) or isinstance(messages, str | Mapping):
+
+def complete(messages: Iterable[Mapping[str, Any]] | str, **options: Any) -> Reply:
+    """A reply to role/content messages, with no session. Cached prefixes are reused all the same.
+
+    Text in place of messages is continued as it is, with no chat template.
+    """
+    if isinstance(messages, str):
+        return _continue(messages, checked(options))
+    if not isinstance(messages, Iterable) or isinstance(messages, Mapping):
         raise ChatError('complete takes a list of messages, such as [{"role": "user", "content": "Hi"}].')
     history, given = tuple(map(read_message, messages)), checked(options)
     if not history:
@@ -28,6 +40,21 @@ def complete(messages: Iterable[Mapping[str, Any]], **options: Any) -> Reply:
         if given.get("system"):
             raise ChatError("There is a system message and a system option. Keep one.")
         given["system"] = ""  # The messages have their own, so the default system prompt must not apply.
+    return _ask(history, given)
+
+
+def _continue(text: str, given: dict[str, Any]) -> Reply:
+    if not text:
+        raise ChatError("The text is empty. Give the start that the model should continue.")
+    for name, remedy in _NOT_FOR_TEXT.items():
+        if name in given:
+            raise ChatError(f"Text is continued with no chat template, so {name} cannot apply. {remedy}.")
+    # The user's defaults for conversations do not apply either.
+    neutral = {"system": "", "template_arg": {}, "overflow": "error"}
+    return _ask((make_message("user", text),), given | neutral | {"task": "continue"})
+
+
+def _ask(history: tuple[Message, ...], given: dict[str, Any]) -> Reply:
     turn = Context({}, (Entry(history),)).plan_turn(default_runtime, (), given)
     turn.start()
     return turn.reply

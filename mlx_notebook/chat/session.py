@@ -53,6 +53,18 @@ class Session:
         """Ask, and return at once. Options are the flags of %%chat, with underscores."""
         return self._history.send(question(text), checked(options), commit=not once).reply
 
+    def count_tokens(self, text: str = "") -> int:
+        """The prompt's size if `text` were sent now, even where that is too long. It waits for pending turns."""
+        history = self._history
+        # Nothing is sampled, so a random seed among the defaults is no reason for a recording to refuse.
+        given = {"task": "count", "seed": 0}
+        turn = history.context().settled().plan_turn(history.runtime, (make_message("user", text),), given)
+        turn.start()
+        turn.wait()
+        if turn.feed.lost:
+            raise turn.feed.error or ChatError("The count was stopped. Ask for it again.")
+        return turn.reply.usage.prompt_tokens
+
     def add(self, role: str, content: str) -> None:
         """Add a message and generate nothing. A system message replaces the one before it."""
         self._history.add(make_message(role, content), {})

@@ -11,6 +11,11 @@ from mlx_notebook.protocol.messages import Message, Reasoning
 from mlx_notebook.protocol.request import Request
 
 
+def dropped_turns_note(count: int) -> str:
+    turns = "turn 1" if count == 1 else f"turns 1 to {count:,}"
+    return f"The model did not see {turns}, which --overflow left out to fit its context."
+
+
 class Step:
     """Sends its request, and reads what the model said from its turn's feed."""
 
@@ -42,7 +47,12 @@ class Step:
         loops = LoopWatch(request, notify)
 
         def receive(event: Event) -> None:
-            feed.push(event)
+            try:
+                # The warning goes first, so that a script that ends with the reply still prints it.
+                if isinstance(event, Finished) and event.dropped_turns:
+                    notify(dropped_turns_note(event.dropped_turns))
+            finally:
+                feed.push(event)
             if isinstance(event, Notice):
                 notify(event.text)
             elif isinstance(event, Delta) and (notice := loops.read(event)):

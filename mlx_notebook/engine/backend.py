@@ -188,16 +188,20 @@ class Engine:
                 self._engine_thread.post(lambda scheduler: scheduler.unload_when_idle(model.files.result()))
 
     def _prepare(self, opened: _OpenRequest) -> None:
-        """On the model's thread: tokenize a request, and hand it to the scheduler."""
+        """On the model's thread: tokenize a request, and hand it to the scheduler unless it only asks for a count."""
         if opened not in self._open:
             return
         try:
             files = opened.model.files.result()
 
-            from mlx_notebook.engine.decoding.prepared_request import prepare
+            from mlx_notebook.engine.decoding.prepared_request import count, prepare
             from mlx_notebook.engine.decoding.row import Row
             from mlx_notebook.engine.scheduling.engine_thread import EngineThread
 
+            if opened.request.options.task == "count":
+                for event in count(files, opened.request):
+                    self._emit(opened, event)
+                return
             row = Row(files, prepare(files, opened.request), lambda event: self._emit(opened, event))
             with self._lock:
                 if opened in self._open:

@@ -8,6 +8,7 @@ from mlx_notebook.protocol.messages import Message
 from mlx_notebook.protocol.scores import Scores
 
 MAX_QUEUE = 1024
+OVERFLOWS = ("error", "drop-oldest")
 # Chat templates use either of two names for the reasoning switch, so both are set.
 NO_REASONING: dict[str, Any] = {"enable_thinking": False, "thinking": False}
 
@@ -40,6 +41,9 @@ class Options:
     regex: str | None = None
     choice: tuple[str, ...] = ()
     among: tuple[str, ...] = ()  # different texts, of which the likeliest is the reply; nothing is sampled or cut
+    overflow: str = "error"  # one of OVERFLOWS
+    # "continue" takes the one message's text as the whole prompt. "count" stops once the prompt's tokens are known.
+    task: Literal["chat", "continue", "count"] = "chat"
 
     @property
     def constrained(self) -> bool:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, get_args
 
 from mlx_notebook.protocol.events import Alternative, Delta, Event, Finished, Started, Token
@@ -52,6 +52,7 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
         "thinking": "".join(delta.thinking for delta in deltas),
         "finish": finished.cause,
         **({"scores": scores} if scores else {}),
+        **({"dropped_turns": finished.dropped_turns} if finished.dropped_turns else {}),
         "spacing": list(finished.spacing),
         "weights": weights(finished.revision, fingerprint),
         "prompt_ids": list(started.prompt_ids),
@@ -76,9 +77,14 @@ def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
     for token in tokens_of(entry):
         yield Delta(token=token)
     yield Delta(entry["text"], entry["thinking"])
-    revision = entry["weights"].get("revision")
-    spacing = tuple(entry["spacing"])
-    yield Finished(entry["finish"], revision, spacing, finished.margin, finished.source, scores_of(entry))
+    yield replace(
+        finished,
+        cause=entry["finish"],
+        revision=entry["weights"].get("revision"),
+        spacing=tuple(entry["spacing"]),
+        scores=scores_of(entry),
+        dropped_turns=entry.get("dropped_turns", 0),
+    )
 
 
 def scores_of(entry: Json) -> Scores:
@@ -108,7 +114,8 @@ def is_whole(entry: Any) -> bool:
             and _has_its_scores(entry)
             and entry["finish"] in get_args(Cause)
             and all(map(_is_id, entry["prompt_ids"]))
-            and len(entry["tokens"]) > 0
+            and bool(entry["tokens"]) != (entry["request"]["options"].get("task") == "count")
+            and _is_id(entry.get("dropped_turns", 0))
             and all(len(token) == 4 and is_token(token) for token in entry["tokens"])
             and all(len(other) == 3 and is_token(other) for token in entry["tokens"] for other in token[3])
         )

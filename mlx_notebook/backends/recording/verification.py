@@ -11,6 +11,8 @@ from mlx_notebook.protocol.events import Delta, Event, Failed, Finished, Started
 from mlx_notebook.protocol.request import Expected, ModelSpec, Request
 from mlx_notebook.storage.model_folders import local_folder
 
+_DERIVED = ("text", "thinking", "finish", "dropped_turns")  # These keys of an entry follow from its tokens.
+
 
 def at_commit(model: ModelSpec, commit: str | None) -> ModelSpec:
     """The model at the Hub commit that a recording names, unless the user chose a revision or a folder."""
@@ -44,7 +46,7 @@ def verify(
         match event:
             case Finished():
                 now = entry.from_events(recorded["request"], None, events)
-                if edited := [key for key in ("text", "thinking", "finish") if now[key] != recorded[key]]:
+                if edited := [key for key in _DERIVED if now.get(key) != recorded.get(key)]:
                     fail(f"An entry's {edited[0]} is not what its tokens give, so it has been edited.")
                 else:
                     on_pass(replace(event, source="verified"))

@@ -7,6 +7,7 @@ from typing import Any
 from mlx_notebook.chat.options import checks
 from mlx_notebook.chat.options.checks import Check, number
 from mlx_notebook.protocol.messages import ROLES
+from mlx_notebook.protocol.request import OVERFLOWS
 
 FORMATS = ("markdown", "text")
 
@@ -87,6 +88,8 @@ _DECLARED: tuple[Option, ...] = (
     _generation("no_think", None, "ask the chat template for none", is_setting=False),
     _generation("template_arg", "KEY=VALUE", "pass a variable to the chat template", checks.template_args,
                 repeats=True),
+    _generation("overflow", "RULE", "when the history outgrows the context: error, the default, or drop-oldest",
+                checks.one_of(OVERFLOWS), choices=OVERFLOWS, default="error"),
 
     _constraint("schema", "EXPR", "reply in JSON that fits a JSON Schema dict or a Python type", checks.schema),
     _constraint("regex", "PATTERN", "reply with text that matches", checks.regex),

@@ -8,7 +8,9 @@ from mlx_notebook.engine.decoding.verification import check_prompt
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.text.candidates import candidates, way_to_answer, without_reasoning
 from mlx_notebook.engine.text.detokenizer import PROMPT_END_TOKENS, Detokenizer
+from mlx_notebook.engine.text.overflow import without_oldest_turns
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Event, Finished, Started
 from mlx_notebook.protocol.request import Cause, Request
 
 
@@ -24,6 +26,7 @@ class PreparedRequest:
     lead: tuple[str, str]  # the reasoning and the answer that --prefill supplies
     constraint: Constraint | None = None
     scoring: Scoring | None = None  # only for --among, which scores texts and generates nothing
+    dropped_turns: int = 0
     branch_points: set[int] = field(default_factory=set)  # where later prompts are likely to leave this one
     # Decoding runs one pass ahead, so a reply's end token enters the cache. The next turn's prompt may have another
     # token there, and a cache that cannot be trimmed would then be useless, so it is fed the template's token instead.
@@ -35,12 +38,15 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     template = files.template
     if request.options.among:
         request = without_reasoning(request)
-    prepared = _for_scoring(files, request) if request.options.among else _for_generating(files, request)
+    shown = _as_shown(files, request)
+    prepared = _for_scoring(files, shown) if request.options.among else _for_generating(files, shown)
+    # Sampling draws on the turn's number, which must go on rising when turns are dropped.
+    prepared.request, prepared.dropped_turns = request, request.turn - shown.turn
     files.vocabulary.check_known(prepared.prompt, "The prompt")
     for candidate in prepared.scoring.waiting if prepared.scoring else ():
         files.vocabulary.check_known(candidate.ids, "A text of --among")
-    if files.needs_checkpoints:
-        prepared.branch_points = template.branch_points(request, prepared.prompt)
+    if files.needs_checkpoints and request.options.task == "chat":
+        prepared.branch_points = template.branch_points(shown, prepared.prompt)
         if (after_answer := template.after_answer) is not None:
             prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {after_answer}, after_answer)
     if request.expected:
@@ -48,17 +54,34 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     return prepared
 
 
+def count(files: ModelFiles, request: Request) -> list[Event]:
+    """All the events of a request that only asks for its prompt's tokens. Call it on the model's thread."""
+    prompt = files.template.prompt_of_any_length(_as_shown(files, request))
+    if request.expected:
+        check_prompt(files.vocabulary, request.expected.prompt_ids, prompt)
+    return [Started(tuple(prompt), 0, "The prompt was only counted."), Finished("end", files.revision)]
+
+
+def _as_shown(files: ModelFiles, request: Request) -> Request:
+    """The request with only the messages that the model will see."""
+    if request.options.overflow == "error" or request.turn == 1:
+        return request
+    return without_oldest_turns(request, files.template, files.context)
+
+
 def _for_generating(files: ModelFiles, request: Request) -> PreparedRequest:
     options, template = request.options, files.template
-    templated = template.prompt(request)
+    is_plain = options.task == "continue"
+    templated = template.plain_prompt(request.messages[0].text) if is_plain else template.prompt(request)
     prompt = templated + template.encode_prefill(options.prefill)
     room = _room_for_reply(files, len(prompt), options.max_tokens)
-    detokenizer = Detokenizer(files.vocabulary, template.reasoning, templated, options.stop)
+    detokenizer = Detokenizer(files.vocabulary, None if is_plain else template.reasoning, templated, options.stop)
     cause: Cause = "context" if options.max_tokens is None else "max_tokens"
     lead = detokenizer.begin(options.prefill)
     prepared = PreparedRequest(request, prompt, options.max_tokens or room, cause, detokenizer, lead)
-    if options.constrained:
+    if options.constrained or is_plain:
         detokenizer.keep_leading_space()
+    if options.constrained:
         prepared.constraint = Constraint(files.grammars.matcher(options), template, sorted(files.vocabulary.end_ids))
         prepared.constraint.begin(detokenizer.reasoning, template.encode_prefill(lead[1]))
     return prepared

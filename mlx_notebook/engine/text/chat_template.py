@@ -62,13 +62,12 @@ RESERVED_ARGUMENTS = frozenset(
 
 
 class ChatTemplate:
-    """Wraps mlx-lm's tokenizer. Only one thread may call it, since a tokenizer is not thread-safe."""
+    """Wraps mlx-lm's tokenizer. Only one thread may call it, since a tokenizer is not thread-safe.
+
+    A base model has no template. It then refuses every conversation, and can only continue a text.
+    """
 
     def __init__(self, wrapper: Any, model_name: str, context: int) -> None:
-        if not wrapper.has_chat_template:
-            raise ChatError(
-                f"{model_name} has no chat template, so it is probably a base model. Use its Instruct version."
-            )
         self._name = model_name
         self._wrapper = wrapper
         self._tokenizer = wrapper._tokenizer
@@ -97,6 +96,10 @@ class ChatTemplate:
 
     def prompt(self, request: Request) -> list[int]:
         """The conversation's tokens, ready for a reply. Raises ChatError if any message is refused or dropped."""
+        if not self._wrapper.has_chat_template:
+            raise ChatError(
+                f"{self._name} has no chat template, so it is probably a base model. Use its Instruct version."
+            )
         arguments = self._arguments(request)
         try:
             ids = self._render(request.messages, arguments, tokenize=True)
@@ -116,6 +119,24 @@ class ChatTemplate:
         if not ids:
             raise ChatError(f"The chat template of {self._name} made an empty prompt. Use another model.")
         return list(ids)
+
+    def prompt_of_any_length(self, request: Request) -> list[int]:
+        """As `prompt`, but it tokenises the whole even if that is far too long for the model."""
+        with self._encoder.any_length():
+            return self.prompt(request)
+
+    def plain_prompt(self, text: str) -> list[int]:
+        """A text's tokens with no template, after any that the tokenizer opens a text with. Control tokens count."""
+        self._encoder.refuse_if_far_too_long(text)
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        # Some tokenizers also close a text with an end token, after which the model would start on another.
+        framed, bare = (self._tokenizer.encode("a", add_special_tokens=adds) for adds in (True, False))
+        opening = framed[: framed.index(bare[0])]
+        return ids if ids[: len(opening)] == opening else opening + ids
+
+    def rough_size(self, text: str) -> int:
+        """About how many tokens a message's text has. Asking again for the same text costs next to nothing."""
+        return self._encoder.rough_size(text)
 
     def branch_points(self, request: Request, prompt: list[int]) -> set[int]:
         """The positions at which two likely prompts leave this one: the next turn, and an edit of the last message."""

@@ -34,7 +34,7 @@ class Detokenizer:
         return self.reasoning.feed(prefill)
 
     def keep_leading_space(self) -> None:
-        """Keep a space that starts the reply, as a constraint has counted it as part of the text."""
+        """Keep a space that starts the reply, where it continues a text or a constraint has counted it."""
         self._drop_space = False
 
     def add(self, id: int) -> tuple[str, str, str]:

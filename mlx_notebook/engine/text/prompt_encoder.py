@@ -4,7 +4,8 @@ import re
 import sys
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mlx_notebook.protocol.errors import ChatError
@@ -37,6 +38,7 @@ class PromptEncoder:
         self._cut = marker and re.compile(f"{re.escape(marker)}(?<!{MARKS.pattern}{re.escape(marker)})")
         self._known: OrderedDict[str, array[int]] = OrderedDict()
         self._known_bytes = 0
+        self._refuses_long_texts = True
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text that a chat template made. Raises ChatError if it is far too long for the model."""
@@ -50,9 +52,28 @@ class PromptEncoder:
             self._known_bytes -= _size(*self._known.popitem(last=False))
         return ids.tolist()
 
+    def rough_size(self, text: str) -> int:
+        """About how many tokens a text has. It stops counting at twice the context."""
+        tokens = 0
+        for start in range(0, len(text), CHUNK_CHARACTERS):
+            tokens += len(self._ids_of(MARKS.sub("", text[start : start + CHUNK_CHARACTERS])))
+            if tokens > 2 * self._context:
+                break
+        return tokens
+
+    @contextmanager
+    def any_length(self) -> Iterator[None]:
+        """Within this block, no text is refused as far too long."""
+        self._refuses_long_texts = False
+        try:
+            yield
+        finally:
+            self._refuses_long_texts = True
+
     def refuse_if_far_too_long(self, text: str) -> None:
         """Raise ChatError if a long text's start overflows the context. A shorter text is left to an exact count."""
-        if len(text.encode(errors="replace")) <= max(ALWAYS_ENCODED_BYTES, self._context):
+        is_short = len(text.encode(errors="replace")) <= max(ALWAYS_ENCODED_BYTES, self._context)
+        if is_short or not self._refuses_long_texts:
             return
         tokens = 0
         for start in range(0, len(text), CHUNK_CHARACTERS):

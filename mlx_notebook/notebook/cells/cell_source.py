@@ -17,7 +17,7 @@ REMEMBERED_SOURCES = 4096
 _CELL_MAGIC = re.compile(r"\s*%%(\S+)[^\S\n]?(.*)\n?")
 # These of IPython's cell magics never run their body in the kernel. People use them to turn a cell off.
 _ONLY_TEXT = {"writefile", "file", "script", "bash", "sh", "python", "python3", "markdown", "html", "HTML", "latex"}
-_COMMAND = re.compile(r"^%chat +(?:undo|reset|load)\b *([^\W\d]\w*|\{\{)?.*", re.MULTILINE)
+_COMMAND = re.compile(r"^%chat +(undo|reset|load|explain)\b *([^\W\d]\w*|\{\{)?.*", re.MULTILINE)
 _ONLY_READS = {"once", *in_groups(Group.SWEEP)}
 
 
@@ -55,7 +55,10 @@ def is_chat_cell(source: str) -> bool:
 def intents(source: str) -> Sequence[Intent]:
     """The changes that running it would make. Cells that only read a session make none."""
     if not is_chat_cell(source):
-        return [Intent(None if name == "{{" else name or "default") for name in _COMMAND.findall(source)]
+        return [
+            Intent(None if name == "{{" else name or "default", is_turn=command == "explain")
+            for command, name in _COMMAND.findall(source)
+        ]
     line = _line_and_body(source)[0]
     try:
         parsed = line_grammar.parse(line, BY_FLAG, "%%chat")
@@ -70,8 +73,12 @@ def intents(source: str) -> Sequence[Intent]:
     return [Intent(name if name.isidentifier() else None, not is_system_message, sets_system)]
 
 
+def asks_about_error(source: str) -> bool:
+    return any(command == "explain" for command, _ in _COMMAND.findall(source))
+
+
 def chat_part(source: str) -> str:
-    """The part that can change a conversation: all of a %%chat cell, or another cell's undo, reset and load lines."""
+    """The part that can change a conversation: all of a %%chat cell, or another cell's commands that do."""
     return source.strip() if is_chat_cell(source) else "\n".join(line[0].strip() for line in _COMMAND.finditer(source))
 
 

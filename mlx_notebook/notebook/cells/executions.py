@@ -12,10 +12,12 @@ from mlx_notebook.chat.feed import ONLY_THE_WAIT_ENDED
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_run import CellRun
-from mlx_notebook.notebook.cells.cell_source import split_magics
+from mlx_notebook.notebook.cells.cell_source import asks_about_error, split_magics
+from mlx_notebook.notebook.cells.error_question import question_about
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.page import Page, read_page
 from mlx_notebook.notebook.cells.place import Place
+from mlx_notebook.protocol.errors import ChatError
 
 Audience = Literal["live", "headless", "terminal"]
 
@@ -64,6 +66,7 @@ class Executions:
     def __init__(self, shell: Any, notebook: Notebook, on_page: Callable[[Page], None]) -> None:
         """`on_page` is called when the page has reported a change and no cell is running."""
         self.notebook = notebook
+        self.error_question = ""  # what `%chat explain` asks, once a cell has failed
         self._shell, self._on_page = shell, on_page
         self._thread = _ThreadState()
         self._last_request: dict[str, Any] | None = None  # the request that began the latest cell
@@ -139,6 +142,14 @@ class Executions:
         error = result and result.error_in_exec
         if isinstance(error, KeyboardInterrupt) and error.args != (ONLY_THE_WAIT_ENDED,):
             self.stop_streaming()
+        if result:
+            self._note_error(result.error_before_exec or error, result.info.raw_cell)
+
+    def _note_error(self, error: BaseException | None, source: str) -> None:
+        """Only the question is kept, since the error would keep alive all that its frames hold."""
+        # If `%chat explain` itself fails, the user still wants to ask about the error before that.
+        if isinstance(error, Exception) and not (isinstance(error, ChatError) and asks_about_error(source)):
+            self.error_question = question_about(error, source)
 
     def _begin(self, info: Any, source: str, cell_id: str | None) -> _Running:
         request, notebook = self._request(), self.notebook

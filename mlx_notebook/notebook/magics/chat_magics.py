@@ -12,13 +12,14 @@ from mlx_notebook.console import flags
 from mlx_notebook.notebook.cells.executions import Executions
 from mlx_notebook.notebook.magics import commands
 from mlx_notebook.notebook.magics.chat_cell import ChatCell
+from mlx_notebook.notebook.views.reply_output import question_bundle
 from mlx_notebook.protocol.errors import ChatError
 
 
 def _trait(option: Option) -> Any:
     help = f"The default for {option.flag}: {option.help}." if option.is_flag else f"{option.help}."
     help = help[0].upper() + help[1:]
-    if option.choices:
+    if option.choices and option.name not in SETTINGS:
         return Enum(option.choices, option.default, help=help).tag(config=True)
     # A typed trait would only log a bad value. An untyped one passes it on to the option's own check.
     kind = Bool if option.placeholder is None else AnyTrait
@@ -56,8 +57,7 @@ class ChatMagics(Magics):
     def chat_cell(self, line: str, cell: str, local_ns: dict[str, Any] | None = None) -> None:
         execution = self.executions.current(self.live)
         try:
-            for problem in self._bad_settings.values():
-                raise ChatError(problem)
+            self._check_settings()
             if repeat := execution.wrapping.repeat:
                 repeat()
             else:
@@ -83,9 +83,23 @@ the notebook's variables; single braces and $ are plain text. Running a cell aga
     @needs_local_scope
     @line_magic("chat")
     def chat_line(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
-        commands.run(self._runtime, self.executions.current(self.live), line, self._variables(local_ns))
+        commands.run(self._runtime, self.executions.current(self.live), line, self._variables(local_ns), self._explain)
 
     chat_line.__doc__ = commands.overview()
+
+    def _explain(self, session: str) -> None:
+        self._check_settings()
+        if not (question := self.executions.error_question):
+            raise ChatError("No cell has failed since mlx_notebook was loaded. Run the failing cell, then this one.")
+        cell = ChatCell(f"{session} --raw", question, {}, self.executions.current(self.live), self)
+        # The cell does not hold the question, so its output must show what the model is sent.
+        shown = question_bundle(question)
+        self.shell.display_pub.publish(shown.data, shown.metadata)
+        cell.run()
+
+    def _check_settings(self) -> None:
+        for problem in self._bad_settings.values():
+            raise ChatError(problem)
 
     def _variables(self, local_ns: dict[str, Any] | None) -> dict[str, Any]:
         return {**self.shell.user_ns, **(local_ns or {})}

@@ -38,6 +38,7 @@ class Scope:
 
     runtime: Runtime
     place: Place
+    explain: Callable[[str], None]  # asks the named session about the last error
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,11 @@ def _inspect(scope: Scope, session: str = "default") -> Result:
     return inspection(scope.runtime, session, turn)
 
 
+@command("explain [S]", "ask about the last error, with its cell and traceback")
+def _explain(scope: Scope, session: str = "default") -> None:
+    scope.explain(session_name(session))
+
+
 @command("save S FILE", "write a session to a file")
 def _save(scope: Scope, session: str, file: str) -> Result:
     history = find_history(session)
@@ -206,14 +212,16 @@ For one session, from that cell on:
 """
 
 
-def run(runtime: Runtime, execution: Execution, line: str, variables: Variables) -> None:
+def run(
+    runtime: Runtime, execution: Execution, line: str, variables: Variables, explain: Callable[[str], None]
+) -> None:
     """Run one line of %chat, and show what it gives."""
     name, _, rest = line.strip().partition(" ")
     name = "help" if name in ("", "-h", "--help") else name
     if name not in COMMANDS:
         advice = did_you_mean(name, COMMANDS) or f" The commands are {', '.join(COMMANDS)}. To chat, use %%chat."
         raise ChatError(f"%chat has no command {name!r}.{advice}")
-    chosen, scope = COMMANDS[name], Scope(runtime, execution.place)
+    chosen, scope = COMMANDS[name], Scope(runtime, execution.place, explain)
     parsed = line_grammar.parse(rest, RECORD_FLAGS if name == "record" else {}, "%chat")
     words = [render(word, variables) for word in parsed.words]
     named = {key: render(values[0], variables) for key, values in parsed.values.items()}

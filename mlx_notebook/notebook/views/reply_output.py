@@ -85,6 +85,11 @@ def added_bundle(session: str, message: Message) -> html.Bundle:
     return html.bundle(heading, html.frame(heading, ""))
 
 
+def question_bundle(question: str) -> html.Bundle:
+    """A question that a command wrote for the user."""
+    return html.bundle(question, html.panel("What the model is asked", html.plain(question), "question"))
+
+
 def history_bundle(session: str, messages: list[dict[str, str]]) -> html.Bundle:
     heading = f"{session} · {plural(len(messages), 'message')}"
     lines, body = [heading], ""

@@ -11,6 +11,7 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.console import wording
 from mlx_notebook.notebook.views import html
+from mlx_notebook.protocol.events import Finished
 
 MAX_SAVED_ROWS = 50
 # Rows are listed by the rank of their result, so that failures come first.
@@ -28,11 +29,12 @@ def result_of(row: SweepRow) -> str:
 
 
 def explanation(row: SweepRow) -> str:
-    """The row's error, or else its check's reason and whether its reply was cut short."""
+    """The row's error, or else its check's reason and whether its reply or its history was cut short."""
     if row.error:
         return str(row.error)
-    cut_short = wording.ending(row.feed) if row.cut_short else ""
-    return "\n".join(filter(None, (row.reason, cut_short)))
+    lacks_turns = isinstance(row.feed.ending, Finished) and row.feed.ending.dropped_turns
+    ending = wording.ending(row.feed) if row.cut_short or lacks_turns else ""
+    return "\n".join(filter(None, (row.reason, ending)))
 
 
 def saved_rows(rows: list[SweepRow]) -> list[SweepRow]:

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from IPython.core.completer import provisionalcompleter
 from support import scripted
@@ -39,7 +41,7 @@ def test_every_generation_flag_reaches_the_request(notebook, engine):
     notebook.run(
         "%%chat -m m --revision r --adapter-path p -t 1 --top-p .9 --top-k 4 --min-p .1 --repetition-penalty 1.1 "
         "--max-tokens 9 --seed 2 --prefill P --no-think --template-arg a=1 --template-arg b=x --raw "
-        '--schema {"type": "object", "additionalProperties": false}\n{{ raw }}'
+        '--overflow drop-oldest --schema {"type": "object", "additionalProperties": false}\n{{ raw }}'
     )
     request = engine.calls[0].request
     assert (*vars(request.model).values(), *engine.calls[0].contents) == ("m", "r", "p", "{{ raw }}")
@@ -47,7 +49,7 @@ def test_every_generation_flag_reaches_the_request(notebook, engine):
         *(1, 0.9, 4, 0.1, 1.1, 9, (), 2, "P"),
         {"enable_thinking": False, "thinking": False, "a": 1, "b": "x"},
         *('{"type": "object", "additionalProperties": false}', None, None, ()),
-        (),
+        *((), "drop-oldest", "chat"),
     ]
 
 
@@ -296,3 +298,11 @@ def test_expect_cannot_pass_or_fail_by_accident(notebook, engine):
         assert "50% passed" in notebook.run(cell.format(expression))
     for expression in ("reply", "reply.text.isdigit"):
         assert "not true or false" in str(notebook.attempt(cell.format(expression)))
+
+
+@pytest.mark.parametrize("flags", ["", "--each n=[1,2]", "--each n=range(20)"])
+def test_the_saved_output_says_which_turns_the_model_did_not_see(notebook, engine, monkeypatch, flags):
+    monkeypatch.setattr(scripted, "Finished", functools.partial(scripted.Finished, dropped_turns=2))
+    notebook.run(f"%%chat --overflow drop-oldest {flags}\nHi")
+    assert all("did not see turns 1 to 2" in notebook.text(kind=kind) for kind in ("text/plain", "text/html"))
+    assert engine.calls[-1].request.options.overflow == "drop-oldest"

@@ -1,0 +1,57 @@
+"""`--overflow drop-oldest`: which turns to leave out of a conversation that has outgrown the model's context.
+
+Dropping a turn changes the start of the prompt, and so costs the whole cached prefix. The history is therefore cut
+only between long runs of turns. Where a run ends depends on nothing later, so the next turns are cut at the same place.
+"""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from mlx_notebook.engine.text.chat_template import ChatTemplate
+from mlx_notebook.protocol.messages import Message
+from mlx_notebook.protocol.request import Request
+
+RUNS_IN_A_CONTEXT = 3
+MARKER_TOKENS = 5  # A template writes about this many tokens around each message.
+# Without --max-tokens, a reply is left a quarter of the context, up to this many tokens.
+MOST_REPLY_TOKENS = 1024
+
+
+def without_oldest_turns(request: Request, template: ChatTemplate, context: int) -> Request:
+    """The request with as many turns as leave room for its reply. Its last turn stays, even if that does not fit."""
+    messages, options = request.messages, request.options
+    reply_tokens = options.max_tokens or min(context // 4, MOST_REPLY_TOKENS)
+    room = context - reply_tokens - len(template.encode_prefill(options.prefill))
+    sizes = [template.rough_size(message.text) + MARKER_TOKENS for message in messages]
+
+    def starting_at(cut: int) -> Request:
+        kept = (message for at, message in enumerate(messages) if at >= cut or message.role == "system")
+        return replace(request, messages=tuple(kept))
+
+    def fits(cut: int) -> bool:
+        # The rough sizes spare rendering and tokenising a history that is many times too long.
+        return sum(sizes[cut:]) < 2 * context and len(template.prompt_of_any_length(starting_at(cut))) <= room
+
+    *cuts, last_turn = _cuts(messages, sizes, context)
+    return starting_at([*cuts, last_turn][bisect.bisect_left(cuts, True, key=fits)])
+
+
+def _cuts(messages: Sequence[Message], sizes: list[int], context: int) -> list[int]:
+    """Where the prompt may start, in order: at each run of turns, and then at each turn of the last run."""
+    starts = [0, *(at for at, pair in enumerate(pairwise(messages), 1) if _is_between_turns(*pair))]
+    own_sizes = [size * (message.role != "system") for message, size in zip(messages, sizes, strict=True)]
+    longest_run = (context - sum(sizes) + sum(own_sizes)) // RUNS_IN_A_CONTEXT
+    cuts, run = [0], 0
+    for start, end in pairwise(starts):
+        turn = sum(own_sizes[start:end])
+        if start and run + turn > longest_run:
+            cuts.append(start)
+            run = 0
+        run += turn
+    return cuts + [start for start in starts if start > cuts[-1]]
+
+
+def _is_between_turns(before: Message, after: Message) -> bool:
+    return (before.role, after.role) == ("assistant", "user")
