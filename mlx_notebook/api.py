@@ -32,7 +32,7 @@ def complete(messages: Iterable[Mapping[str, Any]] | str, **options: Any) -> Rep
     if isinstance(messages, str):
         return _continue(messages, checked(options))
     if not isinstance(messages, Iterable) or isinstance(messages, Mapping):
-        raise ChatError('complete takes a list of messages, such as [{"role": "user", "content": "Hi"}].')
+        raise ChatError('complete takes text or a list of messages, such as [{"role": "user", "content": "Hi"}].')
     history, given = tuple(map(read_message, messages)), checked(options)
     if not history:
         raise ChatError("There are no messages. Give at least one.")
@@ -50,7 +50,7 @@ def _continue(text: str, given: dict[str, Any]) -> Reply:
         if name in given:
             raise ChatError(f"Text is continued with no chat template, so {name} cannot apply. {remedy}.")
     # The user's defaults for conversations do not apply either.
-    neutral = {"system": "", "template_arg": {}, "overflow": "error"}
+    neutral: dict[str, Any] = {"system": "", "think": None, "template_arg": {}, "overflow": "error"}
     return _ask((make_message("user", text),), given | neutral | {"task": "continue"})
 
 

@@ -10,9 +10,8 @@ from enum import Enum
 from numbers import Number
 from typing import Any, Literal, cast
 
-from markdown_it import MarkdownIt
-
 from mlx_notebook.chat.check_log import current_check
+from mlx_notebook.chat.code_blocks import first_code_block
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.options.resolution import Resolved
 from mlx_notebook.chat.plain_data import is_same_data
@@ -27,8 +26,6 @@ from mlx_notebook.protocol.scores import softmax
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
 _DATA = Number | Mapping | list | tuple | Enum | date | time | timedelta  # what a reply is compared with by its value
-# Only blocks are read. With HTML on, a fence on the line after a tag such as <answer> would be taken for more HTML.
-_MARKDOWN = MarkdownIt("commonmark", {"html": False}).disable("inline")
 
 
 @dataclass(frozen=True)
@@ -93,8 +90,7 @@ class Reply:
     @property
     def code(self) -> str | None:
         """The code in the answer's first fenced block, without its last line break, or None if it has no such block."""
-        blocks = _MARKDOWN.parse(self.text)
-        return next((block.content.removesuffix("\n") for block in blocks if block.type == "fence"), None)
+        return first_code_block(self.text)
 
     @property
     def error(self) -> ChatError | None:
@@ -116,6 +112,12 @@ class Reply:
     def usage(self) -> Usage:
         feed = self._ended
         return Usage(len(feed.prompt_ids), feed.cached_tokens, len(feed.tokens))
+
+    @property
+    def dropped_messages(self) -> int:
+        """How many of the conversation's oldest messages `overflow` left out of a finished reply's prompt."""
+        ending = self._feed.wait()
+        return ending.dropped_messages if isinstance(ending, Finished) else 0
 
     @property
     def timing(self) -> Timing:

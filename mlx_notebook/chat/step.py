@@ -11,9 +11,9 @@ from mlx_notebook.protocol.messages import Message, Reasoning
 from mlx_notebook.protocol.request import Request
 
 
-def dropped_turns_note(count: int) -> str:
-    turns = "turn 1" if count == 1 else f"turns 1 to {count:,}"
-    return f"The model did not see {turns}, which --overflow left out to fit its context."
+def dropped_messages_note(count: int) -> str:
+    messages = "the oldest message" if count == 1 else f"the {count:,} oldest messages"
+    return f"The model did not see {messages}, which --overflow left out to fit its context."
 
 
 class Step:
@@ -49,8 +49,8 @@ class Step:
         def receive(event: Event) -> None:
             try:
                 # The warning goes first, so that a script that ends with the reply still prints it.
-                if isinstance(event, Finished) and event.dropped_turns:
-                    notify(dropped_turns_note(event.dropped_turns))
+                if isinstance(event, Finished) and event.dropped_messages:
+                    notify(dropped_messages_note(event.dropped_messages))
             finally:
                 feed.push(event)
             if isinstance(event, Notice):

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.reply import measure
-from mlx_notebook.chat.step import dropped_turns_note
+from mlx_notebook.chat.step import dropped_messages_note
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural, size
 from mlx_notebook.protocol.backend import Status
@@ -45,10 +45,10 @@ def waiting(progress: Progress) -> str:
 
 
 def ending(feed: Feed) -> str:
-    """How the reply ended, and any turns that it did not see. It is empty if it saw all and the model ended it."""
+    """How the reply ended, and any messages that it did not see. It is empty if it saw all and the model ended it."""
     match feed.ending:
-        case Finished(cause=cause, dropped_turns=dropped):
-            return f"{CUT_SHORT.get(cause, '')} {dropped_turns_note(dropped) if dropped else ''}".strip()
+        case Finished(cause=cause, dropped_messages=dropped):
+            return f"{CUT_SHORT.get(cause, '')} {dropped_messages_note(dropped) if dropped else ''}".strip()
         case Cancelled(note=note):
             return f"Stopped{f': {note}' if note else ''}. This turn is not in the history."
         case Failed(error=error):

@@ -63,7 +63,7 @@ class Finished:
     margin: float = 0.0  # for a verified reply, the largest margin of any of its tokens or scores
     source: Literal["generated", "replayed", "verified"] = "generated"
     scores: Scores = ()  # one for each text of `among`
-    dropped_turns: int = 0  # how many of the conversation's first turns were left out of the prompt
+    dropped_messages: int = 0  # how many of the conversation's oldest messages were left out of the prompt
 
 
 @dataclass(frozen=True)

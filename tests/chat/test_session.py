@@ -167,7 +167,7 @@ def test_complete_takes_messages_as_they_are(engine):
         (lambda s: s.undo(2), "the session has 1"),
         (lambda s: s.undo(-1), "0 or more"),
         (lambda s: s.send("q", once=True).value, "Only a reply with a schema"),
-        (lambda s: mn.complete("hello"), "list of messages"),
+        (lambda s: mn.complete({"role": "user"}), "list of messages"),
         (lambda s: mn.configure(max_batch=0), "from 1 to 256"),
         (lambda s: mn.configure(cache_byte=1), "Did you mean cache_bytes?"),
     ],

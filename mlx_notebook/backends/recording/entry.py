@@ -52,7 +52,7 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
         "thinking": "".join(delta.thinking for delta in deltas),
         "finish": finished.cause,
         **({"scores": scores} if scores else {}),
-        **({"dropped_turns": finished.dropped_turns} if finished.dropped_turns else {}),
+        **({"dropped_messages": finished.dropped_messages} if finished.dropped_messages else {}),
         "spacing": list(finished.spacing),
         "weights": weights(finished.revision, fingerprint),
         "prompt_ids": list(started.prompt_ids),
@@ -83,7 +83,7 @@ def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
         revision=entry["weights"].get("revision"),
         spacing=tuple(entry["spacing"]),
         scores=scores_of(entry),
-        dropped_turns=entry.get("dropped_turns", 0),
+        dropped_messages=entry.get("dropped_messages", 0),
     )
 
 
@@ -114,8 +114,9 @@ def is_whole(entry: Any) -> bool:
             and _has_its_scores(entry)
             and entry["finish"] in get_args(Cause)
             and all(map(_is_id, entry["prompt_ids"]))
+            # Only a count has no tokens.
             and bool(entry["tokens"]) != (entry["request"]["options"].get("task") == "count")
-            and _is_id(entry.get("dropped_turns", 0))
+            and _is_id(entry.get("dropped_messages", 0))
             and all(len(token) == 4 and is_token(token) for token in entry["tokens"])
             and all(len(other) == 3 and is_token(other) for token in entry["tokens"] for other in token[3])
         )

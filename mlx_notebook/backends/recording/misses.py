@@ -30,9 +30,11 @@ def diff_with_nearest(wanted: Json, recorded: Iterable[Json]) -> str:
         words = _vocabulary(fields)
         return len(words & new_words) / len(words | new_words)
 
-    old = max(map(_fields, recorded), key=likeness, default=None)
+    # A count of a prompt's tokens reads just like the request that sends it, but could never have answered that.
+    alike = (each for each in recorded if each["options"].get("task") == wanted["options"].get("task"))
+    old = max(map(_fields, alike), key=likeness, default=None)
     if old is None:
-        return "The recording is empty."
+        return "The recording is empty, or has no request of this kind."
     changes = list(_changes(old, new))
     more = [f"… and {len(changes) - MAX_CHANGES} more"] if len(changes) > MAX_CHANGES else []
     is_inherited = old[-1] == new[-1] and _own_fields(old) == _own_fields(new)

@@ -11,7 +11,7 @@ from mlx_notebook.protocol.events import Delta, Event, Failed, Finished, Started
 from mlx_notebook.protocol.request import Expected, ModelSpec, Request
 from mlx_notebook.storage.model_folders import local_folder
 
-_DERIVED = ("text", "thinking", "finish", "dropped_turns")  # These keys of an entry follow from its tokens.
+_DERIVED = ("text", "thinking", "finish", "dropped_messages")  # These keys of an entry follow from its tokens.
 
 
 def at_commit(model: ModelSpec, commit: str | None) -> ModelSpec:

@@ -84,7 +84,7 @@ def resolve(given: Mapping[str, Any]) -> Resolved:
     if len(constraints := [name for name in _CONSTRAINTS if name in given]) > 1:
         raise ChatError(f"{' and '.join(constraints)} cannot both constrain one reply. Keep one.")
     values = {field.name: given[field.name] for field in fields(Options) if field.name in given}
-    thinking = dict.fromkeys(NO_REASONING, given["think"]) if "think" in given else {}
+    thinking = dict.fromkeys(NO_REASONING, given["think"]) if given.get("think") is not None else {}
     values["template_args"] = {**thinking, **given.get("template_arg", {})}
     if random_seed := given.get("seed") == "random":
         values["seed"] = secrets.randbelow(2**31)

@@ -56,7 +56,8 @@ def check_constrains(root: Schema) -> None:
             advice = did_you_mean(unknown[0][:40], _CONSTRAINING) if unknown else ""
             raise ChatError(f"{subject} constrains nothing: {cause}.{advice} Write it like {EXAMPLE}.")
         for key in unknown:
-            if keyword := _synonym_of(key, schema) or _keyword_like(key):
+            synonym = _synonym_of(key, schema)
+            if keyword := (synonym not in schema and synonym) or _keyword_like(key):
                 raise ChatError(f"{subject} has {key!r:.40}, which would be ignored. Did you mean {keyword}?")
         _check_fields_are_schemas(path, schema.get("properties"))
 
@@ -86,7 +87,7 @@ def _synonym_of(key: str, schema: Schema) -> str:
     """The keyword that a key such as "min" or "choices" stands for in this schema, or nothing."""
     if key in ("min", "max"):
         return key + _BOUND_SUFFIXES.get(str(schema.get("type")), "imum")
-    if key in ("options", "choices") and isinstance(schema[key], list) and "enum" not in schema:
+    if key in ("options", "choices") and isinstance(schema[key], list):
         return "enum"
     return _SYNONYMS.get(key, "")
 

@@ -26,6 +26,8 @@ def to_frame(run: SweepRun, details: bool = False, expand: bool = False) -> Any:
     pandas = import_pandas("to_pandas")
     groups = [[_results(row) for row in run.rows], [row.scores for row in run.rows]]
     more = [[_details(row) for row in run.rows]] if details else []
+    if any(row.reply.dropped_messages for row in run.rows):
+        more.append([{"dropped_messages": row.reply.dropped_messages} for row in run.rows])
     results = [*RESULT_COLUMNS, *run.score_names]
     detail_names = [f"{name}_detail" if name in results else name for group in more for name in group[0]]
     if expand:

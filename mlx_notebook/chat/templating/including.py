@@ -56,6 +56,8 @@ def _read(name: Any, is_optional: bool) -> str:
     path = Path(name).expanduser()
     try:
         if not path.exists():
+            if "{{" in str(name):
+                raise ChatError(f"Cannot include {name}: a name is not a template. Write {{% include variable %}}.")
             if is_optional:
                 return ""
             raise ChatError(f"Cannot include {name}: there is no such file. Names start from the working directory.")

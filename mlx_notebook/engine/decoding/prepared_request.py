@@ -26,7 +26,7 @@ class PreparedRequest:
     lead: tuple[str, str]  # the reasoning and the answer that --prefill supplies
     constraint: Constraint | None = None
     scoring: Scoring | None = None  # only for --among, which scores texts and generates nothing
-    dropped_turns: int = 0
+    dropped_messages: int = 0
     branch_points: set[int] = field(default_factory=set)  # where later prompts are likely to leave this one
     # Decoding runs one pass ahead, so a reply's end token enters the cache. The next turn's prompt may have another
     # token there, and a cache that cannot be trimmed would then be useless, so it is fed the template's token instead.
@@ -38,15 +38,15 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     template = files.template
     if request.options.among:
         request = without_reasoning(request)
-    shown = _as_shown(files, request)
-    prepared = _for_scoring(files, shown) if request.options.among else _for_generating(files, shown)
+    kept = _after_overflow(files, request)
+    prepared = _for_scoring(files, kept) if request.options.among else _for_generating(files, kept)
     # Sampling draws on the turn's number, which must go on rising when turns are dropped.
-    prepared.request, prepared.dropped_turns = request, request.turn - shown.turn
+    prepared.request, prepared.dropped_messages = request, len(request.messages) - len(kept.messages)
     files.vocabulary.check_known(prepared.prompt, "The prompt")
     for candidate in prepared.scoring.waiting if prepared.scoring else ():
         files.vocabulary.check_known(candidate.ids, "A text of --among")
     if files.needs_checkpoints and request.options.task == "chat":
-        prepared.branch_points = template.branch_points(shown, prepared.prompt)
+        prepared.branch_points = template.branch_points(kept, prepared.prompt)
         if (after_answer := template.after_answer) is not None:
             prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {after_answer}, after_answer)
     if request.expected:
@@ -56,15 +56,15 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
 
 def count(files: ModelFiles, request: Request) -> list[Event]:
     """All the events of a request that only asks for its prompt's tokens. Call it on the model's thread."""
-    prompt = files.template.prompt_of_any_length(_as_shown(files, request))
+    prompt = files.template.prompt_of_any_length(_after_overflow(files, request))
     if request.expected:
         check_prompt(files.vocabulary, request.expected.prompt_ids, prompt)
     return [Started(tuple(prompt), 0, "The prompt was only counted."), Finished("end", files.revision)]
 
 
-def _as_shown(files: ModelFiles, request: Request) -> Request:
+def _after_overflow(files: ModelFiles, request: Request) -> Request:
     """The request with only the messages that the model will see."""
-    if request.options.overflow == "error" or request.turn == 1:
+    if request.options.overflow == "error":
         return request
     return without_oldest_turns(request, files.template, files.context)
 
@@ -75,7 +75,8 @@ def _for_generating(files: ModelFiles, request: Request) -> PreparedRequest:
     templated = template.plain_prompt(request.messages[0].text) if is_plain else template.prompt(request)
     prompt = templated + template.encode_prefill(options.prefill)
     room = _room_for_reply(files, len(prompt), options.max_tokens)
-    detokenizer = Detokenizer(files.vocabulary, None if is_plain else template.reasoning, templated, options.stop)
+    reasoning = None if is_plain else template.reasoning
+    detokenizer = Detokenizer(files.vocabulary, reasoning, templated, options.stop, shows_special=is_plain)
     cause: Cause = "context" if options.max_tokens is None else "max_tokens"
     lead = detokenizer.begin(options.prefill)
     prepared = PreparedRequest(request, prompt, options.max_tokens or room, cause, detokenizer, lead)

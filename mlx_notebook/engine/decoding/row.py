@@ -216,5 +216,5 @@ class Row:
             tuple(spacing) if files.template.inlines_reasoning and any(spacing) else (),
             self._margin,
             scores=scores,
-            dropped_turns=self.prepared.dropped_turns,
+            dropped_messages=self.prepared.dropped_messages,
         )

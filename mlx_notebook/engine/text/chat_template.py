@@ -126,7 +126,7 @@ class ChatTemplate:
             return self.prompt(request)
 
     def plain_prompt(self, text: str) -> list[int]:
-        """A text's tokens with no template, after any that the tokenizer opens a text with. Control tokens count."""
+        """Tokenise with no template, adding BOS if it is missing. A control token that is spelt becomes that token."""
         self._encoder.refuse_if_far_too_long(text)
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         # Some tokenizers also close a text with an end token, after which the model would start on another.

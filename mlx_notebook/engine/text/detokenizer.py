@@ -19,7 +19,10 @@ class Detokenizer:
         format: ReasoningFormat | None,
         template_ids: list[int],
         stops: tuple[str, ...],
+        shows_special: bool = False,
     ) -> None:
+        """With `shows_special`, a special token that does not end the reply is spelt out, and not left out."""
+        self._shows_special = shows_special
         self._vocabulary = vocabulary
         self._markers = "".join(format.markers) if format else ""
         # The decoder holds a character back until its last byte comes, so one that is cut off is never shown.
@@ -42,7 +45,7 @@ class Detokenizer:
         piece = self._vocabulary.piece(id)
         if id in self._vocabulary.end_ids:
             piece = b""
-        elif id in self._vocabulary.special_ids:
+        elif id in self._vocabulary.special_ids and not self._shows_special:
             is_marker = self.reasoning.state != "answer" and piece.decode() in self._markers
             piece = piece if is_marker else b""
         if self._drop_space and piece:

@@ -1,7 +1,7 @@
 """`--overflow drop-oldest`: which turns to leave out of a conversation that has outgrown the model's context.
 
 Dropping a turn changes the start of the prompt, and so costs the whole cached prefix. The history is therefore cut
-only between long runs of turns. Where a run ends depends on nothing later, so the next turns are cut at the same place.
+only between large groups of turns. Where a group ends depends on nothing later, so the next turns are cut there too.
 """
 
 import bisect
@@ -13,16 +13,17 @@ from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.protocol.messages import Message
 from mlx_notebook.protocol.request import Request
 
-RUNS_IN_A_CONTEXT = 3
+GROUPS_PER_CONTEXT = 3
 MARKER_TOKENS = 5  # A template writes about this many tokens around each message.
 # Without --max-tokens, a reply is left a quarter of the context, up to this many tokens.
-MOST_REPLY_TOKENS = 1024
+MAX_RESERVED_TOKENS = 1024
 
 
 def without_oldest_turns(request: Request, template: ChatTemplate, context: int) -> Request:
-    """The request with as many turns as leave room for its reply. Its last turn stays, even if that does not fit."""
+    """The request with as many turns as leave room for its reply. Its last question stays, even if too long."""
     messages, options = request.messages, request.options
-    reply_tokens = options.max_tokens or min(context // 4, MOST_REPLY_TOKENS)
+    longest_label = max((template.rough_size(text) + MARKER_TOKENS for text in options.among), default=0)
+    reply_tokens = longest_label or options.max_tokens or min(context // 4, MAX_RESERVED_TOKENS)
     room = context - reply_tokens - len(template.encode_prefill(options.prefill))
     sizes = [template.rough_size(message.text) + MARKER_TOKENS for message in messages]
 
@@ -39,19 +40,16 @@ def without_oldest_turns(request: Request, template: ChatTemplate, context: int)
 
 
 def _cuts(messages: Sequence[Message], sizes: list[int], context: int) -> list[int]:
-    """Where the prompt may start, in order: at each run of turns, and then at each turn of the last run."""
-    starts = [0, *(at for at, pair in enumerate(pairwise(messages), 1) if _is_between_turns(*pair))]
-    own_sizes = [size * (message.role != "system") for message, size in zip(messages, sizes, strict=True)]
-    longest_run = (context - sum(sizes) + sum(own_sizes)) // RUNS_IN_A_CONTEXT
-    cuts, run = [0], 0
+    """Where the prompt may start, in order: at each group of turns, and then at each turn of the last group."""
+    spoken = [at for at, message in enumerate(messages) if message.role != "system"]
+    starts = [0, *(at for at in spoken[1:] if messages[at].role == "user")]
+    droppable = [size * (message.role != "system") for message, size in zip(messages, sizes, strict=True)]
+    system_tokens = sum(sizes) - sum(droppable)
+    cuts, group = [0], 0
     for start, end in pairwise(starts):
-        turn = sum(own_sizes[start:end])
-        if start and run + turn > longest_run:
+        turn = sum(droppable[start:end])
+        if start and group + turn > (context - system_tokens) // GROUPS_PER_CONTEXT:
             cuts.append(start)
-            run = 0
-        run += turn
+            group = 0
+        group += turn
     return cuts + [start for start in starts if start > cuts[-1]]
-
-
-def _is_between_turns(before: Message, after: Message) -> bool:
-    return (before.role, after.role) == ("assistant", "user")

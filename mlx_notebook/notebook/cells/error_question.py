@@ -45,7 +45,7 @@ def _report(error: BaseException) -> str:
     # Frames that read alike are told once: those of one library, and those of a function that calls itself.
     steps = [place for place, _ in itertools.groupby(places)]
     # The shell's own frames come before the cell's.
-    steps = list(itertools.dropwhile(lambda step: step.startswith("  Inside "), steps))
+    steps = steps[1:] if steps[:1] == ["  Inside IPython"] else steps
     header = ["Traceback (most recent call last):", _shortened("\n".join(steps), TRACEBACK_CHARACTERS)] if steps else []
     return "\n".join([*header, _shortened(_summary(error), MESSAGE_CHARACTERS)])
 
@@ -55,7 +55,8 @@ def _place(frame: FrameType, line: int) -> str:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
         return "  Inside Python's standard library"
-    if package == "mlx_notebook" or _LIBRARY_FOLDERS.intersection(PurePath(file).parts) or file.endswith(".pyx"):
+    is_compiled = module != "__main__" and not file.endswith(".py")
+    if package == "mlx_notebook" or is_compiled or _LIBRARY_FOLDERS.intersection(PurePath(file).parts):
         return f"  Inside {package}"
     where = "A cell" if module == "__main__" else f"The module {module}"
     # Only some versions of Python give a comprehension a frame, so code with no name of its own is not named.

@@ -146,9 +146,10 @@ class Executions:
             self._note_error(result.error_before_exec or error, result.info.raw_cell)
 
     def _note_error(self, error: BaseException | None, source: str) -> None:
-        """Only the question is kept, since the error would keep alive all that its frames hold."""
+        """Store the text for `%chat explain`, and not the exception, whose frames hold memory."""
         # If `%chat explain` itself fails, the user still wants to ask about the error before that.
-        if isinstance(error, Exception) and not (isinstance(error, ChatError) and asks_about_error(source)):
+        is_own = isinstance(error, ChatError) and asks_about_error(source)
+        if error is not None and not (is_own or isinstance(error, KeyboardInterrupt)):
             self.error_question = question_about(error, source)
 
     def _begin(self, info: Any, source: str, cell_id: str | None) -> _Running:

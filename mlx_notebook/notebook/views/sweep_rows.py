@@ -32,8 +32,8 @@ def explanation(row: SweepRow) -> str:
     """The row's error, or else its check's reason and whether its reply or its history was cut short."""
     if row.error:
         return str(row.error)
-    lacks_turns = isinstance(row.feed.ending, Finished) and row.feed.ending.dropped_turns
-    ending = wording.ending(row.feed) if row.cut_short or lacks_turns else ""
+    lacks_history = isinstance(row.feed.ending, Finished) and row.feed.ending.dropped_messages
+    ending = wording.ending(row.feed) if row.cut_short or lacks_history else ""
     return "\n".join(filter(None, (row.reason, ending)))
 
 

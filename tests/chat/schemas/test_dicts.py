@@ -186,4 +186,5 @@ def test_a_misspelt_keyword_is_not_passed_over(schema, message):
 def test_other_tools_annotations_are_not_taken_for_misspellings():
     extras = {"name": "Order", "propertyOrdering": ["n"], "enumNames": [], "strict": True, "unit": "kg", "label": "N"}
     extras["options"] = {"hidden": True}
+    assert read_schema({"type": "integer", "minimum": 0, "min": 0}).enforced is None
     assert read_schema(object_of(n=NUMBER | extras) | extras).enforced is None

@@ -60,6 +60,7 @@ def test_ignore_missing():
         ('"huge"', "limit is 4,000,000 characters"),
         ('"long"', "limit is 4,000,000 characters"),
         ('["a", "b"]', "name of one file"),
+        ('"{{ name }}" ignore missing', "a name is not a template"),
         ('""', "name of one file"),
         ("notes", "There is no variable 'notes'"),
     ],

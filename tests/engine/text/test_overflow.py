@@ -66,10 +66,10 @@ def test_a_history_that_fits_is_whole_and_nothing_is_said(small):
 
 def test_the_oldest_turns_go_whole_but_the_system_prompt_stays_and_the_user_is_told(small):
     session = with_history(small, [100] * 12)
-    with pytest.warns(RuntimeWarning, match="did not see turns 1 to 3"):
+    with pytest.warns(RuntimeWarning, match="did not see the 6 oldest messages"):
         prompt = seen(small, reply := session.send("Next", max_tokens=5, **DROP))
     assert prompt.startswith("<|go|>s\nRules<|done|><|go|>u\n[4]") and "[12]" in prompt
-    assert (reply.turn, len(session.messages)) == (13, 27)
+    assert (reply.turn, reply.dropped_messages, len(session.messages)) == (13, 6, 27)
 
 
 def test_most_turns_still_reuse_their_prefix(small):
@@ -90,14 +90,33 @@ def test_uneven_turns_keep_the_latest_that_fit(small, sizes, question, first):
     assert seen(small, reply).startswith(f"<|go|>s\nRules<|done|><|go|>u\n{first}")
 
 
+def test_messages_that_have_no_answer_go_too(small):
+    session = mn.Session(small)
+    for number in range(30):
+        session.add("user", f"[{number}]".ljust(100, "q"))
+    prompt = seen(small, reply := session.send("Next", max_tokens=5, **DROP))
+    assert prompt.startswith(f"<|go|>u\n[{reply.dropped_messages}]") and "[29]" in prompt
+
+
+def test_labels_are_left_only_the_room_that_they_need(small):
+    reply = with_history(small, [100] * 10).send("Next", among=["a", "b"], **DROP)
+    assert "[1]" in seen(small, reply)
+
+
+def test_a_saved_sweep_keeps_what_each_row_did_not_see(small, tmp_path):
+    sweep = with_history(small, [100] * 10).sweep("{{ 'q' * n }}", {"n": [1, 200]}, max_tokens=5, **DROP)
+    sweep.save(tmp_path / "sweep.json")
+    assert list(mn.Sweep.load(tmp_path / "sweep.json").to_pandas().dropped_messages) == [0, 6]
+
+
 def test_a_question_that_cannot_fit_alone_fails(small):
     assert "Shorten it" in str(with_history(small, [50]).send("q" * CONTEXT, **DROP).error)
 
 
-def test_the_count_follows_the_default_and_labels_can_be_scored(small):
+def test_the_count_follows_the_default(small):
     mn.configure(**DROP)
     session = with_history(small, [100] * 30)
-    assert session.count_tokens("Next") == session.send("Next", among=["a", "b"]).usage.prompt_tokens < CONTEXT
+    assert session.count_tokens("Next") == session.send("Next", regex="a").usage.prompt_tokens < CONTEXT
 
 
 def test_a_recording_keeps_counts_and_what_was_dropped(small, tmp_path):
@@ -106,6 +125,6 @@ def test_a_recording_keeps_counts_and_what_was_dropped(small, tmp_path):
         runtime.shut_down()
         mn.record(tmp_path / "replies.jsonl", mode)
         session = with_history(small, [100] * 12)
-        with pytest.warns(RuntimeWarning, match="turns 1 to 3"):
+        with pytest.warns(RuntimeWarning, match="6 oldest"):
             results.append((session.count_tokens("Next"), session.send("Next", max_tokens=5, **DROP).text))
     assert results == [results[0]] * 3 and results[0][0] > CONTEXT and runtime.router.started_engine is None

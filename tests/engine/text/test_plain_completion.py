@@ -40,6 +40,11 @@ def test_nothing_is_taken_for_reasoning_and_white_space_is_kept(tmp_path, monkey
     assert (reply.text, reply.thinking) == (wanted, "")
 
 
+def test_a_special_token_is_spelt_out_and_can_be_a_stop(base, monkeypatch):
+    make_model_want(monkeypatch, files_of(base).template.encode_marker("a<|go|>b<|done|>"))
+    assert [mn.complete("x", model=base, stop=stop).text for stop in (None, "<|go|>")] == ["a<|go|>b", "a"]
+
+
 def test_a_constraint_holds(base):
     assert mn.complete("1 + 1 =", model=base, choice=[" 2", " 3"]).value in (" 2", " 3")
 

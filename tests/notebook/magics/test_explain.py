@@ -46,7 +46,11 @@ def test_a_cell_below_says_that_the_explanation_has_not_run(notebook):
     [
         ("x = 1\nif x\n  pass", "SyntaxError in line 2: expected ':'\n    if x"),
         ("import json\njson.loads('{')", "json.loads('{')\n  Inside Python's standard library\nJSONDecodeError"),
-        ("import pandas\npandas.Series({'a': 1})['b']", "  Inside pandas\nKeyError: 'b'"),
+        (
+            "import pandas\npandas.DataFrame({'a': [1]})['b']",
+            "```\nTraceback (most recent call last):\n  Inside pandas\nKey",
+        ),
+        ("raise SystemExit(2)", "SystemExit: 2"),
         ("raise ValueError(object())", "ValueError: <object object at 0x…>"),
         ("try: [][0]\nexcept Exception: raise KeyError", "index out of range\n\nThat led to:\n\nTraceback"),
         ("raise ExceptionGroup('many', [KeyError(1)])", "\n  KeyError: 1"),
@@ -56,6 +60,7 @@ def test_a_cell_below_says_that_the_explanation_has_not_run(notebook):
         ("%%chat --tmep 1\nHi", "Inside mlx_notebook\nChatError"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:To exit")
 def test_the_question_is_short_and_the_same_on_every_run_and_machine(notebook, engine, cell, wanted):
     question = question_after(notebook, engine, cell)
     assert wanted in question and len(question) < 2000 and ".py" not in question

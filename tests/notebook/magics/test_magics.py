@@ -301,8 +301,8 @@ def test_expect_cannot_pass_or_fail_by_accident(notebook, engine):
 
 
 @pytest.mark.parametrize("flags", ["", "--each n=[1,2]", "--each n=range(20)"])
-def test_the_saved_output_says_which_turns_the_model_did_not_see(notebook, engine, monkeypatch, flags):
-    monkeypatch.setattr(scripted, "Finished", functools.partial(scripted.Finished, dropped_turns=2))
+def test_the_saved_output_says_how_many_messages_the_model_did_not_see(notebook, engine, monkeypatch, flags):
+    monkeypatch.setattr(scripted, "Finished", functools.partial(scripted.Finished, dropped_messages=2))
     notebook.run(f"%%chat --overflow drop-oldest {flags}\nHi")
-    assert all("did not see turns 1 to 2" in notebook.text(kind=kind) for kind in ("text/plain", "text/html"))
+    assert all("did not see the 2 oldest messages" in notebook.text(kind=kind) for kind in ("text/plain", "text/html"))
     assert engine.calls[-1].request.options.overflow == "drop-oldest"
