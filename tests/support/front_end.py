@@ -19,6 +19,8 @@ class FrontEnd:
         self._request = {}
         shell.display_pub.publish = self._publish
         shell.kernel = SimpleNamespace(get_parent=lambda: self._request, log=logging.getLogger("kernel"))
+        # ipywidgets 7 registers itself with the kernel as it is imported.
+        shell.kernel.comm_manager = SimpleNamespace(register_target=lambda *_: None)
 
     def _publish(self, data, metadata=None, transient=None, update=False):
         output = {"data": data, "metadata": metadata or {}, "id": (transient or {}).get("display_id")}
