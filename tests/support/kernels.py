@@ -107,9 +107,11 @@ class Kernel:
         return self.outputs(self.send(code, cell))
 
     def value(self, expression):
-        (output,) = self.run(f"print({expression}, end='')")
-        assert output["kind"] == "stream", output
-        return output["text"]
+        """The expression as `print` shows it. It must give no other output."""
+        outputs = self.run(f"print({expression}, end='')")
+        assert {output.get("name") for output in outputs} == {"stdout"}, outputs
+        # The kernel flushes on a timer, so one print can arrive as several messages.
+        return "".join(output["text"] for output in outputs)
 
     def close(self):
         self.client.stop_channels()
