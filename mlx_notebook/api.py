@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.messages import make_message, read_message
+from mlx_notebook.chat.messages import make_message, read_message, with_images_first
 from mlx_notebook.chat.options.resolution import checked
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
@@ -19,6 +19,7 @@ __all__ = ["ChatError", "RecordingError", "Reply", "Session", "Sweep", "sessions
 
 _NOT_FOR_TEXT = {
     **dict.fromkeys(("system", "think", "template_arg", "overflow"), "Remove it, or give a list of messages"),
+    **dict.fromkeys(("tools", "images"), "Give a list of messages"),
     "prefill": "Add it to the text",
     "among": "Use choice, or give a list of messages",
 }
@@ -40,7 +41,7 @@ def complete(messages: Iterable[Mapping[str, Any]] | str, **options: Any) -> Rep
         if given.get("system"):
             raise ChatError("There is a system message and a system option. Keep one.")
         given["system"] = ""  # The messages have their own, so the default system prompt must not apply.
-    return _ask(history, given)
+    return _ask((*history[:-1], with_images_first(history[-1], given.get("images", ()))), given)
 
 
 def _continue(text: str, given: dict[str, Any]) -> Reply:

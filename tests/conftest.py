@@ -49,13 +49,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def pinned_hub(request):
-    """Keep every test off the Hub. Only slow tests use the real model, so a quick run downloads nothing."""
+    """Keep every test off the Hub. Only slow tests use the real models, so a quick run downloads nothing."""
     folders = {}
     if any(item.get_closest_marker("slow") for item in request.session.items):
-        try:
-            folders[hub_models.SMOL] = hub_models.model_folder()
-        except OSError as error:
-            warnings.warn(f"Tests that need {hub_models.SMOL} will fail, as its download did: {error}", stacklevel=1)
+        for name in (hub_models.SMOL, hub_models.SMOL_VLM):
+            try:
+                folders[name] = hub_models.model_folder(name)
+            except OSError as error:
+                warnings.warn(f"Tests that need {name} will fail, as its download did: {error}", stacklevel=1)
     with hub_models.pinned_hub(folders):
         yield
 

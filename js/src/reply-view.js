@@ -1,16 +1,18 @@
-import { find } from "./dom.js";
+import { find, parse } from "./dom.js";
 import { StreamedHtml } from "./streamed-html.js";
 
-/** One reply's reasoning and answer. */
+/** One reply's reasoning, tool calls and answer. */
 export class ReplyView {
   #panel;
   #thinking;
+  #steps;
   #answer;
 
   /** @param {HTMLElement} root */
   constructor(root) {
     this.#panel = /** @type {HTMLDetailsElement} */ (find(root, ".mlxn-thinking"));
     this.#thinking = find(this.#panel, "div");
+    this.#steps = find(root, ".mlxn-steps");
     this.#answer = new StreamedHtml(find(root, ".mlxn-answer"));
   }
 
@@ -18,19 +20,33 @@ export class ReplyView {
    * @param {import("./protocol.js").TextDelta} delta
    * @param {boolean} keyframe
    */
-  apply({ thinking, answer }, keyframe) {
+  apply({ thinking, steps, answer }, keyframe) {
     if (thinking) {
       this.#panel.parentElement?.removeAttribute("hidden");
       this.#thinking.append(keyframe ? thinking.slice(this.#thinking.textContent?.length) : thinking);
     }
-    if (keyframe) this.#answer.rewind();
+    if (steps) {
+      const calls = this.#steps.querySelectorAll(".mlxn-call");
+      this.#steps.replaceChildren(parse(steps));
+      keepOpen(calls, this.#steps);
+    }
+    if (keyframe || steps) this.#answer.rewind();
     if (answer) this.#answer.apply(answer);
   }
 
-  /** The saved output has all that this view had. Only an opened panel carries over.
+  /** The saved output has all that this view had. Only opened panels carry over.
    * @param {HTMLElement} saved
    */
   handOver(saved) {
     saved.querySelector(".mlxn-thinking")?.toggleAttribute("open", this.#panel.open);
+    keepOpen(this.#steps.querySelectorAll(".mlxn-call"), saved);
   }
+}
+
+/** Open each call in `root` that was open before it was drawn again.
+ * @param {NodeListOf<Element>} before
+ * @param {HTMLElement} root
+ */
+function keepOpen(before, root) {
+  root.querySelectorAll(".mlxn-call").forEach((call, at) => call.toggleAttribute("open", before[at]?.hasAttribute("open") ?? false));
 }

@@ -108,6 +108,9 @@ export class SweepTable {
   /** @param {SweepCell} cell */
   #drawCell(cell) {
     if (typeof cell === "string") return element("td", { class: widthClass(cell) }, cell);
+    if (typeof cell[1] !== "number") {
+      return element("td", {}, ...cell[1].map((src) => element("img", { src, alt: cell[0], title: cell[0] })));
+    }
     const [start, whole] = [cell[0], this.#texts[cell[1]]];
     const details = element("details", { class: "mlxn-cell" }, element("summary", {}, start), element("div", {}, whole));
     return element("td", { class: `mlxn-wide ${widthClass(whole)}` }, details);

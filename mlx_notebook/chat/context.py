@@ -13,6 +13,8 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
 
+_OF_THE_MODEL = ("model", "revision", "adapter_path")
+
 
 @dataclass(frozen=True, eq=False)
 class Entry:
@@ -38,6 +40,12 @@ class Entry:
         """Whether the model would see no difference between the two."""
         if other is None or other is self:
             return other is self
+        # A turn with tools is made anew each time that its cell runs, even if all of it then comes out the same.
+        if self.turn and other.turn and all(turn.runs_tools and turn.feed.finished for turn in (self.turn, other.turn)):
+            return (self.all_messages, self.settings) == (other.all_messages, other.settings) and (
+                self.turn.past.messages(self.turn.system) == other.turn.past.messages(other.turn.system)
+                and self.turn.past.settings == other.turn.past.settings
+            )
         return (self.turn, self.messages, self.settings) == (other.turn, other.messages, other.settings)
 
     @property
@@ -52,7 +60,10 @@ class Entry:
 
     @property
     def answer_count(self) -> int:
-        return (self.turn is not None) + sum(message.role == "assistant" for message in self.messages)
+        """A turn's steps count once between them."""
+        roles = ["", *(message.role for message in self.messages)]
+        written = sum(role == "assistant" and before != "tool" for before, role in itertools.pairwise(roles))
+        return (self.turn is not None) + written
 
     @property
     def lost(self) -> bool:
@@ -95,6 +106,16 @@ class Context:
         return settings
 
     @property
+    def tool_names(self) -> list[str]:
+        """The names of the tools that it has, or that it had when it was saved."""
+        settings = self.settings({})
+        return (
+            [tool.spec.name for tool in settings["tools"]]
+            if "tools" in settings
+            else settings.get("unloaded_tools", [])
+        )
+
+    @property
     def last_turn(self) -> Turn | None:
         return next((entry.turn for entry in reversed(self.entries) if entry.turn), None)
 
@@ -131,7 +152,7 @@ class Context:
         """Every entry. The model that the session started with stays, but not a later change of model."""
         drop: dict[Entry, Entry | None] = dict.fromkeys(self.entries)
         first = next((entry for entry in self.entries if entry.settings or entry.turn), None)
-        if first and (model := {key: value for key, value in first.settings.items() if key != "system"}):
+        if first and (model := {key: value for key, value in first.settings.items() if key in _OF_THE_MODEL}):
             drop[first] = Entry(settings=model)
         return drop
 

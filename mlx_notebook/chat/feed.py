@@ -8,13 +8,16 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import cast
 
 from mlx_notebook.chat.shared_sequence import shared_ids
+from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.backend import Cancel
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import (
+    Called,
     Cancelled,
     Delta,
     Ending,
@@ -26,12 +29,18 @@ from mlx_notebook.protocol.events import (
     Started,
     Token,
 )
+from mlx_notebook.protocol.messages import ToolCall
 
 Callback = Callable[[], None]
 ONLY_THE_WAIT_ENDED = "The wait has ended, but the reply goes on. To stop it, call its cancel(), or run `%chat stop`."
 LEFT_TO_THE_PARENT = (
     "This was still running at os.fork, and only the parent process gets it. Wait for it before forking."
 )
+WAITS_FOR_ITSELF = (
+    "A tool cannot wait for the turn that called it, or for one that follows it. Use mn.complete, or another Session."
+)
+# While a tool runs, these are the feeds of the turns that cannot end before it returns.
+awaiting_this_tool: ContextVar[tuple["Feed", ...]] = ContextVar("awaiting_this_tool", default=())
 _local = threading.local()
 # One lock guards every feed. An interrupt could leave a Condition held, since its methods are written in Python.
 _lock = threading.RLock()
@@ -45,6 +54,9 @@ class Feed:
         self.text: list[str] = []
         self.thinking: list[str] = []
         self.tokens: list[Token] = []
+        self.calls: tuple[ToolCall, ...] = ()  # those that one request ended in
+        # These are the calls that a turn has run, each with how many pieces of text came before it.
+        self.tool_uses: list[tuple[int, ToolUse]] = []
         self.prompt_ids: Sequence[int] = ()
         self.cached_tokens = 0
         self.cache_note = self.lead = self.notice = ""
@@ -52,6 +64,8 @@ class Feed:
         self.ending: Ending | None = None
         self.began_at = time.perf_counter()
         self.first_token_at = self.last_token_at = 0.0
+        self.seconds_between_steps = 0.0
+        self._is_between_steps = False
         self._watchers: list[Callback] = []
         self._when_done: list[Callback] = []
         _unended.add(self)
@@ -69,7 +83,7 @@ class Feed:
     def error(self) -> ChatError | None:
         return self.ending.error if isinstance(self.ending, Failed) else None
 
-    def push(self, event: Event) -> None:
+    def push(self, event: Event | ToolUse) -> None:
         """Take an event, and call those who listen. On the main thread, call it only while `uninterrupted`."""
         with _lock:
             if self.ending:
@@ -123,6 +137,8 @@ class Feed:
                 with _lock:
                     if self.ending or condition():
                         return
+                    if self in awaiting_this_tool.get():
+                        raise ChatError(WAITS_FOR_ITSELF)
                     next_event: queue.SimpleQueue[None] = queue.SimpleQueue()
                     self._waiters.append(next_event)
                 with interruptible():
@@ -143,9 +159,11 @@ class Feed:
         for token in other.tokens:
             self.push(Delta(token=token))
         self.push(Delta("".join(other.text), "".join(other.thinking)))
+        if other.calls:
+            self.push(Called(other.calls))
         self.push(other.wait())
 
-    def _apply(self, event: Event) -> None:
+    def _apply(self, event: Event | ToolUse) -> None:
         if isinstance(event, Delta):
             if event.text:
                 self.text.append(event.text)
@@ -153,7 +171,9 @@ class Feed:
                 self.thinking.append(event.thinking)
             if event.token:
                 self.tokens.append(event.token)
-                self.last_token_at = time.perf_counter()
+                now = time.perf_counter()
+                self.seconds_between_steps += (now - self.last_token_at) * self._is_between_steps
+                self.last_token_at, self._is_between_steps = now, False
                 self.first_token_at = self.first_token_at or self.last_token_at
                 self.progress = None
         elif isinstance(event, Progress):
@@ -161,6 +181,12 @@ class Feed:
         elif isinstance(event, Started):
             self.prompt_ids = shared_ids(event.prompt_ids)
             self.cached_tokens, self.cache_note, self.lead = event.cached_tokens, event.cache_note, event.lead
+        elif isinstance(event, Called):
+            self.calls = event.calls
+        elif isinstance(event, ToolUse):
+            # A call is reported when it starts, and again with its result.
+            start = len(self.tool_uses) - (event.result is not None)
+            self.tool_uses[start:], self._is_between_steps = [(len(self.text), event)], True
         elif isinstance(event, Notice):
             self.notice = f"{self.notice} {event.text}".strip()
         else:

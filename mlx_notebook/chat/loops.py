@@ -28,7 +28,9 @@ class LoopWatch:
 
     def read(self, delta: Delta) -> Notice | None:
         """Take more of the reply. The first time that it loops, log that, and return a notice for its view."""
-        if not (self._watching and (piece := delta.thinking + delta.text)):
+        # A loop within a tool call is in the tokens alone.
+        piece = delta.token.text if self._request.tools and delta.token else delta.thinking + delta.text
+        if not (self._watching and piece):
             return None
         self._pieces.append(piece)
         if len(self._pieces) < PIECES_BETWEEN_LOOKS:

@@ -17,6 +17,7 @@ from mlx_notebook.chat.options.resolution import Resolved
 from mlx_notebook.chat.plain_data import is_same_data
 from mlx_notebook.chat.streaming import Pieces, until
 from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token
@@ -43,7 +44,7 @@ class Timing:
 
 def measure(feed: Feed) -> Timing:
     """The timing so far, without waiting."""
-    span = feed.last_token_at - feed.first_token_at
+    span = feed.last_token_at - feed.first_token_at - feed.seconds_between_steps
     generated = not isinstance(feed.ending, Finished) or feed.ending.source == "generated"
     return Timing(
         feed.first_token_at - feed.began_at if feed.tokens else None,
@@ -101,6 +102,11 @@ class Reply:
         return "".join(self._whole.thinking)
 
     @property
+    def tool_calls(self) -> list[ToolUse]:
+        """The calls that were run, in order, each with its `name`, `arguments`, `result` and `error`."""
+        return [use for _, use in self._whole.tool_uses]
+
+    @property
     def finish_reason(self) -> Literal["stop", "length", "cancelled"] | None:
         """How the reply ended, or None if it failed."""
         ending = self._feed.wait()
@@ -140,7 +146,8 @@ class Reply:
         if not isinstance(ending, Finished):
             raise ChatError("The reply was cancelled, so it has no value. Send it again.")
         if ending.cause != "end":
-            remedy = "Remove the stop string" if ending.cause == "stop" else "Raise max_tokens or bound the schema"
+            remedies = {"stop": "Remove the stop string", "max_steps": "Raise max_steps"}
+            remedy = remedies.get(ending.cause, "Raise max_tokens or bound the schema")
             raise ChatError(f"The reply was cut short, so it has no value. {remedy}.")
         if options.schema is None:
             return text

@@ -19,7 +19,7 @@ from mlx_notebook.chat.sweeps.sweep import Sweep, axes_from, earlier_axis
 from mlx_notebook.chat.templating.render import render
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
-from mlx_notebook.protocol.messages import to_json
+from mlx_notebook.protocol.messages import Message, to_openai
 
 Path = str | os.PathLike[str]
 
@@ -45,13 +45,15 @@ class Session:
         return self._history.name
 
     @property
-    def messages(self) -> list[dict[str, str]]:
-        """The committed conversation. An answer that came with reasoning also has `thinking`."""
-        return transcript(self._history.context(), self._history.runtime.defaults)
+    def messages(self) -> list[dict[str, Any]]:
+        """The committed conversation, in OpenAI's shapes. An answer that came with reasoning also has `thinking`."""
+        messages = map(to_openai, transcript(self._history.context(), self._history.runtime.defaults))
+        return [{key: value for key, value in message.items() if key != "spacing"} for message in messages]
 
     def send(self, text: str, *, once: bool = False, **options: Any) -> Reply:
         """Ask, and return at once. Options are the flags of %%chat, with underscores."""
-        return self._history.send(question(text), checked(options), commit=not once).reply
+        given = checked(options)
+        return self._history.send(question(text, given), given, commit=not once).reply
 
     def count_tokens(self, text: str = "") -> int:
         """The prompt's size if `text` were sent now, even where that is too long. It waits for pending turns."""
@@ -143,11 +145,10 @@ def turn_count(value: Any) -> int:
     return int(check_value("The number of turns", value, number(0, whole=True)))
 
 
-def transcript(context: Context, defaults: Mapping[str, Any]) -> list[dict[str, str]]:
-    """A conversation as role/content dicts, once its pending turns have ended."""
+def transcript(context: Context, defaults: Mapping[str, Any]) -> list[Message]:
+    """A conversation's messages, once its pending turns have ended."""
     context = context.settled()
-    messages = map(to_json, context.messages(context.settings(defaults).get("system")))
-    return [{key: value for key, value in message.items() if key != "spacing"} for message in messages]
+    return context.messages(context.settings(defaults).get("system"))
 
 
 def history_of(session: Session) -> History:

@@ -16,12 +16,14 @@ from mlx_notebook.chat.saving import save_text
 from mlx_notebook.chat.transcripts import read_transcript
 from mlx_notebook.formatting import size
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message, to_json
+from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.storage.files import decode_text
 
 FORMAT = "mlx_notebook.session"
-VERSION = 1
+# Version 2 adds calls, results, images and the names of tools. A session with none of those is still written as 1.
+VERSION = 2
 MAX_BYTES = 64_000_000
+MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since it holds its images.
 
 
 def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -31,9 +33,13 @@ def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[
     if "model" not in settings and context.last_turn:
         # The default model differs between machines, so the file names the one that was used.
         settings["model"] = context.last_turn.model.name
-    turns = [{"messages": list(map(to_json, entry.all_messages))} for entry in context.entries if entry.messages]
-    document = {"format": FORMAT, "version": VERSION, "settings": settings, "turns": turns}
+    turns = [{"messages": list(map(to_openai, entry.all_messages))} for entry in context.entries if entry.messages]
+    tools = {"tools": names} if (names := context.tool_names) else {}
+    version = VERSION if tools or not all(message.is_plain for message in context.messages(None)) else 1
+    document = {"format": FORMAT, "version": version, "settings": settings, **tools, "turns": turns}
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
+    if len(text.encode(errors="backslashreplace")) > MAX_OWN_BYTES:
+        raise ChatError(f"The session is over the limit of {size(MAX_OWN_BYTES)} for a file. Undo some of its images.")
     save_text(path, text, "session", lambda file: load(file, notify=_refuse))
 
 
@@ -64,25 +70,30 @@ def _read_text(path: str | os.PathLike[str]) -> str:
     file = Path(path).expanduser()
     try:
         with file.open("rb") as opened:
-            data = opened.read(MAX_BYTES + 1)
+            start = opened.read(100)
+            limit = MAX_OWN_BYTES if FORMAT.encode() in start else MAX_BYTES
+            data = start + opened.read(limit)
     except OSError as error:
         raise ChatError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
-    if len(data) > MAX_BYTES:
-        raise ChatError(f"{path} is over the limit of {size(MAX_BYTES)} for a session. Split it.")
+    if len(data) > limit:
+        raise ChatError(f"{path} is over the limit of {size(limit)} for a session. Split it.")
     return decode_text(data, file, ChatError)
 
 
 def _read_own(document: Located, notify: Notify) -> Context:
     version, settings, turns = (document.value.get(key) for key in ("version", "settings", "turns"))
     with document.errors_with_location():
-        if version != VERSION:
+        if version not in range(1, VERSION + 1):
             raise ChatError(
-                f"this is session format {version!r}, and this release reads {VERSION}. Upgrade mlx_notebook."
+                f"this is session format {version!r}, and this release reads up to {VERSION}. Upgrade mlx_notebook."
             )
         if not (isinstance(settings, dict) and settings.keys() <= set(STICKY) and isinstance(turns, list)):
             raise ChatError('its "settings" or "turns" are damaged. Restore the file.')
+        names = document.value.get("tools", [])
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise ChatError('its "tools" are not a list of names. Restore the file.')
     with document.child("settings").errors_with_location():
-        entries = [Entry(settings=checked(settings))]
+        entries = [Entry(settings=checked(settings) | ({"unloaded_tools": names} if names else {}))]
     for turn in document.child("turns").items():
         with turn.errors_with_location():
             if not (isinstance(turn.value, dict) and isinstance(turn.value.get("messages"), list)):

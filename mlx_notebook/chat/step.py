@@ -17,11 +17,12 @@ def dropped_messages_note(count: int) -> str:
 
 
 class Step:
-    """Sends its request, and reads what the model said from its turn's feed."""
+    """Sends its request, and reads what the model said from its feed. With no tools, that is the turn's feed."""
 
     def __init__(self, make_request: Callable[[], Request], feed: Feed) -> None:
         self._make_request = make_request
-        self._feed = feed
+        self.feed = feed
+        self.results: list[Message] = []  # of its calls, as they come
         self._whole_message: Message | None = None
 
     @property
@@ -30,11 +31,16 @@ class Step:
         return self._make_request()
 
     @property
-    def message(self) -> Message:
-        """What the model said. It is whole only when the step has finished."""
+    def messages(self) -> tuple[Message, ...]:
+        """What it adds to the history, once its turn has finished. Calls that were never run are left out."""
+        said = self._said
+        return (Message(said.role, (*said.parts, *self.feed.calls)), *self.results) if self.results else (said,)
+
+    @property
+    def _said(self) -> Message:
         if self._whole_message:
             return self._whole_message
-        feed, has_ended = self._feed, self._feed.ending is not None
+        feed, has_ended = self.feed, self.feed.ending is not None
         thinking, spacing = "".join(feed.thinking), feed.ending.spacing if isinstance(feed.ending, Finished) else ()
         reasoning = Reasoning(thinking, spacing) if thinking or spacing else None
         message = Message.of("assistant", "".join(feed.text), reasoning)

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.foreign_messages import Notify, read_foreign, reasoning_text, unsupported
+from mlx_notebook.chat.foreign_messages import Notify, read_foreign, reasoning_text
 from mlx_notebook.chat.located_json import Located
 from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message, Reasoning
+from mlx_notebook.protocol.messages import Message, Reasoning, Text
 
 # A batch file holds each request under one of these keys.
 _REQUEST_KEYS = ("body", "params")
@@ -18,6 +18,7 @@ _CONVERSATION_KEYS = ("messages", "input", "prompt", *_REQUEST_KEYS)
 _EXPORT_KEYS = ("mapping", "chat_messages")  # ChatGPT's and Claude's exports keep a conversation under these.
 # Where there is no list of "messages", each of these is one message's text, or a list of messages.
 _ROLE_OF_KEY = {"input": "user", "prompt": "user", "output": "assistant", "completion": "assistant"}
+_WITHIN_A_TURN = {("user", "assistant"), ("assistant", "tool"), ("tool", "tool"), ("tool", "assistant")}
 _SYSTEM_KEYS = ("system", "instructions")
 # No model sees these: they are ids, times, counts and options.
 _UNSEEN_KEY = re.compile(
@@ -62,13 +63,12 @@ def _messages_in(item: Located, notify: Notify) -> Iterator[Located]:
         _report_other_keys(item, [key], notify)
         yield from _messages_in(item.child(key), notify)
     elif (found := _dialogue_messages(item)) or item.get("messages") == []:
-        with item.errors_with_location():
-            if item.get("tools") or item.get("functions"):
-                raise unsupported("definitions of tools")
+        if item.get("tools") or item.get("functions"):
+            notify("The definitions of tools were left out, since they hold no code. Give functions with --tool.")
         if item.get("previous_response_id") or item.get("conversation"):
             notify("The file continues a conversation that is kept on a server, whose earlier turns are not in it.")
         dialogue_keys = ["messages"] if isinstance(item.get("messages"), list) else _ROLE_OF_KEY
-        _report_other_keys(item, [*dialogue_keys, *_SYSTEM_KEYS, "choices"], notify)
+        _report_other_keys(item, [*dialogue_keys, *_SYSTEM_KEYS, "choices", "tools", "functions"], notify)
         for key in _SYSTEM_KEYS:
             if item.get(key) is not None:
                 yield _as_message("system", item.child(key))
@@ -139,12 +139,13 @@ def _read_messages(items: list[Located], notify: Notify) -> Iterator[tuple[Locat
                 if message.role != "assistant":
                     raise ChatError("The reasoning before this message has no answer. Remove that reasoning.")
                 own = [message.reasoning.text] if message.reasoning else []
-                message, thoughts = Message.of("assistant", message.text, Reasoning("\n\n".join(thoughts + own))), []
+                reasoning = Reasoning("\n\n".join(thoughts + own))
+                message, thoughts = Message("assistant", (reasoning, Text(message.text), *message.calls)), []
         yield item, message
 
 
 def _as_turns(messages: Iterator[tuple[Located, Message]]) -> Context:
-    """Make a turn of each user's message and the answer after it, so that one undo drops both."""
+    """Make a turn of each user's message and all that answers it, so that one undo drops them together."""
     system: list[str] = []
     entries: list[Entry] = []
     for item, message in messages:
@@ -156,8 +157,11 @@ def _as_turns(messages: Iterator[tuple[Located, Message]]) -> Context:
                 if entries:
                     raise ChatError("a session has one system message, at its start. Move or merge this one.")
             system.append(message.text)
-        elif message.role == "assistant" and entries and [each.role for each in entries[-1].messages] == ["user"]:
+        elif entries and (entries[-1].messages[-1].role, message.role) in _WITHIN_A_TURN:
             entries[-1] = Entry((*entries[-1].messages, message))
+        elif message.result:
+            with item.errors_with_location():
+                raise ChatError("A tool's result follows no call. Put it straight after the message with its call.")
         else:
             entries.append(Entry((message,)))
     opening = [Entry(settings={"system": "\n\n".join(filter(None, system))})] if system else []

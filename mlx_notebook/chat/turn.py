@@ -1,25 +1,34 @@
 """A question and all that answers it: planned with the settings of one moment, and sent when its past is whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mlx_notebook.chat.check_log import current_check
-from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.options.declarations import STICKY
+from mlx_notebook.chat.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
+from mlx_notebook.chat.options.declarations import LASTING
 from mlx_notebook.chat.options.resolution import for_turn, resolve
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
+from mlx_notebook.chat.tools.rounds import DEFAULT_MAX_STEPS, Rounds, StepFeed
+from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.protocol.backend import Feature
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Failed, Progress
+from mlx_notebook.protocol.events import Failed, Notice, Progress
 from mlx_notebook.protocol.messages import Message, check_prompt_size
 from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.storage.model_folders import is_named, signature
 
 EARLIER_REPLIES = 10
+
+
+def unloaded_tools_note(names: Sequence[str]) -> str:
+    return (
+        f"The conversation was saved with the tools {', '.join(names)}, and a file holds no code, so the model cannot "
+        "call them now. Give them again with --tool or tools=, or give [] for none."
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,9 @@ class Turn:
         self.model = ModelSpec(name, settings.get("revision"), settings.get("adapter_path"))
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages
-        self.sticky = {key: given[key] for key in STICKY if key in given}
+        self.sticky = {key: given[key] for key in LASTING if key in given}
+        self.tools = tuple(tool.spec for tool in settings.get("tools", ()))
+        self.requires_call = bool(settings.get("require_tool"))
         self.system: str | None = settings.get("system")
         self.past = past
         self.steps: list[Step] = []
@@ -72,13 +83,24 @@ class Turn:
         self._previous: Turn | None = None
         # A sweep looks at the model's files once for all its rows, so they skip that cost.
         self._files = None if background else signature(self.model)
+        self._unloaded_tools = () if "tools" in settings else settings.get("unloaded_tools", ())
+        self._rounds: Rounds | None = None
+        # A reply that is scored or only counted is shown the tools, but cannot call them.
+        if self.tools and self.options.task == "chat" and not self.options.among:
+            limit, thread = settings.get("max_steps", DEFAULT_MAX_STEPS), given.get("tool_thread") or ToolThread()
+            self._rounds = Rounds(settings["tools"], limit, thread, self.feed, self._send_next_step)
+        self._refuse_if_it_waits_for_this_tool()
         if not past.pending:
-            self._plan_first_step()
+            self._plan_step()
+
+    @property
+    def runs_tools(self) -> bool:
+        return self._rounds is not None
 
     @property
     def answers(self) -> tuple[Message, ...]:
         """The messages that its steps add to the history."""
-        return tuple(step.message for step in self.steps)
+        return tuple(message for step in self.steps for message in step.messages)
 
     @property
     def done(self) -> bool:
@@ -92,10 +114,11 @@ class Turn:
         return self.past.pending is not None and self.past.pending.feed.lost
 
     def repeats(self, other: "Turn") -> bool:
-        """Whether `other` finished on the request that this turn makes, and the back end still stands by its reply."""
-        feed = other.raw_feed
-        is_same = feed.finished and bool(self.steps) and self._identity() == other._identity()
-        return is_same and self._backend.would_repeat(self.steps[0].request, "".join(feed.text), feed.tokens)
+        """Whether `other` finished on the request that this turn makes, and the back end still stands by its reply.
+
+        A turn with tools never does, since they must run again.
+        """
+        return not self.runs_tools and bool(self.steps) and self._reply_to_repeat(other) is not None
 
     def succeed(self, previous: "Turn", last_finished: "Turn | None") -> None:
         """Take over from the last run of the same cell, whose reply is reused or serves as a draft."""
@@ -110,6 +133,9 @@ class Turn:
             check.add_request(self.raw_feed)
         if self.done:
             return
+        if self._unloaded_tools:
+            self.feed.push(Notice(note := unloaded_tools_note(self._unloaded_tools)))
+            self._runtime.notify(note)
         if parent := self.past.pending:
             self.feed.push(Progress("turn", parent.label))
             parent.when_done(lambda: self._follow(parent))
@@ -125,7 +151,8 @@ class Turn:
         self.raw_feed.push(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
-        if not self.steps and is_named(self.model, model):
+        # A turn with tools may have further steps to send.
+        if (self.runs_tools or not self.steps) and is_named(self.model, model):
             self.cancel(note)
 
     def wait(self) -> object:
@@ -139,8 +166,28 @@ class Turn:
         """Where it is, in words."""
         return f"{self.reply.session or 'the session'} turn {self.reply.turn}"
 
-    def _identity(self) -> tuple[object, ...]:
-        return self.steps[0].request, self._backend, self._files, self.resolved.parser
+    def _refuse_if_it_waits_for_this_tool(self) -> None:
+        earlier = self.past.pending if awaiting_this_tool.get() else None
+        while earlier and not earlier.done:
+            if earlier.feed in awaiting_this_tool.get():
+                raise ChatError(WAITS_FOR_ITSELF)
+            earlier = earlier.past.pending
+
+    def _feed_of_step(self, index: int) -> Feed:
+        """Where the back end writes that step."""
+        return self.steps[index].feed if self.runs_tools else self.raw_feed
+
+    def _identity(self, step: int) -> tuple[object, ...]:
+        return self.steps[step].request, self._backend, self._files, self.resolved.parser
+
+    def _reply_to_repeat(self, other: "Turn") -> Feed | None:
+        """The finished reply that `other` got to the request of this turn's latest step, if it still stands."""
+        step = len(self.steps) - 1
+        if step >= len(other.steps) or not (feed := other._feed_of_step(step)).finished:
+            return None
+        is_same = self._identity(step) == other._identity(step)
+        stands = is_same and self._backend.would_repeat(self.steps[step].request, "".join(feed.text), feed.tokens)
+        return feed if stands else None
 
     def _follow(self, parent: "Turn") -> None:
         if parent.feed.error and not self.done:
@@ -150,25 +197,47 @@ class Turn:
             self.cancel(f"{parent.label}, which it follows, {'failed' if parent.feed.error else 'was cancelled'}")
         elif not self.done:
             try:
-                self._plan_first_step()
+                self._plan_step()
                 self._send()
             except Exception as error:
                 self.feed.push(Failed(as_chat_error(error, "Sending the request")))
 
-    def _plan_first_step(self) -> None:
-        past, system = self.past, self.system
-        own = Request(self.model, self.messages, self.options, self._today, background=self._background)
-        step = Step(lambda: replace(own, messages=(*past.messages(system), *own.messages)), self.feed)
+    def _plan_step(self) -> None:
+        past, system, is_first = self.past, self.system, not self.steps
+        own = Request(
+            self.model,
+            (*self.messages, *self.answers),
+            self.options if is_first else replace(self.options, prefill=""),
+            self._today,
+            tools=self.tools,
+            requires_call=self.requires_call and is_first,
+            background=self._background,
+        )
+        feed = StepFeed(self.feed) if self._rounds else self.feed
+        step = Step(lambda: replace(own, messages=(*past.messages(system), *own.messages)), feed)
         check_prompt_size(sum(len(message.text) for message in step.request.messages))
         self.steps.append(step)
 
+    def _send_next_step(self) -> None:
+        self._plan_step()
+        self._send()
+
     def _send(self) -> None:
-        previous, self._previous = self._previous, None
-        self.raw_feed.restart_clock()
-        if previous and self.repeats(previous):
+        """Send the latest step, unless the last run of the same cell or row has its reply."""
+        previous, index = self._previous, len(self.steps) - 1
+        step, feed = self.steps[index], self._feed_of_step(index)
+        if not index:
+            self.raw_feed.restart_clock()
+            # Holding on to the last run would keep every run before it alive too.
+            self.when_done(lambda: setattr(self, "_previous", None))
+        if self._rounds:
+            self._rounds.follow(step)
+        if previous and (earlier := self._reply_to_repeat(previous)):
             self.reply.earlier = tuple(reply for reply in self.reply.earlier if reply is not previous.reply)
             self.reused = True
-            self.raw_feed.repeat(previous.raw_feed)
+            feed.repeat(earlier)
             return
-        draft = tuple(token.id for token in previous.feed.tokens) if previous and previous.model == self.model else ()
-        self.steps[-1].send(self._backend, self.raw_feed, draft, self._runtime.notify)
+        self.reused, draft = False, []
+        if previous and previous.model == self.model and index < len(previous.steps):
+            draft = previous.steps[index].feed.tokens
+        step.send(self._backend, feed, tuple(token.id for token in draft), self._runtime.notify)

@@ -6,7 +6,7 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.reply import measure
 from mlx_notebook.chat.step import dropped_messages_note
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.formatting import plural, size
+from mlx_notebook.formatting import clip, plural, size
 from mlx_notebook.protocol.backend import Status
 from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Progress
 
@@ -14,6 +14,7 @@ CUT_SHORT = {
     "max_tokens": "Cut short by --max-tokens.",
     "stop": "Ended at a --stop string.",
     "context": "Cut short at the end of the model's context.",
+    "max_steps": "Ran out of steps: the model asked for more calls than --max-steps allows, and those were not run.",
 }
 
 
@@ -25,7 +26,9 @@ def model_label(name: str) -> str:
 def heading(turn: Turn, once: bool = False) -> str:
     reply = turn.reply
     parts = [reply.session, f"turn {reply.turn}{' (once)' if once else ''}", model_label(reply.model)]
-    return " · ".join(filter(None, [*parts, f"seed {reply.seed}" if turn.random_seed else ""]))
+    parts += [f"seed {reply.seed}"] * turn.random_seed
+    parts += [f"tools: {clip(', '.join(tool.name for tool in turn.tools), 120)}"] * turn.runs_tools
+    return " · ".join(filter(None, parts))
 
 
 def waiting(progress: Progress) -> str:
@@ -42,6 +45,8 @@ def waiting(progress: Progress) -> str:
             return f"Reading the prompt: {progress.done:,} of {progress.total:,} tokens"
         case "score":
             return f"Scoring: {progress.done:,} of {progress.total:,} texts"
+        case "tool":
+            return f"Running {progress.detail}"
 
 
 def ending(feed: Feed) -> str:

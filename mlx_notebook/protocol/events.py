@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.messages import ToolCall
 from mlx_notebook.protocol.request import Cause
 from mlx_notebook.protocol.scores import Scores
 
@@ -29,7 +30,7 @@ class Token:
 class Progress:
     """Why there is no text yet."""
 
-    stage: Literal["turn", "download", "load", "queue", "prefill", "score"]
+    stage: Literal["turn", "download", "load", "queue", "prefill", "score", "tool"]
     detail: str = ""
     done: int = 0
     total: int = 0
@@ -56,6 +57,13 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class Called:
+    """The tool calls that a reply ends in. They come just before `Finished`, and only once they are whole."""
+
+    calls: tuple[ToolCall, ...]
+
+
+@dataclass(frozen=True)
 class Finished:
     cause: Cause
     revision: str | None = None  # the Hub commit that answered
@@ -77,4 +85,4 @@ class Failed:
 
 
 Ending = Finished | Cancelled | Failed
-Event = Progress | Notice | Started | Delta | Ending
+Event = Progress | Notice | Started | Delta | Called | Ending

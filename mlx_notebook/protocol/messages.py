@@ -1,12 +1,14 @@
 """A message as a role and typed parts, and the JSON form that files and callers use."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.images import Image
 
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "user", "assistant")  # A tool's result has the role "tool", which users do not write.
 MAX_PROMPT_CHARACTERS = 4_000_000
 
 
@@ -27,7 +29,22 @@ class Reasoning:
     spacing: tuple[str, ...] = ()
 
 
-Part = Text | Reasoning
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object, as text
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """Says which call a message answers. The result itself is that message's text."""
+
+    call_id: str
+    name: str = ""
+
+
+Part = Text | Reasoning | Image | ToolCall | ToolResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,16 +65,80 @@ class Message:
     def reasoning(self) -> Reasoning | None:
         return next((part for part in self.parts if isinstance(part, Reasoning)), None)
 
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def result(self) -> ToolResult | None:
+        return next((part for part in self.parts if isinstance(part, ToolResult)), None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only text and reasoning, as all messages in version 1 of each file format do."""
+        return all(isinstance(part, Text | Reasoning) for part in self.parts)
+
+    @property
+    def shown(self) -> str:
+        """Its text, with a few words in the place of each image."""
+        parts = (part for part in self.parts if isinstance(part, Text | Image))
+        return "".join(part.text if isinstance(part, Text) else str(part) for part in parts)
+
 
 def to_json(message: Message) -> dict[str, Any]:
-    """The form that session files and recordings hold. A recording's keys are hashes of it, so it must not change."""
+    """The form that recordings hold, with a hash for an image. Their keys are hashes of it, so it must not change."""
     value: dict[str, Any] = {"role": message.role, "content": message.text}
     if reasoning := message.reasoning:
         if reasoning.text or not reasoning.spacing:
             value["thinking"] = reasoning.text
         if reasoning.spacing:
             value["spacing"] = list(reasoning.spacing)
+    at = 0
+    for part in message.parts:
+        if isinstance(part, Text):
+            at += len(part.text)
+        elif isinstance(part, Image):
+            value.setdefault("images", []).append({"at": at, "size": [part.width, part.height], "sha256": part.digest})
+        elif isinstance(part, ToolCall):
+            value.setdefault("tool_calls", []).append(call_to_json(part))
+        elif isinstance(part, ToolResult):
+            value["tool_call_id"] = part.call_id
     return value
+
+
+def to_openai(message: Message) -> dict[str, Any]:
+    """The form that users get and saved sessions hold. It differs from `to_json` in holding each image whole."""
+    value = to_json(message)
+    if value.pop("images", None):
+        value["content"] = [
+            {"type": "text", "text": part.text}
+            if isinstance(part, Text)
+            else {"type": "image_url", "image_url": {"url": part.data_url()}}
+            for part in message.parts
+            if isinstance(part, Text | Image)
+        ]
+    return value
+
+
+def call_to_json(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def checked_call(id: Any, name: Any, arguments: Any) -> ToolCall:
+    """A call from a user's values, where the arguments are a dict or its JSON. Raises ChatError if it is none."""
+    try:
+        parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        text = arguments if arguments and isinstance(arguments, str) else json.dumps(parsed, ensure_ascii=False)
+    except (TypeError, ValueError):
+        parsed = None
+    if not (isinstance(id, str) and name and isinstance(name, str) and isinstance(parsed, dict)):
+        raise ChatError('A tool call must have a "name", and "arguments" that are a JSON object. Repair or remove it.')
+    check_prompt_size(len(text))
+    return ToolCall(id, name, text)
 
 
 def from_json(value: Any) -> Message:

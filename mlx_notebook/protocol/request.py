@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from mlx_notebook.protocol.messages import Message
 from mlx_notebook.protocol.scores import Scores
+from mlx_notebook.protocol.tools import ToolSpec
 
 MAX_QUEUE = 1024
 OVERFLOWS = ("error", "drop-oldest")
@@ -67,14 +68,16 @@ class Request:
     options: Options
     today: date
     expected: Expected | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    requires_call: bool = False
     # These two are hints. They change how soon the reply comes, and never what it says.
     background: bool = field(default=False, compare=False)  # a sweep's row, which gives way to chats
     draft: tuple[int, ...] = field(default=(), compare=False)  # a guess at the reply's tokens
 
     @property
     def turn(self) -> int:
-        """The number of the answer that it asks for, from 1."""
+        """The number of the assistant's message that it asks for, from 1. Each step of a turn has its own."""
         return 1 + sum(message.role == "assistant" for message in self.messages)
 
 
-Cause = Literal["end", "stop", "max_tokens", "context"]
+Cause = Literal["end", "stop", "max_tokens", "context", "max_steps"]  # Only a whole turn ends with the last of these.

@@ -83,18 +83,38 @@ def test_several_conversations_are_counted(load, lines):
 @pytest.mark.parametrize(
     ("line", "what"),
     [
-        (ANSWER | {"tool_calls": [{"id": "1"}]}, "a tool call"),
-        ({"role": "tool", "content": "4"}, "a tool's result"),
+        ({"role": "function", "content": "4"}, "a tool's result"),
         (ANSWER | {"content": [*parts("text", "Let me see."), {"type": "tool_use"}]}, "a tool call"),
         ({"type": "function_call", "name": "add"}, "a tool call"),
-        (ASK | {"content": [{"type": "image_url", "image_url": {}}]}, "an image"),
+        (ASK | {"content": [{"type": "image", "source": {}}]}, "an image"),
         (ASK | {"images": ["AAAA"]}, "an image"),
         (ASK | {"content": [{"type": "document"}]}, "a part of type 'document'"),
-        ({"messages": [ASK], "tools": [{"name": "add"}]}, "definitions of tools"),
     ],
 )
 def test_what_a_session_cannot_hold_is_refused_with_its_line(load, line, what):
     with pytest.raises(mn.ChatError, match=f"line 2: The conversation has {what}"):
+        load(ASK, line)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (ANSWER | {"tool_calls": [{"id": "1"}]}, "A tool call must have"),
+        (ANSWER | {"tool_calls": [{"name": "add", "arguments": "[1"}]}, "A tool call must have"),
+        (ASK | {"tool_calls": [{"name": "add"}]}, "Only a user's message"),
+        ({"role": "tool", "content": "4"}, "A tool's result follows no call"),
+        (
+            ASK | {"content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a"}}]},
+            "The image .* is not fetched",
+        ),
+        (
+            ASK | {"content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]},
+            "The data: URL is not an image",
+        ),
+    ],
+)
+def test_a_damaged_call_or_image_is_refused_with_its_line(load, line, words):
+    with pytest.raises(mn.ChatError, match=f"line 2: {words}"):
         load(ASK, line)
 
 
@@ -139,5 +159,5 @@ def test_a_fault_in_a_long_file_is_placed_by_its_pointer(load):
 def test_complete_takes_the_same_messages(engine):
     mn.complete([SYSTEM | {"role": "developer"}, ASK], model="m")
     assert [message.role for message in engine.calls[0].request.messages] == ["system", "user"]
-    with pytest.raises(mn.ChatError, match="a tool call"):
+    with pytest.raises(mn.ChatError, match="A tool call must have"):
         mn.complete([ASK, ANSWER | {"tool_calls": [{"id": "1"}]}], model="m")

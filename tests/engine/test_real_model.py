@@ -10,7 +10,9 @@ import mlx_lm
 import numpy as np
 import pydantic
 import pytest
+from PIL import Image, ImageDraw
 from support import needs
+from support.hub_models import SMOL_VLM, model_folder
 from support.tiny import assert_matches_cold, cold_logprobs
 
 import mlx_notebook as mn
@@ -157,3 +159,34 @@ def test_a_sweeps_rows_match_the_same_requests_sent_alone_and_a_judge_does_not_d
         session.send(f"Name a {x}.", temp=t, max_tokens=4, once=True).text for x in each["thing"] for t in each["t"]
     ]
     assert [reply.text for reply in sweep] == alone
+
+
+def test_a_required_call_is_valid_and_the_next_step_reuses_it(smol):
+    def weather(city: str, unit: Literal["C", "F"]):
+        """Get the weather in a city."""
+        return {"sky": "rain"}
+
+    reply = mn.Session(smol).send(
+        "What is the weather in Oslo?", tools=[weather], require_tool=True, max_steps=1, max_tokens=60
+    )
+    (call,) = reply.tool_calls
+    assert (call.name, call.arguments["city"], call.error) == ("weather", "Oslo", None)
+    assert "rain" in reply.text and "tool_call" not in reply.text
+    reused = mlx_lm.utils.load_tokenizer(model_folder()).decode(reply.prompt_ids[: reply.usage.cached_tokens])
+    assert reused.count("</tool_call>") == 2
+
+
+@pytest.mark.slow
+def test_the_real_vision_model_tells_two_pictures_apart():
+    def circle(colour):
+        picture = Image.new("RGB", (300, 200), "white")
+        ImageDraw.Draw(picture).ellipse((80, 30, 220, 170), fill=colour)
+        return picture
+
+    sessions = {colour: mn.Session(SMOL_VLM) for colour in ("red", "blue")}
+    replies = [
+        each.send("What colour is the circle?", images=[circle(colour)], max_tokens=8)
+        for colour, each in sessions.items()
+    ]
+    assert [reply.text for reply in replies] == ["The circle is red.", "The circle is blue."]
+    assert sessions["red"].send("Is it round?", max_tokens=1).usage.cached_tokens > replies[0].usage.prompt_tokens

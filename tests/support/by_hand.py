@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.messages import read_message
 from mlx_notebook.chat.options.resolution import checked, resolve
 from mlx_notebook.engine.decoding.logits import library_of
 from mlx_notebook.engine.decoding.prepared_request import prepare
@@ -16,7 +17,7 @@ from mlx_notebook.engine.decoding.sampling import Sampler
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
 from mlx_notebook.protocol.backend import Capabilities, EngineSettings, Feature
-from mlx_notebook.protocol.messages import from_json
+from mlx_notebook.protocol.messages import Message
 from mlx_notebook.protocol.request import ModelSpec, Request
 from support.tiny import assert_matches_cold, cold_logprobs, write_model
 
@@ -31,9 +32,16 @@ def files_of(folder):
 def request_for(folder, messages, background=False, draft=(), today=TODAY, **options):
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    resolved = resolve(checked(options)).options
+    given = checked(options)
     return Request(
-        ModelSpec(folder), tuple(map(from_json, messages)), resolved, today, background=background, draft=tuple(draft)
+        ModelSpec(folder),
+        tuple(each if isinstance(each, Message) else read_message(each) for each in messages),
+        resolve(given).options,
+        today,
+        tools=tuple(tool.spec for tool in given.get("tools", ())),
+        requires_call=given.get("require_tool", False),
+        background=background,
+        draft=tuple(draft),
     )
 
 

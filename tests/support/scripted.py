@@ -11,6 +11,7 @@ from mlx_notebook.protocol.backend import Capabilities, Feature, Status
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import (
     Alternative,
+    Called,
     Cancelled,
     Delta,
     Ending,
@@ -20,7 +21,9 @@ from mlx_notebook.protocol.events import (
     Started,
     Token,
 )
+from mlx_notebook.protocol.messages import ToolCall
 from mlx_notebook.protocol.scores import likeliest
+from mlx_notebook.protocol.tools import call_id
 from mlx_notebook.storage.model_folders import is_named
 
 
@@ -71,6 +74,8 @@ class Call:
         if self.request.options.among and "FAIL" not in self.contents[-1]:
             self.score(list(map(self._score_of, self.request.options.among)))
             return
+        if self.request.tools and self._call_tools():
+            return
         thinking, _, answer = self.contents[-1].rpartition("|||")
         limit = self.request.options.max_tokens
         words = [(word, part is thinking) for part in (thinking, answer) for word in re.findall(r"\s*\S+", part)]
@@ -91,6 +96,19 @@ class Call:
                     return
             self.say(word, is_thinking)
         self.finish(cause="max_tokens" if limit and len(words) > limit else "end")
+
+    def _call_tools(self):
+        """Make the question's calls, each a line such as `CALL add {"a": 1}`. With AGAIN, make them at every step."""
+        messages = self.request.messages
+        asked = next(message.text for message in reversed(messages) if message.role == "user")
+        calls = re.findall(r"CALL (\S+) (.*)", asked)
+        if not calls or (messages[-1].result and "AGAIN" not in asked):
+            return False
+        self.say(asked.partition("CALL")[0].strip())
+        numbered = enumerate(calls, 1 + sum(len(message.calls) for message in messages))
+        self.emit(Called(tuple(ToolCall(call_id(number), *call) for number, call in numbered)))
+        self.finish()
+        return True
 
     def _score_of(self, text):
         """-10, and 1 more for each time that the last message has the text."""

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
-from mlx_notebook.protocol.events import Alternative, Delta, Event, Finished, Started, Token
-from mlx_notebook.protocol.messages import to_json
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Alternative, Called, Delta, Event, Finished, Started, Token
+from mlx_notebook.protocol.messages import ToolCall, checked_call, to_json
 from mlx_notebook.protocol.request import Cause, Options, Request
 from mlx_notebook.protocol.scores import Scores
 
@@ -24,6 +25,10 @@ def describe(request: Request, model: str, adapter: str | None) -> Json:
     """The request as it is keyed. Defaults are left out, so that a new option changes no old key."""
     options = {key: value for key, value in asdict(request.options).items() if value != _DEFAULTS[key]}
     options.pop("enforced_schema", None)
+    if request.tools:
+        options["tools"] = [[tool.name, tool.description, tool.parameters] for tool in request.tools]
+    if request.requires_call:
+        options["require_tool"] = True
     named = {"model": model, "revision": request.model.revision, "adapter": adapter}
     given = {key: value for key, value in named.items() if value is not None}
     return {**given, "messages": list(map(to_json, request.messages)), "options": options}
@@ -44,6 +49,7 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
     started = next(event for event in events if isinstance(event, Started))
     finished = next(event for event in events if isinstance(event, Finished))
     deltas = [event for event in events if isinstance(event, Delta)]
+    calls = [asdict(call) for event in events if isinstance(event, Called) for call in event.calls]
     # JSON has no infinity, so a text that was ruled out has null.
     scores = [score if math.isfinite(score) else None for score in finished.scores]
     return {
@@ -51,6 +57,7 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
         "text": "".join(delta.text for delta in deltas),
         "thinking": "".join(delta.thinking for delta in deltas),
         "finish": finished.cause,
+        **({"tool_calls": calls} if calls else {}),
         **({"scores": scores} if scores else {}),
         **({"dropped_messages": finished.dropped_messages} if finished.dropped_messages else {}),
         "spacing": list(finished.spacing),
@@ -77,6 +84,8 @@ def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
     for token in tokens_of(entry):
         yield Delta(token=token)
     yield Delta(entry["text"], entry["thinking"])
+    if calls := entry.get("tool_calls"):
+        yield Called(tuple(ToolCall(**call) for call in calls))
     yield replace(
         finished,
         cause=entry["finish"],
@@ -112,6 +121,7 @@ def is_whole(entry: Any) -> bool:
             and len(entry["request"]["messages"]) > 0
             and all(isinstance(each["role"] + each["content"], str) for each in entry["request"]["messages"])
             and _has_its_scores(entry)
+            and all(checked_call(**call).arguments == call["arguments"] for call in entry.get("tool_calls", ()))
             and entry["finish"] in get_args(Cause)
             and all(map(_is_id, entry["prompt_ids"]))
             # Only a count has no tokens.
@@ -120,7 +130,7 @@ def is_whole(entry: Any) -> bool:
             and all(len(token) == 4 and is_token(token) for token in entry["tokens"])
             and all(len(other) == 3 and is_token(other) for token in entry["tokens"] for other in token[3])
         )
-    except (KeyError, TypeError, IndexError):
+    except (KeyError, TypeError, IndexError, ChatError):
         return False
 
 

@@ -17,6 +17,7 @@ MAX_COMPARED_WORDS = 5000  # Matching takes quadratic time, so a longer stretch 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 WORD = re.compile(r"[^\s\u2e80-\u9fff]{1,30} ?|.", re.DOTALL)
 INHERITED = "Its own message is as recorded, so this only follows from a change in the system prompt or a cell above."
+OTHER_PIXELS = "An image has other pixels. A figure that is drawn on another machine may, so commit it as a PNG file."
 
 Field = tuple[str, str]  # These are a label, such as "user" or "temp", and its text.
 
@@ -37,14 +38,23 @@ def diff_with_nearest(wanted: Json, recorded: Iterable[Json]) -> str:
         return "The recording is empty, or has no request of this kind."
     changes = list(_changes(old, new))
     more = [f"… and {len(changes) - MAX_CHANGES} more"] if len(changes) > MAX_CHANGES else []
-    is_inherited = old[-1] == new[-1] and _own_fields(old) == _own_fields(new)
+    is_inherited = _own_messages(old) == _own_messages(new) and _own_fields(old) == _own_fields(new)
     lead = [INHERITED] if is_inherited else []
+    if any(change.startswith("-user's images") for change in changes):
+        lead.append(OTHER_PIXELS)
     return "\n".join([*lead, "--- nearest recorded request", "+++ this request", *changes[:MAX_CHANGES], *more])
+
+
+def _own_messages(fields: list[Field]) -> list[Field]:
+    """The last question with its images, and any calls and results that have followed it."""
+    start = max((at for at, (label, _) in enumerate(fields) if label == "user"), default=len(fields) - 1)
+    has_images = fields[start - 1][0] == "user's images"
+    return fields[start - has_images :]
 
 
 def _own_fields(fields: list[Field]) -> list[Field]:
     """The model and the options, without the messages."""
-    return [field for field in fields if not field[0].startswith(ROLES)]
+    return [field for field in fields if not field[0].startswith((*ROLES, "tool's"))]
 
 
 def _fields(request: Json) -> list[Field]:
@@ -53,7 +63,7 @@ def _fields(request: Json) -> list[Field]:
     for message in request["messages"]:
         role = message["role"]
         fields += [(f"{role}'s {key}", str(value)) for key, value in message.items() if key not in ("role", "content")]
-        fields.append((role, message["content"]))
+        fields.append(("tool's result" if role == "tool" else role, message["content"]))
     return fields
 
 

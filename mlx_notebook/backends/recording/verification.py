@@ -7,11 +7,11 @@ from mlx_notebook.backends.recording import entry
 from mlx_notebook.backends.recording.contents import REGENERATE
 from mlx_notebook.protocol.backend import Backend, Cancel, Emit
 from mlx_notebook.protocol.errors import MissingRevisionError, RecordingError
-from mlx_notebook.protocol.events import Delta, Event, Failed, Finished, Started
+from mlx_notebook.protocol.events import Called, Delta, Event, Failed, Finished, Started
 from mlx_notebook.protocol.request import Expected, ModelSpec, Request
 from mlx_notebook.storage.model_folders import local_folder
 
-_DERIVED = ("text", "thinking", "finish", "dropped_messages")  # These keys of an entry follow from its tokens.
+_DERIVED = ("text", "thinking", "tool_calls", "finish", "dropped_messages")  # These follow from an entry's tokens.
 
 
 def at_commit(model: ModelSpec, commit: str | None) -> ModelSpec:
@@ -58,7 +58,7 @@ def verify(
                 )
             case Failed(error=RecordingError() as error):
                 fail(error)
-            case Started() | Delta():
+            case Started() | Delta() | Called():
                 pass
             case _:
                 emit(event)

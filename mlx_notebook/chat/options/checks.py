@@ -4,6 +4,8 @@ A check returns the value converted, and accepts text from a command line as wel
 ValueError with words that complete "It must be ...".
 """
 
+import importlib.util
+import itertools
 import json
 import math
 import numbers
@@ -11,14 +13,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from mlx_notebook.chat.pictures import is_picture, read_picture
 from mlx_notebook.chat.schemas.reading import is_type
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.images import MAX_IMAGES, Image
 from mlx_notebook.storage.model_folders import pin_to_working_directory
 
 Check = Callable[[Any], Any]
 MAX_SEED = 2**63 - 1
 MAX_AMONG = 1000
+MAX_TOOLS = 128
 MAX_CHOICES = 20_000
 MAX_CHOICE_CHARACTERS = 500_000
 MAX_REGEX_CHARACTERS = 200_000
@@ -169,6 +174,41 @@ def schema(value: Any) -> Any:
     if not (isinstance(value, Mapping) or is_type(value)):
         raise ValueError("a JSON Schema dict, or a type such as a pydantic model or a dataclass")
     return value
+
+
+def tools(value: Any) -> tuple[Any, ...]:
+    """Each function as a `Tool`. Raises ChatError for one that cannot be a tool, or for two with one name."""
+    if not importlib.util.find_spec("pydantic"):
+        raise ChatError("Tools need pydantic. Run `pip install pydantic`.")
+    from mlx_notebook.chat.schemas.functions import Tool, read_tool
+
+    given = _flattened(value, lambda item: callable(item) or isinstance(item, Mapping), MAX_TOOLS, "functions")
+    if not all(callable(item) or isinstance(item, Tool) for item in given):
+        raise ValueError("Python functions, with no parentheses or quotes")
+    by_name: dict[str, Tool] = {}
+    for tool in (item if isinstance(item, Tool) else read_tool(item) for item in given):
+        if by_name.setdefault(tool.spec.name, tool).function != tool.function:
+            raise ChatError(f"Two tools are named {tool.spec.name}. Rename one.")
+    # A set's own order differs from one process to the next, and the order is part of a recording's key.
+    return tuple(by_name[name] for name in (sorted(by_name) if isinstance(value, set | frozenset) else by_name))
+
+
+def images(value: Any) -> tuple[Image, ...]:
+    def is_one(item: Any) -> bool:
+        is_pixels = is_from(item, "numpy", "ndarray") and item.dtype != object
+        return is_picture(item) or is_pixels or isinstance(item, Mapping)
+
+    return tuple(map(read_picture, _flattened(value, is_one, MAX_IMAGES, "images")))
+
+
+def _flattened(value: Any, is_one: Callable[[Any], bool], most: int, noun: str) -> list[Any]:
+    """The items of a list that may hold lists, as a repeated flag gives it. Anything else is one item."""
+    if is_one(value) or isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        return [value]
+    items = [item for each in itertools.islice(value, most + 1) for item in _flattened(each, is_one, most, noun)]
+    if len(items) > most:
+        raise ValueError(f"at most {most} {noun}")
+    return items
 
 
 def regex(value: Any) -> str:

@@ -13,11 +13,12 @@ FORMATS = ("markdown", "text")
 
 
 class Group(Enum):
-    """What an option applies to. The values of the first five head the sections of `%%chat?`."""
+    """What an option applies to. The values of the first six head the sections of `%%chat?`."""
 
     STICKY = "For this turn and the session's later ones"
     GENERATION = "For this turn"
     CONSTRAINT = "Constraints"
+    CONTENT = "Tools and images"
     CELL = "The cell"
     SWEEP = "Sweeps"
     ENGINE = "The engine"
@@ -34,6 +35,7 @@ class Option:
     group: Group
     short: str | None = None  # a one-letter flag
     alias: str | None = None  # another name for the keyword, the trait and the flag
+    item: str | None = None  # for a list of Python objects, the name of one; its flag has that name, and takes code
     repeats: bool = False  # it can be given several times, and its value is the list
     escapes: bool = False  # on a command line, \n and \t stand for a newline and a tab
     choices: tuple[str, ...] = ()  # the values that Tab offers
@@ -43,7 +45,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return f"--{self.name.replace('_', '-')}"
+        return f"--{(self.item or self.name).replace('_', '-')}"
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -62,6 +64,7 @@ def _maker(group: Group, **shared: Any) -> Any:
 _sticky = _maker(Group.STICKY, is_setting=True)
 _generation = _maker(Group.GENERATION, is_setting=True)
 _constraint = _maker(Group.CONSTRAINT)
+_content = _maker(Group.CONTENT)
 _cell = _maker(Group.CELL)
 _sweep = _maker(Group.SWEEP)
 _engine = _maker(Group.ENGINE, is_setting=True, is_flag=False)
@@ -96,6 +99,13 @@ _DECLARED: tuple[Option, ...] = (
     _constraint("choice", "TEXT", "reply with one of the choices", checks.choices, repeats=True),
     _constraint("among", "TEXT", "score each text as the whole reply, and answer with the likeliest", checks.among,
                 repeats=True),
+
+    _content("tools", "EXPR", "a function that the model may call, in this turn and later ones", checks.tools,
+             item="tool", repeats=True),
+    _content("require_tool", None, "begin the turn with a call"),
+    _content("max_steps", "N", "run at most N rounds of calls; 8 by default", number(1, 1000, whole=True)),
+    _content("images", "EXPR", "put an image, a figure or an image file before the message", checks.images,
+             item="image", repeats=True),
 
     _cell("role", "ROLE", "add the body as a system, user or assistant message, and generate nothing",
           checks.one_of(ROLES), choices=ROLES),
@@ -142,7 +152,9 @@ def in_groups(*groups: Group) -> dict[str, Option]:
 
 
 STICKY = in_groups(Group.STICKY)
+# These hold for a session's later turns. A file cannot hold the tools.
+LASTING = (*STICKY, "tools")
 # These are the keywords of `Session.send`.
-TURN_OPTIONS = in_groups(Group.STICKY, Group.GENERATION, Group.CONSTRAINT)
+TURN_OPTIONS = in_groups(Group.STICKY, Group.GENERATION, Group.CONSTRAINT, Group.CONTENT)
 # These are the keywords of `configure`. The cell's own settings mean nothing outside a notebook.
 SETTINGS = {name: option for name, option in OPTIONS.items() if option.is_setting and option.group is not Group.CELL}

@@ -12,7 +12,7 @@ from mlx_notebook.formatting import find_surrogate
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
 from mlx_notebook.protocol.request import NO_REASONING, Options
 
-_NAME_OF_ALIAS = {option.alias: name for name, option in OPTIONS.items() if option.alias}
+_NAME_OF_ALIAS = {alias: name for name, option in OPTIONS.items() for alias in (option.alias, option.item) if alias}
 _CONSTRAINTS = in_groups(Group.CONSTRAINT)
 # `among` samples nothing, cuts nothing and leaves no place for reasoning. These are the values that ask for none.
 _UNUSED_BY_AMONG = {
@@ -29,7 +29,7 @@ def checked_value(name: str, value: Any) -> Any:
     """One option's value, converted. Raises ChatError if it is not allowed."""
     converted = check_value(name, value, OPTIONS[name].check)
     # A stop string is never encoded, and a chat template may leave its argument unused.
-    if name in ("stop", "template_arg"):
+    if name in ("stop", "template_arg") or OPTIONS[name].item:
         return converted
     if found := find_surrogate(value if isinstance(value, str) else converted):
         raise ChatError(f"{name} is not valid Unicode: it has a lone surrogate, at the end of {found!r}. Remove that.")
@@ -69,7 +69,19 @@ def for_turn(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
                 f"effect. Remove {'it' if len(unused) == 1 else 'them'}, or use choice."
             )
         defaults = {name: value for name, value in defaults.items() if _UNUSED_BY_AMONG.get(name, value) == value}
-    return with_settings(defaults, given)
+    settings = with_settings(defaults, given)
+    _check_tool_options(settings, given)
+    return settings
+
+
+def _check_tool_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for name in ("require_tool", "max_steps"):
+        if given.get(name) and not settings.get("tools"):
+            raise ChatError(f"{name} needs a tool. Give a function with --tool, or tools= in Python.")
+    if "among" in given and (given.get("tools") or given.get("require_tool")):
+        raise ChatError("among only scores its texts, so no tool could be called. Use choice in its place.")
+    if given.get("require_tool") and given.get("prefill"):
+        raise ChatError("require_tool and prefill both say how the reply begins. Keep one.")
 
 
 @dataclass(frozen=True)

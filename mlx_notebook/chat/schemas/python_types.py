@@ -32,7 +32,7 @@ def read_type(given: Any) -> tuple[Schema, Schema, Any]:
     try:
         if isinstance(given, type) and issubclass(given, BaseModel):
             return given.model_json_schema(), _enforced_for_model(given), given
-        adapter = given if isinstance(given, TypeAdapter) else TypeAdapter(_acceptable(given))
+        adapter = given if isinstance(given, TypeAdapter) else TypeAdapter(acceptable(given))
         plain, enforced = adapter.json_schema(), adapter.json_schema(schema_generator=EnforceableSchema)
     except RecursionError:
         raise ChatError("The schema's types are nested too deeply for pydantic. Flatten them.") from None
@@ -58,14 +58,14 @@ def _enforced_for_model(model: type[BaseModel]) -> Schema:
         return model.model_json_schema()
 
 
-def _acceptable(hint: Any, within: tuple[Any, ...] = ()) -> Any:
+def acceptable(hint: Any, within: tuple[Any, ...] = ()) -> Any:
     """The type with each `typing.TypedDict` as typing_extensions' own, which pydantic demands before Python 3.12."""
     if sys.version_info >= (3, 12) or hint in within:
         return hint
     if typing.is_typeddict(hint):
         fields = {
             name: (typing.Required if name in hint.__required_keys__ else typing.NotRequired)[
-                _acceptable(field, (*within, hint))
+                acceptable(field, (*within, hint))
             ]
             for name, field in typing.get_type_hints(hint, include_extras=True).items()
         }
@@ -75,7 +75,7 @@ def _acceptable(hint: Any, within: tuple[Any, ...] = ()) -> Any:
                 setattr(copy, name, getattr(hint, name))
         return copy
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    changed = tuple(_acceptable(each, within) for each in arguments)
+    changed = tuple(acceptable(each, within) for each in arguments)
     if origin in (typing.Required, typing.NotRequired):
         return changed[0]
     if all(new is old for new, old in zip(changed, arguments, strict=True)):
@@ -90,7 +90,7 @@ def _faulty_field(hint: Any, visited: list[Any]) -> list[str]:
     visited.append(hint)
     for name, field in _fields(hint).items():
         try:
-            TypeAdapter(_acceptable(field)).json_schema()
+            TypeAdapter(acceptable(field)).json_schema()
         except Exception:
             if field not in visited and not any(each in visited for each in typing.get_args(field)):
                 return [name, *_faulty_field(field, visited)]

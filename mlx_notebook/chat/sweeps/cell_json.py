@@ -7,6 +7,7 @@ import base64
 import importlib
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -15,10 +16,13 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from mlx_notebook.chat.pictures import is_picture, read_picture
 from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps.frames import import_pandas
 from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.images import from_url
 
 # Each of these is written as its `str`, and read back by the function beside it.
 _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
@@ -52,6 +56,7 @@ _FROM_PARTS: dict[str, Callable[..., Any]] = {
     "$frozenset": lambda *items: frozenset(items),
     "$dict": lambda *pairs: dict(pairs),
     "$bytes": base64.b64decode,
+    "$image": lambda url: from_url(url).to_pillow(),
     "$datetime": _datetime,
     "$timedelta": timedelta,
     "$numpy.datetime64": lambda text: importlib.import_module("numpy").datetime64(text),
@@ -75,6 +80,9 @@ def encode(value: Any, lost_types: set[str]) -> Any:
         return value.partial_text
     if is_from(value, "pandas", "NAType", "NaTType"):
         return None
+    if is_picture(value):
+        with suppress(ChatError):
+            return {"$image": [read_picture(value).data_url()]}
     if (fields := fields_of(value)) is not None:
         value = fields
     if isinstance(value, Mapping) and all(isinstance(key, str) and not key.startswith("$") for key in value):

@@ -25,6 +25,7 @@ class TableCell:
     preview: str
     whole: str = ""  # empty if the preview is all of it
     colour: str = ""
+    thumbnails: tuple[str, ...] = ()  # data URLs, which take the preview's place in HTML
 
     @property
     def style(self) -> str:
@@ -60,6 +61,9 @@ def cut(text: str, length: int) -> str:
 
 
 def cell_html(shown: TableCell) -> str:
+    if shown.thumbnails:
+        words = escape(shown.preview)
+        return "".join(f'<img src="{url}" alt="{words}" title="{words}">' for url in shown.thumbnails)
     if not shown.whole:
         return escape(shown.preview)
     box = "max-height:20em;overflow:auto;margin-top:4px;padding-left:8px;border-left:2px solid gray"

@@ -3,12 +3,15 @@
 import hashlib
 import numbers
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from typing import Any
 
+from mlx_notebook.chat.pictures import is_picture, read_picture
 from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply, feed_of
 from mlx_notebook.chat.templating.values import is_missing
 from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.protocol.errors import ChatError
 
 Cells = dict[Any, Any]  # by column
 
@@ -32,6 +35,9 @@ def _spelled(value: Any) -> str:
     if isinstance(value, Reply):
         feed_of(value).wait()
         return repr(value.partial_text)  # Unlike `text`, this does not raise for a reply that failed.
+    if is_picture(value):
+        with suppress(ChatError):  # The row that sends it will fail, and say why.
+            return read_picture(value).digest
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_spelled, value))}]"
     if isinstance(value, Set):

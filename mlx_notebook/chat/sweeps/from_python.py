@@ -10,10 +10,11 @@ from mlx_notebook.chat.options.resolution import checked, checked_value, main_na
 from mlx_notebook.chat.sweeps.axes import prompts_axis
 from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import Axis, Grid
+from mlx_notebook.chat.sweeps.labels import as_text
 from mlx_notebook.chat.sweeps.memory import RowMemory
 from mlx_notebook.chat.sweeps.planning import ONLY_THE_PROMPT, Recipe, Variables, plan_sweep
 from mlx_notebook.chat.sweeps.run import SweepRun
-from mlx_notebook.chat.templating.render import render, render_option
+from mlx_notebook.chat.templating.render import render_message, render_object, render_option
 from mlx_notebook.protocol.errors import ChatError
 
 
@@ -45,7 +46,7 @@ def start_sweep(
     written = {"template": template, **options, "expect": expect, "score": list(grader.scores) or None}
     written["calibrate"] = calibrate or None
     recipe = Recipe(
-        text=lambda variables: render(template, variables),
+        text=lambda variables: render_message(template, variables),
         options=lambda variables: checked({key: _rendered(key, value, variables) for key, value in options.items()}),
         parent=parent,
         source={key: _as_texts(value) for key, value in written.items() if value is not None},
@@ -60,11 +61,14 @@ def start_sweep(
 def _as_texts(value: Any) -> list[str]:
     """An option as a saved sweep describes it. Functions and classes are given by name."""
     items = value if isinstance(value, list | tuple) else [value]
-    return [getattr(item, "__qualname__", type(item).__name__) if callable(item) else str(item) for item in items]
+    return [getattr(item, "__qualname__", type(item).__name__) if callable(item) else as_text(item) for item in items]
 
 
 def _rendered(key: str, value: Any, variables: Variables) -> Any:
     repeats = OPTIONS[main_name(key)].repeats
+    if OPTIONS[main_name(key)].item and value is not None:
+        given = value if isinstance(value, list | tuple) else [value]
+        return [render_object(item, variables) if isinstance(item, str) else item for item in given]
     if repeats and isinstance(value, str | list | tuple):
         items = [value] if isinstance(value, str) else value
         return [

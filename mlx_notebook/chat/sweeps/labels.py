@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from mlx_notebook.chat.pictures import is_picture
 from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.formatting import clip
 
 LABEL_CHARACTERS = 32
@@ -16,6 +18,10 @@ def as_text(value: Any) -> str:
     """A value as a cell shows it. It never holds an object's address, which would differ on the next run."""
     if value is None:
         return ""
+    if is_from(value, "PIL", "Image"):
+        return f"[image, {value.width} × {value.height}]"
+    if isinstance(value, list | tuple) and any(callable(item) or is_picture(item) for item in value):
+        return f"[{', '.join(map(as_text, value))}]"
     text = value.__name__ if hasattr(value, "__qualname__") else str(value)
     return f"<{type(value).__name__}>" if " at 0x" in text and not isinstance(value, str) else text
 

@@ -44,4 +44,4 @@ class RowMemory:
 
 def _key(turn: Turn, files: Signature) -> Hashable:
     # Options hold a dict, so they cannot be hashed as they are.
-    return turn.model, files, repr(turn.options), *turn.past.messages(turn.system), *turn.messages
+    return turn.model, files, repr(turn.options), turn.tools, *turn.past.messages(turn.system), *turn.messages

@@ -18,7 +18,9 @@ from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import PROMPT, Combination, Grid
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import Outline, SweepRun, follow
-from mlx_notebook.chat.templating.render import names_in, render
+from mlx_notebook.chat.templating.pictured import Pictured
+from mlx_notebook.chat.templating.render import names_in, render_message
+from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
@@ -38,6 +40,7 @@ class Recipe:
     parent: Callable[[Variables], Context] | None  # None continues each row of the earlier sweep in the grid
     source: dict[str, list[str]]  # what the user wrote, by option, with the body as "template"
     variables: Variables = field(default_factory=dict)  # those beyond the row's own
+    tool_thread: ToolThread = field(default_factory=ToolThread)  # All rows share it, so no two calls overlap.
 
 
 def plan_sweep(
@@ -87,7 +90,8 @@ def _plan_samples(history: History, grid: Grid, recipe: Recipe, inputs: Combinat
     try:
         variables = _variables(grid, recipe, inputs)
         context = recipe.parent(variables) if recipe.parent else inputs.conversation or Context({})
-        messages, given = question(recipe.text(variables)), recipe.options(variables)
+        text, given = recipe.text(variables), recipe.options(variables) | {"tool_thread": recipe.tool_thread}
+        messages = question(text, given)
         turns = [context.plan_turn(history.runtime, messages, given, history.name, background=True)]
         if grid.samples > 1 and turns[0].options.among:
             raise ChatError("among gives the same answer every time. Remove samples, and read the reply's probs.")
@@ -106,14 +110,15 @@ def _variables(grid: Grid, recipe: Recipe, inputs: Combination) -> Variables:
     variables = ChainMap(cells, recipe.variables)  # type: ignore[arg-type]
     if inputs.template is None:
         return variables
-    prompt = render(inputs.template, variables, "Fix that template in the prompts")
-    inputs.row.setdefault(PROMPT, prompt)  # Checks see it too, unless an input has the name.
+    prompt = render_message(inputs.template, variables, "Fix that template in the prompts")
+    # Checks see it too, unless an input has the name.
+    inputs.row.setdefault(PROMPT, prompt.shown() if isinstance(prompt, Pictured) else prompt)
     return variables.new_child({PROMPT: prompt})
 
 
 def _planned(inputs: Combination, index: int, context: Context, turn: Turn) -> SweepRow:
     conversation = replace(context, entries=(*context.entries, Entry.of_turn(turn)))
-    return SweepRow(index, inputs, turn.reply, turn.feed, turn, turn.messages[0].text, conversation)
+    return SweepRow(index, inputs, turn.reply, turn.feed, turn, turn.messages[0].shown, conversation)
 
 
 def _unplanned(history: History, grid: Grid, inputs: Combination, index: int, error: ChatError) -> SweepRow:

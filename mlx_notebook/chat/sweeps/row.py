@@ -10,6 +10,7 @@ from mlx_notebook.chat.sweeps.grid import Combination
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Cancelled, Failed, Finished
+from mlx_notebook.protocol.images import Image
 
 
 @dataclass(eq=False)
@@ -36,6 +37,11 @@ class SweepRow:
     def raw_feed(self) -> Feed:
         """What the back end says of it. That is `feed` itself, unless the sweep is calibrated."""
         return self.turn.raw_feed if self.turn else self.feed
+
+    @property
+    def images(self) -> list[Image]:
+        """Those of its own message."""
+        return self.turn.messages[0].images if self.turn else []
 
     @property
     def stopped(self) -> bool:

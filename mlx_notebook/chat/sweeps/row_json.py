@@ -9,6 +9,7 @@ from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.foreign_messages import read_foreign
 from mlx_notebook.chat.options.declarations import STICKY
 from mlx_notebook.chat.options.resolution import Resolved, checked
 from mlx_notebook.chat.reply import Reply, options_of
@@ -17,9 +18,10 @@ from mlx_notebook.chat.sweeps.cell_json import decode, encode
 from mlx_notebook.chat.sweeps.grid import Combination
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import Outline
+from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.protocol.errors import ChatError, RecordingError
 from mlx_notebook.protocol.events import Alternative, Cancelled, Ending, Failed, Finished, Token
-from mlx_notebook.protocol.messages import from_json, to_json
+from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.request import Options
 
 Json = dict[str, Any]
@@ -66,7 +68,9 @@ class RowWriter:
             "reused": row.reused,
             "settings": self._share({key: settings[key] for key in STICKY if settings.get(key) is not None}),
             "options": self._share(options),
-            "messages": [self._share(to_json(message)) for message in conversation.messages(None)],
+            "messages": [self._share(to_openai(message)) for message in conversation.messages(None)],
+            **({"tools": names} if (names := conversation.tool_names) else {}),
+            **({"tool_calls": [use for _, use in row.feed.tool_uses]} if row.feed.tool_uses else {}),
         }
         return {**encode(record, self.lost_types), **self._feed_json(row.feed)}
 
@@ -85,7 +89,9 @@ class RowWriter:
         return {
             "thinking": "".join(feed.thinking),
             "ending": encode(_ending_json(feed.wait()), self.lost_types),
-            "seconds": [first - feed.began_at, feed.last_token_at - first] if feed.tokens else [0, 0],
+            "seconds": [first - feed.began_at, feed.last_token_at - first - feed.seconds_between_steps]
+            if feed.tokens
+            else [0, 0],
             "cached_tokens": feed.cached_tokens,
             "prompt_ids": {"as_row_above": same, "then": ids[same:]},
             "tokens": encode(tokens, self.lost_types),
@@ -98,6 +104,7 @@ class RowReader:
     def __init__(self, outline: Outline, variant_columns: list[Any], has_own_index: bool, shared: list[Any]) -> None:
         self._outline, self._variant_columns, self._has_own_index = outline, variant_columns, has_own_index
         self._shared = dict(enumerate(decode(shared)))
+        self._messages: dict[int, Message] = {}
         self._last_prompt = array("I")
 
     def read(self, index: int, record: Json) -> SweepRow:
@@ -106,7 +113,8 @@ class RowReader:
         options = replace(Options(**self._shared[record["options"]]), seed=typed(record, "seed", int))
         feed, error = self._feed(record), _error_from(record["error"])
         resolved = Resolved(options, False, _SavedValue(record["value"], error))
-        messages = tuple(from_json(self._shared[number]) for number in record["messages"])
+        messages = tuple(map(self._message, record["messages"]))
+        settings |= {"unloaded_tools": typed(record, "tools", list)} if "tools" in record else {}
         scores = typed(record, "scores", dict)
         return SweepRow(
             index,
@@ -125,6 +133,12 @@ class RowReader:
             grading_stopped=typed(record, "grading_stopped", bool),
             reused=typed(record, "reused", bool),
         )
+
+    def _message(self, number: int) -> Message:
+        """Each is read once, since an image that many rows share is slow to decode."""
+        if number not in self._messages:
+            self._messages[number] = read_foreign(self._shared[number], notify=lambda _: None)
+        return self._messages[number]
 
     def _inputs(self, record: Json) -> Combination:
         shown = record["inputs"] | record["labels"]
@@ -155,6 +169,7 @@ class RowReader:
         # The clock is set so that the first token came at 0.
         to_first_token, after_it = map(float, record["seconds"])
         feed.began_at, feed.last_token_at = -to_first_token, after_it
+        feed.tool_uses = [(0, ToolUse(**use)) for use in record.get("tool_calls", [])]
         feed.push(_ending_from(record["ending"]))
         return feed
 

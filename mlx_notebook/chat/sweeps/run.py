@@ -74,6 +74,10 @@ class SweepRun:
         return self.outline.warnings + (self._grader.warnings if self._grader else [])
 
     @property
+    def runs_tools(self) -> bool:
+        return any(row.turn and row.turn.runs_tools for row in self.rows)
+
+    @property
     def check_uses_value(self) -> bool:
         return self._grader is not None and "value" in self._grader.mentions
 

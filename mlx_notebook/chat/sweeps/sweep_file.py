@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.saving import save_text
 from mlx_notebook.chat.sweeps.cell_json import decode, encode
 from mlx_notebook.chat.sweeps.frames import import_pandas
@@ -18,7 +19,7 @@ from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.storage.files import read_text
 
 FORMAT = "mlx_notebook.sweep"
-VERSION = 1
+VERSION = 2  # It adds tools and images. A sweep with neither is still written as version 1.
 _SMALL_FILE_BYTES = 16_000_000
 
 
@@ -48,9 +49,9 @@ def load(path: str | os.PathLike[str]) -> SweepRun:
         document = None
     if not (isinstance(document, dict) and document.get("format") == FORMAT):
         raise ChatError(f"{path} is not a saved sweep. Give a file that Sweep.save wrote.")
-    if (version := document.get("version")) != VERSION:
+    if (version := document.get("version")) not in range(1, VERSION + 1):
         raise ChatError(
-            f"{path} is in sweep format {version!r}, and this release reads {VERSION}. Upgrade mlx_notebook."
+            f"{path} is in sweep format {version!r}, and this release reads up to {VERSION}. Upgrade mlx_notebook."
         )
     return _run_from(document, path)
 
@@ -99,10 +100,15 @@ def _as_text(run: SweepRun) -> str:
     lost = [f"Values of type {name} were saved as text." for name in sorted(writer.lost_types)]
     about["warnings"] = run.warnings + lost
     shared = ",\n".join(writer.shared)
+    is_plain = '{"$image": [' not in rows and all(_is_plain(row.conversation) for row in run.rows)
     return (
-        f'{{"format": "{FORMAT}", "version": {VERSION},\n"sweep": {dumps(about)},\n'
+        f'{{"format": "{FORMAT}", "version": {1 if is_plain else VERSION},\n"sweep": {dumps(about)},\n'
         f'"rows": [\n{rows}\n],\n"shared": [\n{shared}\n]}}\n'
     )
+
+
+def _is_plain(conversation: Context) -> bool:
+    return not conversation.tool_names and all(message.is_plain for message in conversation.messages(None))
 
 
 def _level_json(level: IndexLevel) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from jinja2.utils import missing
 from mlx_notebook.chat.reply import in_prompt
 from mlx_notebook.chat.templating import budget, limits
 from mlx_notebook.chat.templating.including import IncludeAsText
+from mlx_notebook.chat.templating.pictured import with_images
 from mlx_notebook.chat.templating.values import NotData, as_data, as_items, as_output, is_missing
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
@@ -142,6 +143,9 @@ class _Compiled:
     def values(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         return self.builtins | {name: variables[name] for name in self.names if name in variables}
 
+    def lone_value(self, variables: Mapping[str, Any]) -> Any:
+        return vars(self.template.make_module(self.values(variables)))["value"]
+
     def text(self, variables: Mapping[str, Any]) -> str:
         return budget.joined(self.template.generate(self.values(variables)), limit=MAX_PROMPT_CHARACTERS)
 
@@ -180,6 +184,23 @@ def render(source: str, variables: Mapping[str, Any], advice: str = "Fix it") ->
         return _compile(source).text(variables)
 
 
+def render_message(source: str, variables: Mapping[str, Any], advice: str = "Fix it") -> str:
+    """As `render`, but for a user's message, which may have images. It is then `Pictured`."""
+    return with_images(lambda: render(source, variables, advice))
+
+
+def render_object(source: str, variables: Mapping[str, Any], advice: str = "Fix it") -> Any:
+    """The value itself if the template is a lone `{{ expression }}`, and otherwise its text."""
+    if not _is_template(source):
+        return source
+    with _explained(source, variables, advice):
+        compiled = _compile(source, keep_lone_value=True)
+        if not compiled.is_lone:
+            return compiled.text(variables)
+        value = compiled.lone_value(variables)
+        return str(value) if isinstance(value, jinja2.Undefined) else value  # That raises, and names it.
+
+
 def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advice: str = "Fix it") -> list[str]:
     """An option's values.
 
@@ -191,7 +212,7 @@ def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advi
         compiled = _compile(source, keep_lone_value=True)
         if not compiled.is_lone:
             return [compiled.text(variables)]
-        value = vars(compiled.template.make_module(compiled.values(variables)))["value"]
+        value = compiled.lone_value(variables)
         if is_missing(value) or (isinstance(value, str) and not value):
             return []
         return [str(as_data(item)) for item in (as_items(value) if repeats else [value])]

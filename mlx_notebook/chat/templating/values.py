@@ -9,9 +9,11 @@ from typing import Any
 
 import jinja2
 
+from mlx_notebook.chat.pictures import is_picture
 from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.templating import budget
+from mlx_notebook.chat.templating.pictured import Pictured, placeholder
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 
@@ -38,6 +40,10 @@ def as_data(value: Any) -> Any:
         return str(value)  # This raises, and names what is undefined.
     if isinstance(value, Reply):
         return value.text
+    if is_picture(value) or isinstance(value, Pictured):
+        if (text := placeholder(value)) is None:
+            raise NotData(value, "is an image, which can go only in a user's message. Move it there")
+        return text
     if is_from(value, "pandas", "DataFrame", "Series"):
         is_plain_index = value.index.name is None and list(value.index) == list(range(len(value)))
         has_header = value.ndim == 2 or value.name is not None
@@ -59,6 +65,8 @@ def as_data(value: Any) -> Any:
 
 def as_output(value: Any) -> str:
     """The text of a `{{ value }}`. Raises ChatError if there is too much of it for a prompt."""
+    if type(value) in (list, tuple) and value and all(map(is_picture, value)):
+        value = "".join(map(as_data, value))
     if type(value) is not str:
         if type(value) not in (int, float):
             _check_first_rows(value)

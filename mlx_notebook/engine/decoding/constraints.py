@@ -1,24 +1,33 @@
 """Holding a reply to a grammar, one token at a time."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import llguidance
 import numpy as np
 
-from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.engine.text.reasoning import ReasoningSplitter
 from mlx_notebook.protocol.errors import ChatError, one_line
+
+
+class Announcements(NamedTuple):
+    """The tokens of each marker that may come before the text that a grammar describes."""
+
+    reasoning: Sequence[int] = ()
+    without_reasoning: Sequence[int] = ()
+    after_reasoning: Sequence[int] = ()
 
 
 class Constraint:
     """One reply's place in its grammar. The grammar applies only to the answer, so any reasoning is free."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, template: ChatTemplate, end_ids: list[int]) -> None:
+    def __init__(
+        self, matcher: llguidance.LLMatcher, end_ids: Sequence[int] = (), markers: Announcements | None = None
+    ) -> None:
+        """The last two matter only if it will `begin` where the model may yet reason."""
         self._matcher = matcher
         self._end_ids = end_ids
-        format = template.reasoning
-        markers = (format.open, format.direct_header, format.header) if format else ("", "", "")
-        self._open, self._direct_header, self._header = (
-            template.encode_marker(marker) if marker else [] for marker in markers
-        )
+        self._open, self._direct_header, self._header = map(list, markers or Announcements())
         self._thinking = False
         self._markers: list[list[int]] = []  # the remaining tokens of each reasoning marker that may come next
         self._may_answer = True
@@ -33,6 +42,11 @@ class Constraint:
             self._expect(self._header)
         if answer_ids and not self._matcher.consume_tokens(answer_ids):
             raise ChatError("--prefill is not a start that the constraint allows. Change one of the two.")
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the text so far is one that the grammar allows."""
+        return self._matcher.is_accepting()
 
     def allowed(self, size: int) -> np.ndarray:
         """Which of the model's `size` tokens may come next."""

@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from mlx_notebook.engine.decoding.constraints import Constraint
+from llguidance import LLMatcher
+
+from mlx_notebook.engine.decoding.call_constraint import CallConstraint
+from mlx_notebook.engine.decoding.constraints import Announcements, Constraint
 from mlx_notebook.engine.decoding.scoring import Scoring
 from mlx_notebook.engine.decoding.verification import check_prompt
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.text.candidates import candidates, way_to_answer, without_reasoning
 from mlx_notebook.engine.text.detokenizer import PROMPT_END_TOKENS, Detokenizer
 from mlx_notebook.engine.text.overflow import without_oldest_turns
+from mlx_notebook.engine.text.sight import PlacedImage, blind_error
+from mlx_notebook.engine.text.tools.splitter import CallSplitter
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Event, Finished, Started
 from mlx_notebook.protocol.request import Cause, Request
@@ -24,9 +29,10 @@ class PreparedRequest:
     limit_cause: Cause
     detokenizer: Detokenizer
     lead: tuple[str, str]  # the reasoning and the answer that --prefill supplies
-    constraint: Constraint | None = None
+    constraint: Constraint | CallConstraint | None = None
     scoring: Scoring | None = None  # only for --among, which scores texts and generates nothing
     dropped_messages: int = 0
+    images: list[PlacedImage] = field(default_factory=list)
     branch_points: set[int] = field(default_factory=set)  # where later prompts are likely to leave this one
     # Decoding runs one pass ahead, so a reply's end token enters the cache. The next turn's prompt may have another
     # token there, and a cache that cannot be trimmed would then be useless, so it is fed the template's token instead.
@@ -43,6 +49,9 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     # Sampling draws on the turn's number, which must go on rising when turns are dropped.
     prepared.request, prepared.dropped_messages = request, len(request.messages) - len(kept.messages)
     files.vocabulary.check_known(prepared.prompt, "The prompt")
+    if files.sight:
+        images = [image for message in kept.messages for image in message.images]
+        prepared.images = files.sight.place(prepared.prompt, images, request.options.template_args)
     for candidate in prepared.scoring.waiting if prepared.scoring else ():
         files.vocabulary.check_known(candidate.ids, "A text of --among")
     if files.needs_checkpoints and request.options.task == "chat":
@@ -63,7 +72,9 @@ def count(files: ModelFiles, request: Request) -> list[Event]:
 
 
 def _after_overflow(files: ModelFiles, request: Request) -> Request:
-    """The request with only the messages that the model will see."""
+    """The request with only the messages that the model will see. Raises ChatError for an image that it cannot."""
+    if not files.sight and any(message.images for message in request.messages):
+        raise blind_error(files.spec.name, files.config)
     if request.options.overflow == "error":
         return request
     return without_oldest_turns(request, files.template, files.context)
@@ -78,14 +89,41 @@ def _for_generating(files: ModelFiles, request: Request) -> PreparedRequest:
     reasoning = None if is_plain else template.reasoning
     detokenizer = Detokenizer(files.vocabulary, reasoning, templated, options.stop, shows_special=is_plain)
     cause: Cause = "context" if options.max_tokens is None else "max_tokens"
+    if files.sight and template.answer_space:
+        detokenizer.drop_leading_space()
     lead = detokenizer.begin(options.prefill)
     prepared = PreparedRequest(request, prompt, options.max_tokens or room, cause, detokenizer, lead)
     if options.constrained or is_plain:
         detokenizer.keep_leading_space()
-    if options.constrained:
-        prepared.constraint = Constraint(files.grammars.matcher(options), template, sorted(files.vocabulary.end_ids))
-        prepared.constraint.begin(detokenizer.reasoning, template.encode_prefill(lead[1]))
+    answer = _answer_constraint(files, prepared) if options.constrained and not request.requires_call else None
+    # A constrained answer that --prefill has begun can no longer become a call.
+    may_call = request.tools and not (answer and lead[1])
+    prepared.constraint = _call_constraint(files, prepared, answer) if may_call else answer
     return prepared
+
+
+def _answer_constraint(files: ModelFiles, prepared: PreparedRequest) -> Constraint:
+    format = files.template.reasoning
+    markers = (format.open, format.direct_header, format.header) if format else ()
+    constraint = _constraint(files, files.grammars.matcher(prepared.request.options), *markers)
+    constraint.begin(prepared.detokenizer.reasoning, files.template.encode_prefill(prepared.lead[1]))
+    return constraint
+
+
+def _call_constraint(files: ModelFiles, prepared: PreparedRequest, answer: Constraint | None) -> CallConstraint:
+    """It also has the detokenizer look for calls. A reply with a constrained `answer` is either that or calls."""
+    syntax, format = files.template.tool_format.syntax, files.template.reasoning
+    grammar, ways = files.grammars.for_calls(syntax, prepared.request.tools), [answer] if answer else []
+    prepared.detokenizer.calls = CallSplitter(syntax, grammar.opening_is_a_token, only_at_start=bool(answer))
+    if answer or prepared.request.requires_call:
+        ways.append(_constraint(files, grammar.matcher(), format.open if format else "", "", syntax.after_reasoning))
+        ways[-1].begin(prepared.detokenizer.reasoning, [])
+    return CallConstraint(grammar, prepared.detokenizer.calls, ways)
+
+
+def _constraint(files: ModelFiles, matcher: LLMatcher, *markers: str) -> Constraint:
+    encoded = (files.template.encode_marker(marker) if marker else [] for marker in markers)
+    return Constraint(matcher, sorted(files.vocabulary.end_ids), Announcements(*encoded))
 
 
 def _for_scoring(files: ModelFiles, request: Request) -> PreparedRequest:

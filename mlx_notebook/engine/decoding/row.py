@@ -19,9 +19,11 @@ from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.text.candidates import Candidate
 from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
-from mlx_notebook.protocol.events import Alternative, Delta, Ending, Failed, Finished, Progress, Token
+from mlx_notebook.protocol.events import Alternative, Called, Delta, Ending, Failed, Finished, Notice, Progress, Token
 from mlx_notebook.protocol.request import Cause, Expected
 from mlx_notebook.protocol.scores import Scores
+
+CALL_CUT_SHORT = Notice("The reply was cut short within a tool call, so no call was run.")
 
 
 def fails_alone(method: Callable[..., None]) -> Callable[..., None]:
@@ -65,9 +67,21 @@ class Row:
         """One key for each token. Rows of the same weights may share KV exactly as far as their keys agree.
 
         The store, the wait for another row's prefix and a batch's shared prefix all compare this and not `tokens`.
-        A text token's id says all that there is to say about it, so it is its own key.
+        A text token's id says all that there is to say about it, so it is its own key. Every image has the same
+        tokens, so theirs stand for its pixels.
         """
-        return self.tokens
+        if not self.prepared.images:
+            return self.tokens
+        keys = list(self.tokens)
+        for placed in self.prepared.images:
+            key = placed.key
+            for at in placed.positions:
+                keys[at] = key
+        return keys
+
+    @property
+    def has_image_to_read(self) -> bool:
+        return any(placed.positions[-1] >= self.fed for placed in self.prepared.images)
 
     @property
     def fed(self) -> int:
@@ -194,7 +208,7 @@ class Row:
         if prepared.constraint:
             prepared.constraint.advance(id, prepared.detokenizer.reasoning)
         self.emit(Delta(text, thinking, token))
-        if id in vocabulary.end_ids:
+        if id in vocabulary.end_ids or (prepared.detokenizer.calls and prepared.detokenizer.calls.has_ended):
             self._finish("end")
         elif prepared.detokenizer.stops.stopped or self.generated == prepared.limit:
             self._finish(prepared.limit_cause)
@@ -209,6 +223,9 @@ class Row:
         thinking, text = detokenizer.flush()
         if thinking or text:
             self.emit(Delta(text, thinking))
+        if (splitter := detokenizer.calls) and splitter.call_text is not None and not detokenizer.stops.stopped:
+            earlier = sum(len(message.calls) for message in self.request.messages)
+            self.emit(Called(splitter.calls(self.request.tools, earlier + 1)) if cause == "end" else CALL_CUT_SHORT)
         spacing = detokenizer.reasoning.spacing
         self.ending = Finished(
             "stop" if detokenizer.stops.stopped else cause,

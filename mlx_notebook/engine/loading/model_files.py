@@ -18,6 +18,7 @@ from mlx_notebook.engine.loading.weight_files import (
 )
 from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.engine.text.grammars import Grammars
+from mlx_notebook.engine.text.sight import FAMILIES, Sight
 from mlx_notebook.engine.text.vocabulary import Vocabulary
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.request import ModelSpec
@@ -50,7 +51,8 @@ class ModelFiles:
         self.config = config
         self.tokenizer = wrapper._tokenizer
         self.context = _context_length(config)
-        self.template = ChatTemplate(wrapper, spec.name, self.context)
+        self.sight = Sight(spec.name, folder, config) if config.get("model_type") in FAMILIES else None
+        self.template = ChatTemplate(wrapper, spec.name, self.context, self.sight)
         model_size = (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")
         self.vocabulary = Vocabulary(self.tokenizer, self.template.end_ids, model_size)
         self.grammars = Grammars(self.tokenizer, self.vocabulary.end_ids)

@@ -73,9 +73,9 @@ def advance_group(rows: list[Row], model: LoadedModel) -> int:
 
 
 def _may_join_a_group(row: Row) -> bool:
-    """A group's pass neither stops at marks nor checks recorded tokens, nor scores texts."""
+    """A group's pass neither stops at marks nor checks recorded tokens, nor scores texts, nor reads images."""
     has_prompt_to_read = not has_only_texts_left(row) if row.prepared.scoring else row.decodes
-    return has_prompt_to_read and all(mark <= row.fed for mark in row.marks)
+    return has_prompt_to_read and not row.has_image_to_read and all(mark <= row.fed for mark in row.marks)
 
 
 def _verify(row: Row, runner: Runner, expected: Expected) -> None:

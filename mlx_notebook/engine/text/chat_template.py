@@ -15,11 +15,16 @@ import jinja2
 from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.text.prompt_encoder import MARKS, PromptEncoder
 from mlx_notebook.engine.text.reasoning import ReasoningFormat, detect_format
+from mlx_notebook.engine.text.shaping import Shaper
+from mlx_notebook.engine.text.sight import Sight
+from mlx_notebook.engine.text.tools import history
+from mlx_notebook.engine.text.tools.format import ToolFormat, detect_tool_format, probe_round
 from mlx_notebook.engine.text.turn_ends import ANSWER, QUESTION, closing_tokens, end_ids
 from mlx_notebook.formatting import find_surrogate
 from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.protocol.messages import Message, Reasoning, to_json
+from mlx_notebook.protocol.messages import Message, Text, ToolCall, ToolResult, to_json
 from mlx_notebook.protocol.request import Request
+from mlx_notebook.protocol.tools import ToolSpec
 
 # Templates get the date from strftime_now(). transformers passes them only plain data and no functions, so this macro
 # replaces that function with one that prints the request's date.
@@ -34,10 +39,15 @@ DATE_CODES = [f"%{code}" for code in [*"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m"]
 # the markers itself, because markers that arrive inside a message are encoded as ordinary text.
 INLINE_REASONING = (
     "{% set inlined = namespace(all=[]) %}{% for m in messages %}{% set inlined.all = inlined.all + ["
-    "dict(role=m.role, content=OPEN ~ m.spacing[0] ~ m.thinking ~ m.spacing[1] ~ CLOSE ~ m.spacing[2]"
+    "dict(dict(tool_calls=m.tool_calls) if m.tool_calls is defined else {}, role=m.role, "
+    "content=OPEN ~ m.spacing[0] ~ m.thinking ~ m.spacing[1] ~ CLOSE ~ m.spacing[2]"
     " ~ m.content) if m.spacing is defined else m] %}{% endfor %}{% set messages = inlined.all %}"
 )
 REASONING_FIELD = re.compile(r"reasoning_content|message\.thinking|message\[.thinking.\]")
+
+# A marker that we write within a message, as around a tool call, has this after its first character until the
+# conversation is rendered. transformers would otherwise take it for the user's, and keep it as text.
+OUR_MARKER = uuid.uuid4().hex
 
 RESERVED_ARGUMENTS = frozenset(
     [
@@ -67,8 +77,9 @@ class ChatTemplate:
     A base model has no template. It then refuses every conversation, and can only continue a text.
     """
 
-    def __init__(self, wrapper: Any, model_name: str, context: int) -> None:
+    def __init__(self, wrapper: Any, model_name: str, context: int, sight: Sight | None = None) -> None:
         self._name = model_name
+        self._sight = sight
         self._wrapper = wrapper
         self._tokenizer = wrapper._tokenizer
         # A few families have a template written in Python and not Jinja, and only mlx-lm's wrapper can call those.
@@ -88,10 +99,10 @@ class ChatTemplate:
         self.end: int | None = closing_ids[0] if closing_ids else self._tokenizer.eos_token_id
         self.end_ids = end_ids(closing_ids, wrapper.eos_token_ids)
         self._encoder = PromptEncoder(self._tokenizer, model_name, context, [*closing_ids, *self._turn_markers()])
-        self._empty_answer = ""
+        self._shaper = Shaper(bool(self.reasoning), self.inlines_reasoning, list(self._control_tokens.values()))
         # Some templates refuse an empty answer, yet a reply that was cut before its first word must fit the history.
         if self._render_answer("") is None:
-            self._empty_answer = " "
+            self._shaper.empty_answer = " "
         self.after_answer = self._token_after_an_answer()
 
     def prompt(self, request: Request) -> list[int]:
@@ -102,8 +113,9 @@ class ChatTemplate:
             )
         arguments = self._arguments(request)
         try:
-            ids = self._render(request.messages, arguments, tokenize=True)
-            self._check_nothing_dropped(request.messages, arguments)
+            messages, arguments = self._with_tools(request.messages, request.tools, arguments)
+            ids = self._render(messages, arguments, tokenize=True)
+            self._check_nothing_dropped(messages, arguments)
         except ChatError:
             raise
         except Exception as error:
@@ -139,16 +151,20 @@ class ChatTemplate:
         return self._encoder.rough_size(text)
 
     def branch_points(self, request: Request, prompt: list[int]) -> set[int]:
-        """The positions at which two likely prompts leave this one: the next turn, and an edit of the last message."""
+        """Where likely prompts leave this one: the next turn or step, and an edit of the last message."""
         *earlier, last = request.messages
         futures: list[list[Message]] = [
             [*request.messages, Message.of("assistant", "A"), Message.of("user", "B")],
             [*earlier, Message.of(last.role, "X" if last.text[:1] != "X" else "Y")],
         ]
+        if request.tools:
+            futures.append([*request.messages, *probe_round(1)])
         points = set()
         for messages in futures:
             try:
-                other = self._render(messages, self._arguments(request), tokenize=True)
+                other = self._render(
+                    *self._with_tools(messages, request.tools, self._arguments(request)), tokenize=True
+                )
             except Exception:
                 # A template can refuse with any error. A prompt that it refuses will never need a checkpoint.
                 continue
@@ -185,6 +201,31 @@ class ChatTemplate:
         spaced = [*prompt, *self.encode_text(" A")]
         return " " if answered[: len(spaced)] == spaced else ""
 
+    @functools.cached_property
+    def tool_format(self) -> ToolFormat:
+        def render(messages: list[Message], tools: tuple[ToolSpec, ...]) -> str:
+            return self._render_finished(list(map(self._shaper.shape, messages)), tools=[tools[0].to_json()])
+
+        return detect_tool_format(self._source, self._wrapper, render)
+
+    def _with_tools(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], arguments: dict[str, Any]
+    ) -> tuple[Sequence[Message], dict[str, Any]]:
+        """The messages and arguments with which the template shows the tools, and every call and result."""
+        if not (tools or any(message.calls or message.result for message in messages)):
+            return messages, arguments
+        if tools and "tools" in arguments:
+            raise ChatError("--template-arg cannot set tools in a session that has its own. Remove one of the two.")
+        format, system = self.tool_format, {"role": "system", "content": "probe_system"}
+        if tools and format.shows_tools:
+            arguments = arguments | {"tools": [self._shaper.with_plain_keys(tool.to_json()) for tool in tools]}
+        # transformers keeps a marker in a message as text only if the template has that marker somewhere.
+        markers = json.dumps(" ".join(format.syntax.markers))
+        arguments = arguments | {"chat_template": f"{{% set tool_markers = {markers} %}}{self._source}"}
+        takes_system = system["content"] in self._render_finished([system, QUESTION])
+        rewritten = history.for_template(messages, tools, format, lambda m: m[0] + OUR_MARKER + m[1:], takes_system)
+        return rewritten, arguments
+
     def _encode_within(self, text: str, split_special_tokens: bool) -> list[int]:
         """Encode text that continues other text, without the space that some tokenizers add at a text's start."""
         options = {"add_special_tokens": False, "split_special_tokens": split_special_tokens}
@@ -198,27 +239,33 @@ class ChatTemplate:
         return {**request.options.template_args, "pinned_date": _date_fields(request.today)}
 
     def _render(self, messages: Sequence[Message], arguments: dict[str, Any], tokenize: bool) -> Any:
-        shaped = [self._shape(message) for message in messages]
-        return self._apply(shaped, {**arguments, "add_generation_prompt": True}, tokenize)
-
-    def _apply(self, shaped: list[dict[str, Any]], arguments: dict[str, Any], tokenize: bool) -> Any:
+        shaped, arguments = list(map(self._shaper.shape, messages)), {**arguments, "add_generation_prompt": True}
         if not self._source:
             return self._render_in_python(shaped, arguments, tokenize)
+        text = self._render_in_jinja(shaped, arguments, tokenize)
+        if self._sight and (images := [image for message in messages for image in message.images]):
+            text = self._sight.expand(text, images, arguments)
+        return self._encoder.encode(text) if tokenize else text
+
+    def _render_in_jinja(self, shaped: list[dict[str, Any]], arguments: dict[str, Any], marks: bool) -> str:
+        """With `marks`, each control token that a message spells is marked, for the encoder to keep as text."""
+        if self._sight:
+            # Templates for images may read only a list of parts.
+            shaped = [each | {"content": _as_parts(each["content"])} for each in shaped]
         try:
-            text = self._renderer.apply_chat_template(
+            text: str = self._renderer.apply_chat_template(
                 shaped,
-                chat_template=self._source,
                 return_dict=False,
-                sanitize_control_tokens=tokenize,
-                tokenize=tokenize,
-                **arguments,
+                sanitize_control_tokens=marks,
+                tokenize=marks,
+                **{"chat_template": self._source} | arguments,
             )
         except jinja2.TemplateSyntaxError as error:
             raise ChatError(
                 f"The chat template of {self._name} does not parse (line {error.lineno - 1}: "
                 f"{error.message}). Fix the template, or use another model."
             ) from None
-        return self._encoder.encode(text) if tokenize else text
+        return text.replace(OUR_MARKER, "")
 
     def _render_in_python(self, messages: list[dict[str, Any]], arguments: dict[str, Any], tokenize: bool) -> Any:
         """Render with a template written in Python.
@@ -231,8 +278,8 @@ class ChatTemplate:
             {key: self._control_text.sub(lambda match: match[0] + seam, text) for key, text in message.items()}
             for message in messages
         ]
-        arguments = {name: value for name, value in arguments.items() if name != "pinned_date"}
-        text = self._wrapper.apply_chat_template(messages, tokenize=False, **arguments)
+        arguments = {name: value for name, value in arguments.items() if name not in ("pinned_date", "chat_template")}
+        text = self._wrapper.apply_chat_template(messages, tokenize=False, **arguments).replace(OUR_MARKER, "")
         first, *rest = text.split(seam)
         if not tokenize:
             return "".join([first, *rest])
@@ -253,18 +300,6 @@ class ChatTemplate:
         texts = self._control_tokens.values()
         return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).")
 
-    def _shape(self, message: Message) -> dict[str, Any]:
-        """A message as this template expects it."""
-        shaped: dict[str, Any] = {"role": message.role, "content": message.text}
-        reasoning = message.reasoning or Reasoning("")
-        if self.inlines_reasoning and (reasoning.text or reasoning.spacing):
-            return shaped | {"thinking": reasoning.text, "spacing": list(reasoning.spacing or ("", "", ""))}
-        if self.reasoning and reasoning.text:
-            shaped["reasoning_content"] = reasoning.text
-        if message.role == "assistant" and not message.text:
-            shaped["content"] = self._empty_answer
-        return shaped
-
     def _render_answer(self, answer: str) -> list[int] | None:
         """A conversation with this answer in its history, or None if the template refuses it."""
         question = Message.of("user", "Q")
@@ -283,10 +318,11 @@ class ChatTemplate:
         after = common_prefix(one[::-1], other[::-1]) if one and other else 0
         return one[-after] if one and after else None
 
-    def _render_finished(self, shaped: list[dict[str, Any]]) -> str:
+    def _render_finished(self, shaped: list[dict[str, Any]], **arguments: Any) -> str:
         """A conversation's text with no prompt for a further reply, or nothing if the template refuses it."""
+        render = self._render_in_jinja if self._source else self._render_in_python
         try:
-            return self._apply(shaped, {"pinned_date": [], "add_generation_prompt": False}, tokenize=False)
+            return render(shaped, {"pinned_date": [], "add_generation_prompt": False, **arguments}, False)
         except Exception:
             # A template can refuse with any error. If it refuses a real request too, `prompt` reports that.
             return ""
@@ -300,14 +336,31 @@ class ChatTemplate:
 
     def _check_nothing_dropped(self, messages: Sequence[Message], arguments: dict[str, Any]) -> None:
         # Templates trim and rewrite contents, so we render plain stand-ins and look for those.
-        probes = [Message.of(m.role, f"probe{i}q") for i, m in enumerate(messages)]
-        shown = set(re.findall(r"probe\d+q", self._render(probes, arguments, tokenize=False)))
+        probes = [_probe(message, f"probe{number}q") for number, message in enumerate(messages)]
+        text = self._render(probes, arguments, tokenize=False)
+        shown = set(re.findall(r"probe\d+q", text))
+        if "chat_template" in arguments and self.tool_format.shows_tools:
+            for name in (tool["function"]["name"] for tool in arguments.get("tools", ())):
+                if name not in text:
+                    raise ChatError(
+                        f"The chat template of {self._name} silently drops the tool {name}. Use another model."
+                    )
         for number, probe in enumerate(probes, 1):
-            if probe.text not in shown:
+            if probe.text and probe.text not in shown:
                 raise ChatError(
                     f"The chat template of {self._name} silently drops message {number} "
                     f"(role {probe.role}). Move or remove that message, or use another model."
                 )
+
+
+def _probe(message: Message, text: str) -> Message:
+    """The message with other text, and with its calls or the call that it answers."""
+    tool_parts = [part for part in message.parts if isinstance(part, ToolCall | ToolResult)]
+    return Message(message.role, (Text(text if message.text or not message.calls else ""), *tool_parts))
+
+
+def _as_parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _without_encoding(tokenizer: Any) -> Any:

@@ -6,8 +6,11 @@ from typing import Any
 import llguidance
 import llguidance.hf
 
+from mlx_notebook.engine.text.tools.grammar import CallGrammar
+from mlx_notebook.engine.text.tools.syntax import CallSyntax
 from mlx_notebook.protocol.grammar import grammar, unenforceable
 from mlx_notebook.protocol.request import Options
+from mlx_notebook.protocol.tools import ToolSpec
 
 
 class Grammars:
@@ -17,6 +20,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._end_ids = sorted(end_ids)
         self.compile = functools.lru_cache(maxsize=64)(self._compile)
+        self.for_calls = functools.lru_cache(maxsize=64)(self._for_calls)
 
     def matcher(self, options: Options) -> llguidance.LLMatcher:
         """A new matcher at the start of the options' grammar. Raises ChatError if that cannot be enforced."""
@@ -26,6 +30,11 @@ class Grammars:
     def _token_index(self) -> llguidance.LLTokenizer:
         """Built at the first constraint, since it is slow to build and most requests have none."""
         return llguidance.hf.from_tokenizer(self._tokenizer, eos_token=self._end_ids)
+
+    def _for_calls(self, syntax: CallSyntax, tools: tuple[ToolSpec, ...]) -> CallGrammar:
+        added = self._tokenizer.get_added_vocab()
+        marker_ids = {marker: added[marker] for marker in syntax.markers if marker in added}
+        return CallGrammar(syntax, tools, self._token_index, marker_ids)
 
     def _compile(self, schema: str | None, regex: str | None, choice: tuple[str, ...]) -> llguidance.LLMatcher:
         # The grammar comes first, so that a bad one is refused without waiting for the index.

@@ -63,8 +63,12 @@ _entry_digests: WeakKeyDictionary[Entry, str] = WeakKeyDictionary()
 def entry_digest(entry: Entry) -> str:
     if (digest := _entry_digests.get(entry)) is None:
         content = [dict(entry.settings), list(map(to_json, entry.all_messages))]
-        digest = _entry_digests[entry] = _hash(json.dumps(content, sort_keys=True))
+        digest = _entry_digests[entry] = _hash(json.dumps(content, sort_keys=True, default=_tool_json))
     return digest
+
+
+def _tool_json(tool: Any) -> Any:
+    return tool.spec.to_json()
 
 
 def _hash(text: str) -> str:

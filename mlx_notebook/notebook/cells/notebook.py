@@ -209,6 +209,8 @@ class Notebook:
 
     def _turn_ended(self, turn: Turn) -> None:
         if not turn.lost:
+            if turn.runs_tools:
+                self.update()  # If it came out as on its last run, the replies below follow from it again.
             return
         # A whole chain of turns may be going. Reading for its first and its last is enough, and keeps it quick.
         is_first = not (turn.past.pending and turn.past.pending.lost)

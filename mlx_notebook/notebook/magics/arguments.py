@@ -1,20 +1,28 @@
 """A %%chat line's values, rendered and converted with the notebook's variables."""
 
 import functools
+import os
+import re
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
 from mlx_notebook.chat.options.checks import check_value, identifier
-from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, in_groups
+from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
 from mlx_notebook.chat.options.resolution import checked
-from mlx_notebook.chat.templating.render import render, render_option, unknown_name
+from mlx_notebook.chat.templating.render import render, render_message, render_object, render_option, unknown_name
 from mlx_notebook.notebook.line_grammar import Parsed, unescape
 from mlx_notebook.protocol.errors import ChatError, one_line
 
 Variables = Mapping[str, Any]
 SWEEP_OPTIONS = in_groups(Group.SWEEP)
-NOT_FOR_ROLES = (*in_groups(Group.GENERATION, Group.CONSTRAINT, Group.SWEEP), "once", "out")
+NOT_FOR_ROLES = (
+    *in_groups(Group.GENERATION, Group.CONSTRAINT, Group.SWEEP),
+    "once",
+    "out",
+    "require_tool",
+    "max_steps",
+)
 
 
 class Arguments:
@@ -58,7 +66,9 @@ class Arguments:
         """The options of the turn, checked, as `Session.send` takes them."""
         given: dict[str, Any] = {}
         for name, option in TURN_OPTIONS.items():
-            if name in self:
+            if name in self and option.item:
+                given[name] = [_object(source, variables, option) for source in self.written[name]]
+            elif name in self:
                 texts = self.texts(name, variables)
                 if option.placeholder is None:
                     given[name] = True
@@ -74,12 +84,29 @@ class Arguments:
             given["schema"] = evaluate(given["schema"], {**json_words, **variables}, "--schema")
         # Checking here first makes an error name the flag, and not the Python keyword.
         for name, value in given.items():
-            check_value(OPTIONS[name].flag, value, OPTIONS[name].check)
+            converted = check_value(OPTIONS[name].flag, value, OPTIONS[name].check)
+            given[name] = converted if OPTIONS[name].item else value  # An image is slow to read a second time.
         return checked(given)
 
     def message(self, body: str, variables: Variables) -> str:
         """The cell's body as the model gets it."""
-        return body if "raw" in self else render(body, variables, "To send {{ or {% as text, add --raw")
+        return body if "raw" in self else render_message(body, variables, "To send {{ or {% as text, add --raw")
+
+
+def _object(source: str, variables: Variables, option: Option) -> Any:
+    """The value of a flag that takes Python objects: an expression or, for an image, a file's name."""
+    value = render_object(source, variables, f"Fix the value of {option.flag}")
+    if not (isinstance(value, str) and value) or (option.name == "images" and _is_file_name(value, variables)):
+        return value
+    return evaluate(value, variables, option.flag)
+
+
+def _is_file_name(text: str, variables: Variables) -> bool:
+    if text in variables:
+        return False
+    # A missing file should be reported as that, and `photo.jpg` would also parse as Python.
+    is_named_like_one = re.search(r"^(data:|\w+://)|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic|svg)$", text, re.I)
+    return bool(is_named_like_one) or os.path.isfile(os.path.expanduser(text))
 
 
 def session_name(text: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
@@ -12,13 +13,14 @@ from mlx_notebook.chat.session import Session, find_history, find_session, histo
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.chat.templating.render import single_brace_hint
+from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar as grammar
 from mlx_notebook.notebook.cells.cell import Branch
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables
-from mlx_notebook.notebook.magics.showing import Showing, block, raise_failure
+from mlx_notebook.notebook.magics.showing import Showing, raise_failure
 from mlx_notebook.notebook.magics.sweep_cell import plan_cell
 from mlx_notebook.protocol.errors import ChatError
 
@@ -41,8 +43,10 @@ class ChatCell:
             self._history.name = self._name
             self._place.will_make(self._history)
         self._out = arguments.value("out", variables)
+        self._tool_thread = ToolThread(is_callers=True)
         self._showing = Showing(
             execution,
+            self._tool_thread,
             format=arguments.value("format", variables) or defaults.format,
             # An outer magic, such as %%time, is meant for the whole reply.
             wait="wait" in arguments or "min_pass" in arguments or defaults.wait or bool(self._wrapping.names),
@@ -50,18 +54,22 @@ class ChatCell:
         )
 
     def run(self) -> None:
-        if self._arguments.is_sweep:
-            self._sweep()
-        elif role := self._arguments.value("role", self._variables):
-            self._add(role)
-        else:
-            self._ask()
+        try:
+            if self._arguments.is_sweep:
+                self._sweep()
+            elif role := self._arguments.value("role", self._variables):
+                self._add(role)
+            else:
+                self._ask()
+        except BaseException:
+            self._tool_thread.release()  # A turn that was sent all the same must not wait for this cell for ever.
+            raise
 
     def _add(self, role: str) -> None:
-        message = make_message(role, self._text(self._variables))
-        if role != "system" and not message.text.strip():
+        text, settings = self._text(self._variables), self._arguments.options(self._variables)
+        message = make_message(role, text, settings.pop("images", ()))
+        if role != "system" and not message.shown.strip():
             raise ChatError("The message is empty. Write it below the %%chat line.")
-        settings = self._arguments.options(self._variables)
         fork = self._fork_point()
         with uninterrupted():
             call = self._place.add(self._history, fork, message, settings)
@@ -71,7 +79,8 @@ class ChatCell:
 
     def _ask(self) -> None:
         variables, once = self._variables, "once" in self._arguments
-        messages, given = question(self._text(variables)), self._arguments.options(variables)
+        text, given = self._text(variables), self._arguments.options(variables) | {"tool_thread": self._tool_thread}
+        messages = question(text, given)
         if "timeit" in self._wrapping.names:
             self._branch(variables)  # Later loops need the conversation as it is before this turn joins it.
         branch = self._branch(variables) if once else self._fork_point()
@@ -87,7 +96,7 @@ class ChatCell:
         def ask_again() -> None:
             again = self._branch(variables).context.plan_turn(self._history.runtime, messages, given, self._name)
             again.start()
-            block(again)
+            self._showing.block(again)
             if again.feed.error:
                 raise again.feed.error
 
@@ -104,15 +113,16 @@ class ChatCell:
         def sweep_again() -> None:
             again = self._plan_sweep()
             again.start(history)
-            block(again)
+            self._showing.block(again)
             raise_failure(again)
 
         self._in_later_loops(sweep_again, was_reused=any(row.reused for row in run.rows))
 
     def _plan_sweep(self) -> SweepRun:
-        return plan_cell(
-            self._arguments, self._body, self._variables, self._history, lambda row: self._branch(row).context
-        )
+        def parent(row: Variables) -> Context:
+            return self._branch(row).context
+
+        return plan_cell(self._arguments, self._body, self._variables, self._history, parent, self._tool_thread)
 
     def _in_later_loops(self, repeat: Callable[[], None], was_reused: bool) -> None:
         """Under %%timeit, have every loop generate what the first asked for, while only the first is kept and shown."""

@@ -14,6 +14,7 @@ from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.session import Session, find_history, history_of, sessions, transcript, turn_count
 from mlx_notebook.chat.templating.render import render
+from mlx_notebook.chat.turn import unloaded_tools_note
 from mlx_notebook.console import wording
 from mlx_notebook.formatting import clip, inert, plural
 from mlx_notebook.interrupts import uninterrupted
@@ -161,6 +162,7 @@ def _load(scope: Scope, session: str, file: str) -> Result:
             sessions[name] = Session()
             scope.place.will_make(history_of(sessions[name]))
         scope.place.load(find_history(name), context)
+    notes += [unloaded_tools_note(context.tool_names)] if context.tool_names else []
     text = "\n".join([f"Loaded {plural(context.turn_count, 'turn')} from {file} into {name}.", *notes])
     if "system" not in context.settings({}) and (default := scope.runtime.defaults.get("system")):
         text += (

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.sweeps.run import SweepRun
+from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import terminal, wording
 from mlx_notebook.notebook.cells.cell import Call
@@ -20,6 +20,7 @@ from mlx_notebook.protocol.messages import Message
 @dataclass
 class Showing:
     execution: Execution
+    tool_thread: ToolThread
     format: str
     wait: bool
     hint: str
@@ -31,17 +32,18 @@ class Showing:
         """A cell that waits raises its reply's failure. One that does not wait shows it, however soon it comes."""
         final = ReplyOutput(turn, self.format, once)
         output, is_live = Output(self.execution, call, final.bundle), self.execution.audience == "live"
-        final.raises = self.wait or not is_live
+        waits = self.wait or turn.runs_tools
+        final.raises = waits or not is_live
         if self.execution.audience == "terminal":
             terminal.aside(wording.heading(turn, once))
-            terminal.stream(turn.feed)
+            terminal.stream(turn.feed, self.tool_thread)
         elif is_live and not turn.done:
-            output.stream(ReplyStream(final, self._hint_for(call)), blocking=self.wait)
-            if self.wait:
-                block(turn)
+            output.stream(ReplyStream(final, self._hint_for(call)), blocking=waits)
+            if waits:
+                self.block(turn)
                 output.finish()
         else:
-            block(turn)
+            self.block(turn)
             if not (turn.feed.error and final.raises):
                 output.show()
         if final.raises and (error := turn.feed.error):
@@ -50,12 +52,12 @@ class Showing:
     def sweep(self, call: Call, session: str, run: SweepRun) -> None:
         final = SweepOutput(session, run, self.format)
         output = Output(self.execution, call, final.bundle)
-        is_live = self.execution.audience == "live"
+        is_live, waits = self.execution.audience == "live", self.wait or run.runs_tools
         if is_live:
-            output.stream(SweepStream(final, self._hint_for(call)), blocking=self.wait)
-            if not self.wait:
+            output.stream(SweepStream(final, self._hint_for(call)), blocking=waits)
+            if not waits:
                 return
-        block(run)
+        self.block(run)
         if is_live:
             output.finish()
         else:
@@ -64,6 +66,16 @@ class Showing:
             raise _explained(call.refusal, call)
         raise_failure(run, call)
         run.check_min_pass()
+
+    def block(self, work: Turn | SweepRun) -> None:
+        """Wait for a cell's own work, and run its tools. An interrupt cancels it."""
+        try:
+            if work.runs_tools:
+                self.tool_thread.serve(work)
+            work.wait()
+        except KeyboardInterrupt:
+            work.cancel()
+            raise KeyboardInterrupt from None
 
     def _hint_for(self, call: Call) -> str:
         """What the live view says from its start, so that nobody waits for a reply that lacks what it needs."""
@@ -86,12 +98,3 @@ def _explained(error: ChatError, call: Call | None, lead: str = "") -> ChatError
     if isinstance(error, RecordingError) and call and call.mark_when_sent and not call.refusal:
         lead = f"This may only follow from a cell above. {call.mark_when_sent.text}\n{lead}"
     return type(error)(f"{lead}{error}")
-
-
-def block(work: Work) -> None:
-    """Wait for a cell's own work. An interrupt cancels it."""
-    try:
-        work.wait()
-    except KeyboardInterrupt:
-        work.cancel()
-        raise KeyboardInterrupt from None

@@ -20,6 +20,7 @@ from mlx_notebook.chat.sweeps.planning import ONLY_THE_PROMPT, Recipe, plan_swee
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.sweep import axis_of_table, earlier_axis
 from mlx_notebook.chat.templating.render import render, unknown_name
+from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables, evaluate
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
 from mlx_notebook.protocol.errors import ChatError
@@ -28,7 +29,12 @@ _NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 
 
 def plan_cell(
-    arguments: Arguments, body: str, variables: Variables, history: History, parent: Callable[[Variables], Context]
+    arguments: Arguments,
+    body: str,
+    variables: Variables,
+    history: History,
+    parent: Callable[[Variables], Context],
+    tool_thread: ToolThread,
 ) -> SweepRun:
     """The cell's sweep, checked and ready to start. `parent` gives the conversation that a row continues."""
     for name, other in (("then", "from"), ("then", "before"), ("prompts", "raw")):
@@ -43,6 +49,7 @@ def plan_cell(
         parent=None if "then" in arguments else parent,
         source={"template": [body], **arguments.written},
         variables=variables,
+        tool_thread=tool_thread,
     )
     grader, min_pass = _grader(arguments, grid, variables), arguments.value("min_pass", variables)
     return plan_sweep(history, grid, recipe, grader, min_pass, "calibrate" in arguments)

@@ -25,8 +25,15 @@ def branch_cell(session: str, turn: Turn, defaults: Mapping[str, Any]) -> tuple[
     return f'{" ".join(words)} --prefill "{escape(turn.feed.lead)}', f'"\n{body}'
 
 
+def obstacle_to_branching(turn: Turn) -> str:
+    """Why no cell's text can ask this question again, or "" if one can."""
+    if "tools" in turn.sticky or turn.requires_call or any(step.feed.calls for step in turn.steps):
+        return "a turn with tools cannot be branched"
+    return "a message with an image cannot be branched" if any(message.images for message in turn.messages) else ""
+
+
 def _options(turn: Turn, defaults: Mapping[str, Any]) -> Iterator[tuple[str, str | float]]:
-    yield from turn.sticky.items()
+    yield from ((key, value) for key, value in turn.sticky.items() if key != "tools")
     # With --among, the user's defaults do not apply, so no flag is needed to undo one.
     defaults = asdict(Options()) | ({} if turn.options.among else dict(defaults))
     for key, value in asdict(turn.options).items():

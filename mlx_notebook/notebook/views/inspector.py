@@ -10,7 +10,7 @@ from mlx_notebook.console import wording
 from mlx_notebook.formatting import plural
 from mlx_notebook.notebook import line_grammar as line
 from mlx_notebook.notebook.views import html
-from mlx_notebook.notebook.views.branch_cell import branch_cell
+from mlx_notebook.notebook.views.branch_cell import branch_cell, obstacle_to_branching
 from mlx_notebook.notebook.views.changes import changes_panel
 from mlx_notebook.notebook.views.direction import lean
 from mlx_notebook.notebook.views.token_choices import Choice, Position, positions
@@ -27,7 +27,7 @@ TOKENS = "white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace);
 
 def inspection(runtime: Runtime, session: str, turn: Turn) -> html.Bundle:
     """The output of `%chat inspect`. nbval leaves it out, as its timings and cache counts differ between runs."""
-    feed = turn.feed
+    feed = turn.steps[-1].feed if turn.runs_tools and turn.steps else turn.feed
     if not feed.prompt_ids:
         raise ChatError(f"The last turn of {session} never reached the model. {wording.ending(feed)}")
     ids, cached = list(feed.prompt_ids), feed.cached_tokens
@@ -36,6 +36,9 @@ def inspection(runtime: Runtime, session: str, turn: Turn) -> html.Bundle:
     reply = list(positions(feed, turn.options, known and known[len(ids) :]))
     prompt_title = f"Prompt: {plural(len(ids), 'token')}, {cached:,} reused and {len(ids) - cached:,} computed"
     reply_title = f"Reply: {wording.statistics(feed) or 'no tokens'}"
+    if len(turn.steps) > 1:
+        prompt_title = f"Step {len(turn.steps)}, the turn's last. {prompt_title}"
+    cell = branch_cell(session, turn, runtime.defaults)
     body = (
         f"<style>{html.static('inspector.css')}</style>"
         f"<div><b>{prompt_title}</b></div>"
@@ -45,7 +48,7 @@ def inspection(runtime: Runtime, session: str, turn: Turn) -> html.Bundle:
         f"<div><b>{escape(reply_title)}</b></div>"
         f'<div style="{html.MUTED}">Redder tokens were less likely. Point at one, or use the arrow keys, '
         "to see what else could have come. Marks such as ‹e4 bd› are bytes of a character that takes several tokens."
-        f"</div>{_reply(reply, feed.lead, *branch_cell(session, turn, runtime.defaults))}"
+        f"</div>{_reply(reply, feed.lead, *cell, obstacle_to_branching(turn))}"
         f"{html.note(wording.ending(feed), 'plain')}{changes_panel(turn.reply)}"
         f"<script>{html.static('inspector.js')}</script>"
     )
@@ -71,13 +74,13 @@ def _prompt(ids: list[int], labels: list[str], cached: int) -> str:
     return f'<div tabindex="0" style="{box}"><div style="{TOKENS}">{skipped}{"".join(spans)}</div></div>'
 
 
-def _reply(reply: list[Position], lead: str, head: str, tail: str) -> str:
+def _reply(reply: list[Position], lead: str, head: str, tail: str, obstacle: str) -> str:
     """js/src/inspector.js makes a branch's cell from `head`, each earlier token as typed, the choice and `tail`."""
     spans, room = [], line.MAX_LINE - len(head) - len('"')
     for position in reply:
         token, typed = position.token, line.escape(position.token.text)
         chance, doubt = _chance(token.logprob), 0.6 * (1 - math.exp(token.logprob))
-        choices = json.dumps([_offer(choice, room) for choice in position.choices], ensure_ascii=False)
+        choices = json.dumps([_offer(choice, room, obstacle) for choice in position.choices], ensure_ascii=False)
         spans.append(
             f'<span class="mlxn-token" title="{escape(f"{chance}; {_rivals(position)}")}" '
             f'data-typed="{escape(typed)}" data-chance="{chance}" data-name="{escape(position.name)}" '
@@ -92,10 +95,10 @@ def _reply(reply: list[Position], lead: str, head: str, tail: str) -> str:
     )
 
 
-def _offer(choice: Choice, room: int) -> list[str]:
+def _offer(choice: Choice, room: int, obstacle: str) -> list[str]:
     """A choice's name, its chance, the text to type for it, and what stands in the way, if anything does."""
     typed = line.escape(choice.text)
-    obstacle = choice.obstacle or ("too far in for one --prefill" if len(typed) > room else "")
+    obstacle = obstacle or choice.obstacle or ("too far in for one --prefill" if len(typed) > room else "")
     return [choice.name, _chance(choice.logprob), "" if obstacle else typed, obstacle]
 
 

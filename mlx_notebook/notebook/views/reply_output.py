@@ -9,11 +9,14 @@ from html import escape
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import wording
+from mlx_notebook.console.tool_wording import call_text, steps_of, use_text
 from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.code import render_code
 from mlx_notebook.notebook.views.markdown import render_markdown
-from mlx_notebook.protocol.messages import Message
+from mlx_notebook.notebook.views.thumbnails import thumbnails
+from mlx_notebook.notebook.views.tool_panels import steps_html
+from mlx_notebook.protocol.messages import Message, to_json
 from mlx_notebook.protocol.request import Options
 
 
@@ -28,7 +31,9 @@ def renderer(options: Options, format: str) -> Callable[[str], str]:
 
 
 def final_text(feed: Feed, render: Callable[[str], str]) -> str:
-    text = "".join(feed.text)
+    """What the model said after its last tool call, or all that it said if it made none."""
+    _, start = steps_of(feed)
+    text = "".join(feed.text[start:]).removeprefix("\n\n" if start else "")
     if render is _render_json:
         with suppress(ValueError):  # A reply that was cut short is not valid JSON, and shows as it is.
             return json.dumps(json.loads(text), indent=2, ensure_ascii=False)
@@ -51,6 +56,7 @@ class ReplyOutput:
         self.turn = turn
         self.once = once
         self.heading = wording.heading(turn, once)
+        self.images = [image for message in turn.messages for image in message.images]
         self.render = renderer(turn.options, format)
         self.raises = False  # whether the cell blocks, and so shows a failure as its own error
 
@@ -58,6 +64,8 @@ class ReplyOutput:
         feed = self.turn.feed
         if feed.error and self.raises:
             return "Failed."
+        if feed.tool_uses and not feed.text[steps_of(feed)[1] :]:
+            return wording.ending(feed) or "The model said nothing after its last call."
         return wording.ending(feed) or ("" if feed.text or feed.thinking else "The reply is empty.")
 
     def bundle(self) -> html.Bundle:
@@ -65,8 +73,11 @@ class ReplyOutput:
         thinking, text = "".join(feed.thinking), final_text(feed, self.render)
         tone, note = tone_of(feed), self.note()
         answer = f'<div class="mlxn-answer">\n{self.render(text) if text else ""}</div>\n'
-        body = (thinking and thinking_panel(thinking)) + answer + html.note(note, tone)
-        parts = [self.heading, thinking and f"[Reasoning]\n{thinking}\n[Answer]", text, note and f"[{note}]"]
+        steps, _ = steps_of(feed)
+        body = thumbnails(self.images) + (thinking and thinking_panel(thinking)) + steps_html(steps, self.render)
+        body += answer + html.note(note, tone)
+        parts = [self.heading, *map(str, self.images), thinking and f"[Reasoning]\n{thinking}\n[Answer]"]
+        parts += [*(each for said, use in steps for each in (said, use_text(use))), text, note and f"[{note}]"]
         notice = {"notice": feed.notice} if feed.notice else {}
         timing = {key: value and round(value, 3) for key, value in asdict(reply.timing).items()}
         return html.bundle(
@@ -82,7 +93,8 @@ class ReplyOutput:
 def added_bundle(session: str, message: Message) -> html.Bundle:
     what = "system prompt set" if message.role == "system" else f"{message.role} message added"
     heading = f"{session} · {what} · {plural(len(message.text), 'character')}"
-    return html.bundle(heading, html.frame(heading, ""))
+    heading += f" · {plural(len(message.images), 'image')}" if message.images else ""
+    return html.bundle(heading, html.frame(heading, thumbnails(message.images)))
 
 
 def question_bundle(question: str) -> html.Bundle:
@@ -90,14 +102,16 @@ def question_bundle(question: str) -> html.Bundle:
     return html.bundle(question, html.panel("What the model is asked", html.plain(question), "question"))
 
 
-def history_bundle(session: str, messages: list[dict[str, str]]) -> html.Bundle:
+def history_bundle(session: str, messages: list[Message]) -> html.Bundle:
     heading = f"{session} · {plural(len(messages), 'message')}"
-    lines, body = [heading], ""
-    for message in messages:
-        role, content = message["role"], message["content"]
-        lines.append(f"{role}: {content}")
-        body += f'<div style="{html.MUTED};font-weight:600">{role}</div>\n'
-        body += thinking_panel(message["thinking"]) if "thinking" in message else ""
-        body += render_markdown(content) if role == "assistant" else html.plain(content)
-    reasoning = [f"[Reasoning of message {n}]\n{m['thinking']}" for n, m in enumerate(messages, 1) if "thinking" in m]
+    lines, reasoning, body = [heading], [], ""
+    for number, message in enumerate(messages, 1):
+        calls = "\n".join(f"[Call] {call_text(call.name, json.loads(call.arguments))}" for call in message.calls)
+        lines.append(f"{message.role}: " + "\n".join(filter(None, (message.shown, calls))))
+        body += f'<div style="{html.MUTED};font-weight:600">{message.role}</div>\n'
+        if (thinking := to_json(message).get("thinking")) is not None:
+            body += thinking_panel(thinking)
+            reasoning.append(f"[Reasoning of message {number}]\n{thinking}")
+        body += render_markdown(message.text) if message.role == "assistant" else html.plain(message.shown)
+        body += (calls and html.plain(calls)) + thumbnails(message.images)
     return html.bundle("\n".join(lines + reasoning), html.frame(heading, body), earlier_texts=["\n".join(lines)])

@@ -6,38 +6,54 @@ from html import escape
 from typing import Any
 
 from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.console import wording
+from mlx_notebook.console.tool_wording import steps_of
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.changes import changes_panel
 from mlx_notebook.notebook.views.html_stream import HtmlStream
 from mlx_notebook.notebook.views.reply_output import ReplyOutput, thinking_panel, tone_of
+from mlx_notebook.notebook.views.thumbnails import thumbnails
+from mlx_notebook.notebook.views.tool_panels import steps_html
 
 STATISTICS_SECONDS = 0.5
 
 
 class TextStream:
-    """One reply's reasoning and answer."""
+    """One reply's reasoning, tool calls and answer."""
 
     def __init__(self, feed: Feed, render: Callable[[str], str]) -> None:
         self._feed = feed
+        self._render = render
         self._answer = HtmlStream(render)
         self._thought = self._said = 0
+        self._steps: list[tuple[str, ToolUse]] = []
 
     @staticmethod
     def skeleton() -> str:
-        return f'<div hidden>{thinking_panel("")}</div><div class="mlxn-answer"></div>'
+        return f'<div hidden>{thinking_panel("")}</div><div class="mlxn-steps"></div><div class="mlxn-answer"></div>'
 
     def delta(self, last: bool) -> dict[str, Any]:
+        delta: dict[str, Any] = {}
+        steps, start = steps_of(self._feed)
+        if steps != self._steps or (last and steps):
+            # What was said before a call moves up among the steps, so the answer starts again.
+            self._steps, self._said, self._answer = steps, start, HtmlStream(self._render)
+            delta |= {"steps": self._steps_html(), "answer": self._answer.whole()}
         thinking, text = self._feed.thinking[self._thought :], self._feed.text[self._said :]
         self._thought += len(thinking)
         self._said += len(text)
-        delta: dict[str, Any] = {"thinking": "".join(thinking)} if thinking else {}
+        delta |= {"thinking": "".join(thinking)} if thinking else {}
         if text or (last and self._said):
             delta["answer"] = self._answer.append("".join(text), last)
         return delta
 
     def whole(self) -> dict[str, Any]:
-        return {"thinking": "".join(self._feed.thinking[: self._thought]), "answer": self._answer.whole()}
+        steps = {"steps": self._steps_html()} if self._steps else {}
+        return {"thinking": "".join(self._feed.thinking[: self._thought]), "answer": self._answer.whole(), **steps}
+
+    def _steps_html(self) -> str:
+        return steps_html(self._steps, self._render, is_running=not self._feed.ending)
 
 
 def status_of(feed: Feed) -> dict[str, Any]:
@@ -63,7 +79,8 @@ class ReplyStream:
         self._feed.watch(callback)
 
     def setup(self) -> dict[str, Any]:
-        return {"html": html.frame(self.heading, TextStream.skeleton()), "hint": self._hint}
+        body = thumbnails(self._final.images) + TextStream.skeleton()
+        return {"html": html.frame(self.heading, body), "hint": self._hint}
 
     def delta(self, last: bool) -> dict[str, Any]:
         delta, status = self._text.delta(last), status_of(self._feed)

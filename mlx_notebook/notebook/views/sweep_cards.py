@@ -8,10 +8,13 @@ from mlx_notebook.chat.sweeps.cell_table import TableCell, cell_html, cut, saved
 from mlx_notebook.chat.sweeps.labels import LABEL_CHARACTERS
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.console import wording
+from mlx_notebook.console.tool_wording import steps_of
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.reply_output import final_text, renderer, thinking_panel, tone_of
 from mlx_notebook.notebook.views.sweep_rows import RowCells, explanation
+from mlx_notebook.notebook.views.thumbnails import thumbnails
+from mlx_notebook.notebook.views.tool_panels import steps_html
 
 MAX_CARDS = 4
 
@@ -27,8 +30,9 @@ class Cards:
         labels, length = [self._label(row) for row in self._rows], self._saved_length()
         cards = "".join(
             f'<div class="mlxn-card" style="{style}"><div style="{html.MUTED};font-weight:600">'
-            f"{cell_html(replace(label, whole=cut(label.whole, length)))}</div>\n{body}</div>\n"
-            for label, body in zip(labels, bodies, strict=True)
+            f"{cell_html(replace(label, whole=cut(label.whole, length)))}</div>\n"
+            f"{thumbnails(row.images)}{body}</div>\n"
+            for row, label, body in zip(self._rows, labels, bodies, strict=True)
         )
         return f'<div style="display:flex;flex-wrap:wrap;gap:8px">\n{cards}</div>\n'
 
@@ -57,7 +61,8 @@ class Cards:
         if not row.turn:
             return ""
         render, thinking = renderer(row.turn.options, self._format), cut(_thinking(row), length)
-        return (thinking and thinking_panel(thinking)) + render(cut(final_text(row.feed, render), length))
+        steps = steps_html(steps_of(row.feed)[0], render)
+        return (thinking and thinking_panel(thinking)) + steps + render(cut(final_text(row.feed, render), length))
 
 
 def card_note(row: SweepRow, length: int | None = None) -> str:

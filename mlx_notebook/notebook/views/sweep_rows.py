@@ -4,13 +4,16 @@ import itertools
 from collections import defaultdict
 
 from mlx_notebook.chat.sweeps import figures
-from mlx_notebook.chat.sweeps.cell_table import CellTable, TableCell, cell
+from mlx_notebook.chat.sweeps.cell_table import PREVIEW_CHARACTERS, CellTable, TableCell, cell
 from mlx_notebook.chat.sweeps.input_columns import InputColumns
 from mlx_notebook.chat.sweeps.labels import Variants
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.console import wording
+from mlx_notebook.console.tool_wording import call_text, use_text
+from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.thumbnails import IN_TABLE, thumbnail_url
 from mlx_notebook.protocol.events import Finished
 
 MAX_SAVED_ROWS = 50
@@ -46,13 +49,26 @@ def saved_rows(rows: list[SweepRow]) -> list[SweepRow]:
     return sorted(chosen, key=lambda row: (RANKS[results[row]], row.index))
 
 
+def _images_cell(row: SweepRow) -> TableCell:
+    urls = tuple(thumbnail_url(image, IN_TABLE) for image in row.images)
+    return TableCell(" ".join(map(str, row.images)), thumbnails=urls)
+
+
+def _calls_cell(row: SweepRow) -> TableCell:
+    uses = [use for _, use in row.feed.tool_uses]
+    brief = ", ".join(call_text(use.name, use.arguments) + " failed" * bool(use.error) for use in uses)
+    return TableCell(clip(brief, PREVIEW_CHARACTERS), "\n".join(map(use_text, uses)))
+
+
 class RowCells:
     """Each row as its number, inputs, reply and scores. The last two cells are its result and why."""
 
     def __init__(self, run: SweepRun, variants: Variants) -> None:
         self.shows_seed = any(row.turn and row.turn.random_seed for row in run.rows) or run.samples > 1
         self._scores = run.score_names
-        results = [*["seed"] * self.shows_seed, "reply", *self._scores, "result", "why"]
+        self._shows_images, self._shows_calls = any(row.images for row in run.rows), run.runs_tools
+        optional = {"seed": self.shows_seed, "sent": self._shows_images, "calls": self._shows_calls}
+        results = [*filter(optional.get, optional), "reply", *self._scores, "result", "why"]
         self.inputs = InputColumns(run, variants, ["row", *results])
         self.columns = ["row", *self.inputs.names, *results]
 
@@ -62,6 +78,8 @@ class RowCells:
             TableCell(str(row.index)),
             *self.inputs.cells(row),
             *[TableCell(str(row.reply.seed))] * self.shows_seed,
+            *([_images_cell(row)] if self._shows_images else []),
+            *([_calls_cell(row)] if self._shows_calls else []),
             cell(row.reply.partial_text),
             *(TableCell("" if (score := row.scores[name]) is None else figures.number(score)) for name in self._scores),
             TableCell(result, colour=html.TONES["failed"] if RANKS[result] == 0 else ""),

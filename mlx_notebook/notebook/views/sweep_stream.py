@@ -84,6 +84,8 @@ class SweepStream:
         texts = {}
 
         def packed(cell: TableCell) -> str | list[Any]:
+            if cell.thumbnails:
+                return [cell.preview, list(cell.thumbnails)]
             if not cell.whole:
                 return cell.preview
             if cell.whole not in text_numbers:

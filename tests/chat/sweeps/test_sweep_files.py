@@ -139,7 +139,7 @@ def test_another_file_is_neither_loaded_nor_replaced(engine, path, text):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda file: file.update(version=2), "format 2.*Upgrade"),
+        (lambda file: file.update(version=3), "format 3.*Upgrade"),
         (lambda file: file["rows"].pop(), "3 of its 4 rows"),
         (lambda file: file["rows"][1].update(passed="no"), 'row 1, is damaged \\("passed"'),
         (lambda file: file["rows"][1].update(scores={"logprob": float("nan")}), "cannot be nan"),

@@ -260,7 +260,7 @@ def test_help_covers_every_flag_and_command(notebook):
     ("typed", "expected"),
     [
         ("%%chat su", ["support"]),
-        ("%%chat x --to", ["--top-k", "--top-p"]),
+        ("%%chat x --top", ["--top-k", "--top-p"]),
         ("%%chat x --from ", ["support"]),
         ("%%chat --role a", ["assistant"]),
         ("%chat un", ["undo", "unload"]),

@@ -15,6 +15,7 @@ from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
 from mlx_notebook.engine.runners.mlx_lm.cache_traits import CacheTraits
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import LayerCaches, evaluate, flatten
 from mlx_notebook.engine.runners.mlx_lm.row_cache import LayerBlock, MlxLmCache, cache_of
+from mlx_notebook.engine.runners.mlx_lm.vision import ImageReader
 from mlx_notebook.engine.runners.mlx_lm.weights import load_weights, precision, weight_bytes
 from mlx_notebook.engine.runners.protocol import Span
 from mlx_notebook.protocol.backend import ModelStatus
@@ -26,6 +27,7 @@ class MlxLmRunner:
     def __init__(self, files: ModelFiles, reason: str = "") -> None:
         """`reason` says why the model is not on the fused runner."""
         self._network, notice = load_weights(files)
+        self._images = ImageReader(self._network, files) if files.sight else None
         self._traits = traits = CacheTraits(self._network)
         self.notices = [text for text in (tuning().notice, notice, _wrongness_notice(files)) if text]
         self.vocabulary_size, self.trims = traits.vocabulary_size, traits.trims
@@ -61,7 +63,12 @@ class MlxLmRunner:
             joint_prefill.run_group(spans, self.run_network)
             mx.clear_cache()
             return []
-        logits = self.run_network(_stack(spans), layers)
+        if self._images and spans[0].row.has_image_to_read:
+            (span,) = spans
+            with tuning().fast_operations():
+                logits = self._network(_stack(spans), layers, self._images.embeddings(span.row, span.tokens))
+        else:
+            logits = self.run_network(_stack(spans), layers)
         for span in spans:
             cache_of(span.row).length += span.length
         if not (count := spans[0].logit_count):

@@ -1,0 +1,1 @@
+"""A turn with tools: its rounds of calls, the running of each call, and the thread that does it."""

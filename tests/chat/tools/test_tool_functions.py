@@ -1,0 +1,190 @@
+"""A Python function as a tool: what the model is told of it, and what it gets back."""
+
+import asyncio
+import dataclasses
+import functools
+import json
+import sqlite3
+from datetime import date
+from enum import Enum
+from typing import Annotated, TypedDict
+
+import pandas as pd
+import pytest
+from PIL import Image
+from pydantic import BaseModel, Field
+
+import mlx_notebook as mn
+
+
+class Size(Enum):
+    SMALL = "s"
+    LARGE = "l"
+
+
+class Address(BaseModel):
+    title: str
+
+
+class Tree(BaseModel):
+    branches: list["Tree"] = []
+
+
+class Extra(TypedDict):
+    gift: bool
+
+
+def ship(
+    day: date, size: Size, to: Address, /, json: Annotated[int, "How many."] = 1, note: str | None = None, *rest, **more
+):
+    """Ship a parcel.
+
+    Never on a Sunday.
+    """
+    return f"{day:%A} {size.name} {to.title} {json} {note} {rest} {more}"
+
+
+def call(tool, arguments="{}", name=None):
+    (made,) = mn.Session().send(f"CALL {name or tool.__name__} {arguments}", tools=[tool]).tool_calls
+    return made
+
+
+def test_the_model_is_told_the_docstring_and_each_parameters_type(engine):
+    mn.Session().send("Hi", tools=[ship])
+    (spec,) = engine.calls[0].request.tools
+    assert (spec.name, spec.description) == ("ship", "Ship a parcel.\n\nNever on a Sunday.")
+    assert json.loads(spec.parameters) == {
+        "type": "object",
+        "properties": {
+            "day": {"type": "string", "format": "date"},
+            "size": {"type": "string", "enum": ["s", "l"]},
+            "to": {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]},
+            "json": {"type": "integer", "default": 1, "description": "How many."},
+            "note": {"type": "string", "default": None, "nullable": True},
+        },
+        "required": ["day", "size", "to"],
+    }
+
+
+def test_arguments_are_converted_before_the_call(engine):
+    made = call(ship, '{"day": "2031-03-04", "size": "l", "to": {"title": "Dr"}, "json": "2"}')
+    assert (made.name, made.result, made.error) == ("ship", "Tuesday LARGE Dr 2 None () {}", None)
+    assert made.arguments == {"day": "2031-03-04", "size": "l", "to": {"title": "Dr"}, "json": "2"}
+
+
+def test_bad_arguments_go_back_to_the_model_and_nothing_runs(engine):
+    ran = []
+
+    def pay(amount: int = Field(gt=0)):
+        ran.append(amount)
+
+    made = call(pay, '{"amount": -1, "to": "me"}')
+    assert "amount: Input should be greater than 0" in made.error and "to: Extra inputs" in made.error
+    assert engine.calls[1].contents[-1] == made.result == f"Error: {made.error}" and ran == []
+
+
+@pytest.mark.parametrize("name", ["print", "__import__('os').getcwd()", "ship"])
+def test_only_a_function_that_was_passed_can_run(engine, name):
+    def clock():
+        return "noon"
+
+    assert call(clock, name=name).error == f"There is no tool {name!r}. The tools are clock."
+
+
+@pytest.mark.parametrize("error", [KeyError("order"), SystemExit("order"), mn.ChatError("'order'")])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_exception_is_the_result(engine, error, is_async):
+    def fail():
+        raise error
+
+    async def fail_later():
+        fail()
+
+    made = call(fail_later if is_async else fail)
+    assert made.error == f"{type(error).__name__}: {error}" and engine.calls[1].contents[-1] == f"Error: {made.error}"
+
+
+def test_every_kind_of_callable_is_a_tool(engine):
+    @dataclasses.dataclass
+    class Counter:
+        total: int = 0
+
+        def add(self, amount: int):
+            self.total += amount
+            return self.total
+
+        def __call__(self):
+            return self.total
+
+    async def double(number: "int"):
+        await asyncio.sleep(0)
+        return 2 * number
+
+    def count(table: str, database: sqlite3.Connection):
+        return f"{table} in {database}"
+
+    first, second = Counter(), Counter(10)
+    assert [call(each.add, '{"amount": 2}').result for each in (first, second, first)] == ["2", "12", "4"]
+    assert (call(second, name="Counter").result, call(double, '{"number": 4}').result) == ("12", "8")
+    fixed = functools.partial(count, database="shop")
+    assert call(fixed, '{"table": "a"}', "count").result == "a in shop"
+    assert "database: Extra" in call(fixed, '{"table": "a", "database": "bank"}', "count").error
+
+
+def test_a_function_keeps_its_own_default_and_may_take_nested_types(engine):
+    seen = []
+
+    def note(tree: Tree, extra: Extra, log=seen, limit: int = Field(default=3)):
+        log.append((tree, extra, limit))
+
+    assert call(note, '{"tree": {"branches": [{}]}, "extra": {"gift": true}}').error is None
+    assert seen == [(Tree(branches=[Tree()]), {"gift": True}, 3)]
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ({"é": [1, None], "on": date(2031, 3, 4)}, '{"é": [1, null], "on": "2031-03-04"}'),
+        (Address(title="Dr"), '{"title": "Dr"}'),
+        (None, "null"),
+        ({"b", "a"}, '["a", "b"]'),
+        (pd.DataFrame({"n": range(100)}), "\n".join(["n", *map(str, range(100))])),
+        ("half \ud83d", "half \ufffd"),
+        ("x" * 10_001, "x" * 10_000 + "\n[This result was cut to its first 10,000 of 10,001 characters.]"),
+        (object(), "Error: The tool ran, but its result, of type object, cannot be given as text."),
+        (Image.new("RGB", (1, 1)), "Error: The tool ran, but its result, of type Image, cannot be given as text."),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_result_is_its_data_as_text(engine, value, text):
+    def get():
+        return value
+
+    assert call(get).result == text == engine.calls[1].contents[-1]
+
+
+def takes_a_table(name: str, table: pd.DataFrame): ...
+
+
+def takes_the_unknown(thing: "Missing"): ...  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tools": [lambda: 1]}, "Write it with def"),
+        ({"tools": ["ship"]}, "Python functions"),
+        ({"tools": [{"type": "function"}]}, "Python functions"),
+        ({"tools": [takes_a_table]}, "takes table: pandas.*functools.partial"),
+        ({"tools": [takes_the_unknown]}, "'Missing' is not defined"),
+        ({"tools": [ship, functools.partial(ship, note="a")]}, "Two tools are named ship"),
+        ({"tools": [ship] * 129}, "at most 128"),
+        ({"require_tool": True}, "needs a tool"),
+        ({"tools": [ship], "among": ["a"]}, "no tool could be called"),
+        ({"tools": [ship], "require_tool": True, "prefill": "A"}, "Keep one"),
+    ],
+)
+def test_a_bad_tool_is_refused_before_anything_is_sent(engine, options, words):
+    with pytest.raises(mn.ChatError, match=words):
+        mn.Session().send("Hi", **options)
+    assert engine.calls == []
