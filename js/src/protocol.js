@@ -3,7 +3,7 @@
  *
  * @typedef {{id: string, kind: "reply" | "sweep", html: string, hint: string, blocking: boolean, columns?: string[]}} Setup
  * @typedef {{settled?: string, keep?: number, tail?: string, plain?: string}} HtmlDelta
- * @typedef {{thinking?: string, steps?: string, answer?: HtmlDelta}} TextDelta
+ * @typedef {{thinking?: string, calls?: string, answer?: HtmlDelta}} TextDelta
  * @typedef {{phase: string, label: string, share?: number, notice?: string}} Status
  * @typedef {{note: string, footer: string}} Ending
  * @typedef {string | [preview: string, textNumber: number] | [preview: string, thumbnails: string[]]} SweepCell

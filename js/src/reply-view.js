@@ -5,14 +5,14 @@ import { StreamedHtml } from "./streamed-html.js";
 export class ReplyView {
   #panel;
   #thinking;
-  #steps;
+  #calls;
   #answer;
 
   /** @param {HTMLElement} root */
   constructor(root) {
     this.#panel = /** @type {HTMLDetailsElement} */ (find(root, ".mlxn-thinking"));
     this.#thinking = find(this.#panel, "div");
-    this.#steps = find(root, ".mlxn-steps");
+    this.#calls = find(root, ".mlxn-calls");
     this.#answer = new StreamedHtml(find(root, ".mlxn-answer"));
   }
 
@@ -20,17 +20,17 @@ export class ReplyView {
    * @param {import("./protocol.js").TextDelta} delta
    * @param {boolean} keyframe
    */
-  apply({ thinking, steps, answer }, keyframe) {
+  apply({ thinking, calls, answer }, keyframe) {
     if (thinking) {
       this.#panel.parentElement?.removeAttribute("hidden");
       this.#thinking.append(keyframe ? thinking.slice(this.#thinking.textContent?.length) : thinking);
     }
-    if (steps) {
-      const calls = this.#steps.querySelectorAll(".mlxn-call");
-      this.#steps.replaceChildren(parse(steps));
-      keepOpen(calls, this.#steps);
+    if (calls) {
+      const before = this.#calls.querySelectorAll(".mlxn-call");
+      this.#calls.replaceChildren(parse(calls));
+      keepOpen(before, this.#calls);
     }
-    if (keyframe || steps) this.#answer.rewind();
+    if (keyframe || calls) this.#answer.rewind();
     if (answer) this.#answer.apply(answer);
   }
 
@@ -39,7 +39,7 @@ export class ReplyView {
    */
   handOver(saved) {
     saved.querySelector(".mlxn-thinking")?.toggleAttribute("open", this.#panel.open);
-    keepOpen(this.#steps.querySelectorAll(".mlxn-call"), saved);
+    keepOpen(this.#calls.querySelectorAll(".mlxn-call"), saved);
   }
 }
 

@@ -54,6 +54,7 @@ class Feed:
         self.text: list[str] = []
         self.thinking: list[str] = []
         self.tokens: list[Token] = []
+
         self.calls: tuple[ToolCall, ...] = ()  # those that one request ended in
         # These are the calls that a turn has run, each with how many pieces of text came before it.
         self.tool_uses: list[tuple[int, ToolUse]] = []
@@ -172,7 +173,8 @@ class Feed:
             if event.token:
                 self.tokens.append(event.token)
                 now = time.perf_counter()
-                self.seconds_between_steps += (now - self.last_token_at) * self._is_between_steps
+                if self._is_between_steps:
+                    self.seconds_between_steps += now - self.last_token_at
                 self.last_token_at, self._is_between_steps = now, False
                 self.first_token_at = self.first_token_at or self.last_token_at
                 self.progress = None
@@ -185,8 +187,11 @@ class Feed:
             self.calls = event.calls
         elif isinstance(event, ToolUse):
             # A call is reported when it starts, and again with its result.
-            start = len(self.tool_uses) - (event.result is not None)
-            self.tool_uses[start:], self._is_between_steps = [(len(self.text), event)], True
+            if event.result is None:
+                self.tool_uses.append((len(self.text), event))
+            else:
+                self.tool_uses[-1] = len(self.text), event
+            self._is_between_steps = True
         elif isinstance(event, Notice):
             self.notice = f"{self.notice} {event.text}".strip()
         else:

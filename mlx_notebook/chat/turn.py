@@ -43,7 +43,11 @@ class Past:
 
 
 class Turn:
-    """A turn is checked when it is made, and changes nothing until `start` sends its first step."""
+    """A turn is checked when it is made, and changes nothing until `start` sends its first step.
+
+    Beside the user's options, `given` may have the request's `task`, and the `tool_thread` that runs its tools.
+    The settings of a conversation that was loaded may have `unloaded_tools`, the names of the tools that it had.
+    """
 
     def __init__(
         self,

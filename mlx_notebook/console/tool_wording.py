@@ -16,10 +16,10 @@ def use_text(use: ToolUse) -> str:
     return f"[Call] {call_text(use.name, use.arguments)}\n{result}"
 
 
-def steps_of(feed: Feed) -> tuple[list[tuple[str, ToolUse]], int]:
+def calls_among_text(feed: Feed) -> tuple[list[tuple[str, ToolUse]], int]:
     """Each call so far, with what the model said before it, and the index of the first piece of text after them."""
-    steps, start = [], 0
+    calls, start = [], 0
     for end, use in list(feed.tool_uses):
-        steps.append(("".join(feed.text[start:end]).strip(), use))
+        calls.append(("".join(feed.text[start:end]).strip(), use))
         start = end
-    return steps, start
+    return calls, start

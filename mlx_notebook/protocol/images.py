@@ -98,12 +98,16 @@ def _in_eight_bits(picture: Any, name: str) -> Any:
     """Scale a grey image of 16 or 32 bits. Pillow's own conversion clips it, which leaves it all white or black."""
     if not picture.mode.startswith(("I", "F")):
         return picture
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(picture.mode, (65535,))
     numbers = picture.convert("F")
     darkest, lightest = numbers.getextrema()
-    if not (darkest >= 0 and lightest <= whites[-1]):
-        raise ChatError(f"{name} has values from {darkest:g} to {lightest:g}. Scale them to lie from 0 to 255.")
-    white = next(each for each in whites if lightest <= each)
+    white = 1 if picture.mode == "F" else 65535
+    # Resampling overshoots a little. Whole numbers of 32 bits that are all small are more likely to be meant as 8.
+    is_in_range = darkest >= -white / 4 and lightest <= white * 1.25 and not (picture.mode == "I" and lightest < 256)
+    if not is_in_range:
+        raise ChatError(
+            f"{name} has values from {darkest:g} to {lightest:g}, and it is not clear which is white. "
+            'Scale them from 0 to 255, and convert it to the mode "L".'
+        )
     return numbers.point(lambda value: value * (255 / white) + 0.5).convert("L")
 
 

@@ -4,9 +4,8 @@ import functools
 import inspect
 import json
 import re
-import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Annotated, Any
@@ -16,6 +15,7 @@ from pydantic.fields import FieldInfo
 
 from mlx_notebook.chat.schemas import limits
 from mlx_notebook.chat.schemas.python_types import acceptable, read_type
+from mlx_notebook.chat.schemas.reading import IdentityKey
 from mlx_notebook.chat.schemas.rewriting import make_enforceable
 from mlx_notebook.formatting import encodable
 from mlx_notebook.protocol.errors import ChatError, one_line
@@ -57,37 +57,58 @@ class Tool:
 
 def read_tool(function: Callable[..., Any]) -> Tool:
     """Raises ChatError if the function has no name, or a parameter that JSON cannot give."""
-    described = function
-    while isinstance(described, functools.partial) and not hasattr(described, "__name__"):
-        described = described.func
+    layers = list(_layers(function))
+    # A partial has a name and a docstring of its own only if the user gave it them.
+    described = next((each for each in layers if not _is_bare_partial(each)), function)
     name = getattr(described, "__name__", type(described).__name__)
     if not re.fullmatch(r"[\w-]{1,64}", name):
         raise ChatError(f"A tool needs a name of up to 64 letters, and {name!r:.80} is none. Write it with def.")
-    description = encodable(inspect.getdoc(described) or "")
-    # An object that can be called may have no hash, but its method has one.
-    return _read(function if isinstance(function, typing.Hashable) else function.__call__, name, description)
-
-
-@functools.lru_cache(maxsize=64)
-def _read(function: Callable[..., Any], name: str, description: str) -> Tool:
-    """It is cached because every row of a sweep reads its tools."""
     try:
         signature = inspect.signature(function, eval_str=True)
     except Exception as error:
         raise ChatError(f"The parameters of {name} cannot be read ({one_line(error)}). Annotate them.") from None
     # The user has decided these, so the model must not get to.
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    fixed = {key for each in layers if isinstance(each, functools.partial) for key in each.keywords}
     parameters = [
         each
         for each in signature.parameters.values()
         if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD) and each.name not in fixed
+    ]
+    key = tuple((each.name, IdentityKey(each.annotation), IdentityKey(each.default)) for each in parameters)
+    spec, model = _read_signature(name, encodable(inspect.getdoc(described) or ""), key)
+    return Tool(spec, function, parameters, model)
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """The function, and then each one that it wraps, as a decorator or a partial does."""
+    for _ in range(100):  # A wrapper may claim to wrap itself.
+        yield function
+        function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
+        if function is None:
+            return
+
+
+def _is_bare_partial(function: Any) -> bool:
+    """Whether it is a partial, or a decorator around one, that has no name."""
+    is_wrapper = isinstance(function, functools.partial) or hasattr(function, "__wrapped__")
+    return is_wrapper and not hasattr(function, "__name__")
+
+
+@functools.lru_cache(maxsize=64)
+def _read_signature(
+    name: str, description: str, signature: tuple[tuple[str, IdentityKey, IdentityKey], ...]
+) -> tuple[ToolSpec, type[pydantic.BaseModel]]:
+    """Given each parameter's name, type and default. It is cached because every row of a sweep reads its tools."""
+    parameters = [
+        Parameter(key, Parameter.KEYWORD_ONLY, annotation=hint.value, default=default.value)
+        for key, hint, default in signature
     ]
     model, plain, enforced = _describe(name, parameters)
     limits.check_size(plain)
     limits.check_structure(enforced)
     make_enforceable(enforced)
     shown = json.dumps(_for_reading(plain), ensure_ascii=False)
-    return Tool(ToolSpec(name, description, shown, json.dumps(_inlined(enforced))), function, parameters, model)
+    return ToolSpec(name, description, shown, json.dumps(_inlined(enforced))), model
 
 
 def _describe(name: str, parameters: list[Parameter]) -> tuple[type[pydantic.BaseModel], Schema, Schema]:

@@ -32,13 +32,13 @@ def is_type(value: Any) -> bool:
 def read_schema(given: Any) -> ReadSchema:
     """Read a dict or a type. Raises ChatError if it is no schema, or is past a limit."""
     if not isinstance(given, Mapping):
-        return _read_type(_IdentityKey(given), date.today())
+        return _read_type(IdentityKey(given), date.today())
     limits.check_size(given)
     return _read_dict(_as_json(dict(dicts.unwrapped(given))))
 
 
 @dataclass(frozen=True, eq=False)
-class _IdentityKey:
+class IdentityKey:
     """A cache's key for one object. Types that are equal may still order their members differently."""
 
     value: Any
@@ -47,7 +47,7 @@ class _IdentityKey:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _IdentityKey) and other.value is self.value
+        return isinstance(other, IdentityKey) and other.value is self.value
 
 
 # Both of these are cached because every row of a sweep reads its schema.
@@ -61,7 +61,7 @@ def _read_dict(text: str) -> ReadSchema:
 
 
 @functools.lru_cache(maxsize=64)
-def _read_type(key: _IdentityKey, today: date) -> ReadSchema:
+def _read_type(key: IdentityKey, today: date) -> ReadSchema:
     """`today` is part of the key because the schema of a past or future date depends on it."""
     given = key.value
     if hasattr(given, "model_json_schema") and not hasattr(given, "__pydantic_core_schema__"):

@@ -13,10 +13,10 @@ Job = Callable[[], object]
 class ToolThread:
     """Runs the calls of one turn, or of all of a sweep's rows, one at a time. Any thread may post to it."""
 
-    def __init__(self, is_callers: bool = False) -> None:
-        """With `is_callers`, jobs wait for its maker to run them, who must end with `release`."""
+    def __init__(self, run_by_caller: bool = False) -> None:
+        """With `run_by_caller`, jobs wait for `serve` or `run_next`. A caller who gives up must `run_in_background`."""
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self._has_runner = is_callers
+        self._has_runner = run_by_caller
         self._lock = StateLock()
 
     @property
@@ -27,7 +27,7 @@ class ToolThread:
         with self._lock:
             self._jobs.put(job)
             if not self._has_runner:
-                self.release()
+                self.run_in_background()
 
     def run_next(self) -> None:
         """Wait for a job, and run it on this thread."""
@@ -40,7 +40,7 @@ class ToolThread:
         while not work.done:
             self.run_next()
 
-    def release(self) -> None:
+    def run_in_background(self) -> None:
         """Leave any jobs to a thread that lasts only while there are some."""
         with self._lock:
             self._has_runner = self.is_due

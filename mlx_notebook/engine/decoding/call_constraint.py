@@ -9,33 +9,41 @@ from mlx_notebook.engine.text.tools.splitter import CallSplitter
 
 
 class CallConstraint:
-    def __init__(self, grammar: CallGrammar, splitter: CallSplitter, ways: list[Constraint]) -> None:
-        """The reply must follow one of `ways`. If there is none, it is free until a call begins."""
-        self._grammar, self._splitter, self._ways = grammar, splitter, ways
-        self._masks: list[np.ndarray] = []  # what each of the ways last allowed
-        self._awaits_call = not ways
+    def __init__(
+        self, grammar: CallGrammar, splitter: CallSplitter, answer: Constraint | None, calls: Constraint | None
+    ) -> None:
+        """The reply must fit `answer` or `calls`. If it is given neither, it is free until a call begins."""
+        self._grammar, self._splitter = grammar, splitter
+        self._answer, self._calls = answer, calls  # Each becomes None once the reply has left it.
+        self._masks: dict[Constraint | None, np.ndarray] = {}  # what each of those last allowed
+        self._awaits_call = not (answer or calls)
         self._whole_length: int | None = None  # of the calls' text, when it last ended in a whole call
 
     def allowed(self, size: int) -> np.ndarray | None:
         """Which of the model's `size` tokens may come next, or None if any may."""
-        self._masks = [way.allowed(size) for way in self._ways]
-        return np.logical_or.reduce(self._masks) if self._masks and not self._is_between_calls else None
+        self._masks = {each: each.allowed(size) for each in (self._answer, self._calls) if each}
+        return np.logical_or.reduce([*self._masks.values()]) if self._masks and not self._is_between_calls else None
 
     def advance(self, id: int, reasoning: ReasoningSplitter) -> None:
         """Move past a token. `reasoning` and the splitter must have been fed its text already."""
-        had_ways = bool(self._ways)
-        self._ways = [way for way, mask in zip(self._ways, self._masks, strict=True) if mask[id]]
-        for way in self._ways:
-            way.advance(id, reasoning)
-        if (text := self._splitter.call_text) is None:
-            return
-        if self._awaits_call:
+        calls_before, text = self._calls, self._splitter.call_text
+        self._answer, self._calls = (self._after(each, id, reasoning) for each in (self._answer, self._calls))
+        if calls_before and not self._calls:
+            if self._answer:
+                self._splitter.stop_looking()
+            else:
+                self._splitter.end_at(self._whole_length)
+        if self._awaits_call and text is not None:
             self._awaits_call = False
-            self._ways = [Constraint(matcher)] if (matcher := self._grammar.matcher_after(text)) else []
-        elif had_ways and not self._ways:
-            self._splitter.end_at(self._whole_length)
-        if self._grammar.knows_arguments and any(way.is_whole for way in self._ways):
+            self._calls = Constraint(matcher) if (matcher := self._grammar.matcher_after(text)) else None
+        if text and self._calls and self._calls.is_whole and self._grammar.knows_arguments:
             self._whole_length = len(text)
+
+    def _after(self, constraint: Constraint | None, id: int, reasoning: ReasoningSplitter) -> Constraint | None:
+        if not (constraint and self._masks[constraint][id]):
+            return None
+        constraint.advance(id, reasoning)
+        return constraint
 
     @property
     def _is_between_calls(self) -> bool:

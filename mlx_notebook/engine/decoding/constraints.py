@@ -24,7 +24,7 @@ class Constraint:
     def __init__(
         self, matcher: llguidance.LLMatcher, end_ids: Sequence[int] = (), markers: Announcements | None = None
     ) -> None:
-        """The last two matter only if it will `begin` where the model may yet reason."""
+        """`end_ids` and `markers` are needed only where reasoning may come before the constrained text."""
         self._matcher = matcher
         self._end_ids = end_ids
         self._open, self._direct_header, self._header = map(list, markers or Announcements())

@@ -42,6 +42,7 @@ class PreparedRequest:
 def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
     """Call it on the model's thread. Raises ChatError if the template, the context or a constraint refuses."""
     template = files.template
+    _check_it_can_see(files, request)
     if request.options.among:
         request = without_reasoning(request)
     kept = _after_overflow(files, request)
@@ -65,16 +66,20 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
 
 def count(files: ModelFiles, request: Request) -> list[Event]:
     """All the events of a request that only asks for its prompt's tokens. Call it on the model's thread."""
+    _check_it_can_see(files, request)
     prompt = files.template.prompt_of_any_length(_after_overflow(files, request))
     if request.expected:
         check_prompt(files.vocabulary, request.expected.prompt_ids, prompt)
     return [Started(tuple(prompt), 0, "The prompt was only counted."), Finished("end", files.revision)]
 
 
-def _after_overflow(files: ModelFiles, request: Request) -> Request:
-    """The request with only the messages that the model will see. Raises ChatError for an image that it cannot."""
+def _check_it_can_see(files: ModelFiles, request: Request) -> None:
     if not files.sight and any(message.images for message in request.messages):
         raise blind_error(files.spec.name, files.config)
+
+
+def _after_overflow(files: ModelFiles, request: Request) -> Request:
+    """The request with only the messages that the model will see."""
     if request.options.overflow == "error":
         return request
     return without_oldest_turns(request, files.template, files.context)
@@ -113,12 +118,14 @@ def _answer_constraint(files: ModelFiles, prepared: PreparedRequest) -> Constrai
 def _call_constraint(files: ModelFiles, prepared: PreparedRequest, answer: Constraint | None) -> CallConstraint:
     """It also has the detokenizer look for calls. A reply with a constrained `answer` is either that or calls."""
     syntax, format = files.template.tool_format.syntax, files.template.reasoning
-    grammar, ways = files.grammars.for_calls(syntax, prepared.request.tools), [answer] if answer else []
-    prepared.detokenizer.calls = CallSplitter(syntax, grammar.opening_is_a_token, only_at_start=bool(answer))
+    grammar, calls = files.grammars.for_calls(syntax, prepared.request.tools), None
+    splitter = prepared.detokenizer.calls = CallSplitter(syntax, grammar.marker_tokens, only_at_start=bool(answer))
+    if splitter.would_open(prepared.lead[1]):
+        raise ChatError("--prefill cannot begin a tool call. Use --require-tool, with only the tool that you mean.")
     if answer or prepared.request.requires_call:
-        ways.append(_constraint(files, grammar.matcher(), format.open if format else "", "", syntax.after_reasoning))
-        ways[-1].begin(prepared.detokenizer.reasoning, [])
-    return CallConstraint(grammar, prepared.detokenizer.calls, ways)
+        calls = _constraint(files, grammar.matcher(), format.open if format else "", "", syntax.after_reasoning)
+        calls.begin(prepared.detokenizer.reasoning, [])
+    return CallConstraint(grammar, splitter, answer, calls)
 
 
 def _constraint(files: ModelFiles, matcher: LLMatcher, *markers: str) -> Constraint:

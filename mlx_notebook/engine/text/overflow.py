@@ -25,7 +25,7 @@ def without_oldest_turns(request: Request, template: ChatTemplate, context: int)
     longest_label = max((template.rough_size(text) + MARKER_TOKENS for text in options.among), default=0)
     reply_tokens = longest_label or options.max_tokens or min(context // 4, MAX_RESERVED_TOKENS)
     room = context - reply_tokens - len(template.encode_prefill(options.prefill))
-    sizes = [template.rough_size(message.text) + MARKER_TOKENS for message in messages]
+    sizes = [template.rough_size_of(message, request) + MARKER_TOKENS for message in messages]
 
     def starting_at(cut: int) -> Request:
         kept = (message for at, message in enumerate(messages) if at >= cut or message.role == "system")

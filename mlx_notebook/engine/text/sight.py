@@ -66,11 +66,15 @@ class Sight:
         positions = [at for at, id in enumerate(prompt) if id == self.token_id]
         placed, is_split = [], _splits(arguments)
         for image in images:
-            rows, columns = self._grid(image, is_split)
-            count = (rows * columns + 1) * self._tokens_a_tile
+            count = self.size(image, arguments)
             placed.append(PlacedImage(image, is_split, tuple(positions[:count])))
             del positions[:count]
         return placed
+
+    def size(self, image: Image, arguments: Mapping[str, Any]) -> int:
+        """How many tokens the image replaces."""
+        rows, columns = self._grid(image, _splits(arguments))
+        return (rows * columns + 1) * self._tokens_a_tile
 
     def pixels(self, placed: PlacedImage) -> Any:
         """A NumPy array of the image's tiles, shaped (tile, channel, height, width)."""

@@ -95,10 +95,12 @@ class Arguments:
 
 def _object(source: str, variables: Variables, option: Option) -> Any:
     """The value of a flag that takes Python objects: an expression or, for an image, a file's name."""
-    value = render_object(source, variables, f"Fix the value of {option.flag}")
-    if not (isinstance(value, str) and value) or (option.name == "images" and _is_file_name(value, variables)):
-        return value
-    return evaluate(value, variables, option.flag)
+    # What a template gives is never run as code, since it may come from a table or from a model.
+    if "{{" in source or "{%" in source:
+        return render_object(source, variables, f"Fix the value of {option.flag}")
+    if option.name == "images" and _is_file_name(source, variables):
+        return source
+    return evaluate(source, variables, option.flag)
 
 
 def _is_file_name(text: str, variables: Variables) -> bool:

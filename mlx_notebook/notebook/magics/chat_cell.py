@@ -43,7 +43,7 @@ class ChatCell:
             self._history.name = self._name
             self._place.will_make(self._history)
         self._out = arguments.value("out", variables)
-        self._tool_thread = ToolThread(is_callers=True)
+        self._tool_thread = ToolThread(run_by_caller=True)
         self._showing = Showing(
             execution,
             self._tool_thread,
@@ -62,7 +62,8 @@ class ChatCell:
             else:
                 self._ask()
         except BaseException:
-            self._tool_thread.release()  # A turn that was sent all the same must not wait for this cell for ever.
+            # A turn that was sent all the same must not wait for this cell for ever.
+            self._tool_thread.run_in_background()
             raise
 
     def _add(self, role: str) -> None:

@@ -9,13 +9,13 @@ from html import escape
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import wording
-from mlx_notebook.console.tool_wording import call_text, steps_of, use_text
+from mlx_notebook.console.tool_wording import call_text, calls_among_text, use_text
 from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.code import render_code
 from mlx_notebook.notebook.views.markdown import render_markdown
 from mlx_notebook.notebook.views.thumbnails import thumbnails
-from mlx_notebook.notebook.views.tool_panels import steps_html
+from mlx_notebook.notebook.views.tool_panels import calls_html
 from mlx_notebook.protocol.messages import Message, to_json
 from mlx_notebook.protocol.request import Options
 
@@ -32,7 +32,7 @@ def renderer(options: Options, format: str) -> Callable[[str], str]:
 
 def final_text(feed: Feed, render: Callable[[str], str]) -> str:
     """What the model said after its last tool call, or all that it said if it made none."""
-    _, start = steps_of(feed)
+    _, start = calls_among_text(feed)
     text = "".join(feed.text[start:]).removeprefix("\n\n" if start else "")
     if render is _render_json:
         with suppress(ValueError):  # A reply that was cut short is not valid JSON, and shows as it is.
@@ -64,7 +64,7 @@ class ReplyOutput:
         feed = self.turn.feed
         if feed.error and self.raises:
             return "Failed."
-        if feed.tool_uses and not feed.text[steps_of(feed)[1] :]:
+        if feed.tool_uses and not feed.text[calls_among_text(feed)[1] :]:
             return wording.ending(feed) or "The model said nothing after its last call."
         return wording.ending(feed) or ("" if feed.text or feed.thinking else "The reply is empty.")
 
@@ -73,11 +73,11 @@ class ReplyOutput:
         thinking, text = "".join(feed.thinking), final_text(feed, self.render)
         tone, note = tone_of(feed), self.note()
         answer = f'<div class="mlxn-answer">\n{self.render(text) if text else ""}</div>\n'
-        steps, _ = steps_of(feed)
-        body = thumbnails(self.images) + (thinking and thinking_panel(thinking)) + steps_html(steps, self.render)
+        calls, _ = calls_among_text(feed)
+        body = thumbnails(self.images) + (thinking and thinking_panel(thinking)) + calls_html(calls, self.render)
         body += answer + html.note(note, tone)
         parts = [self.heading, *map(str, self.images), thinking and f"[Reasoning]\n{thinking}\n[Answer]"]
-        parts += [*(each for said, use in steps for each in (said, use_text(use))), text, note and f"[{note}]"]
+        parts += [*(each for said, use in calls for each in (said, use_text(use))), text, note and f"[{note}]"]
         notice = {"notice": feed.notice} if feed.notice else {}
         timing = {key: value and round(value, 3) for key, value in asdict(reply.timing).items()}
         return html.bundle(

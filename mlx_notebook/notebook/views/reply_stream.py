@@ -8,13 +8,13 @@ from typing import Any
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.console import wording
-from mlx_notebook.console.tool_wording import steps_of
+from mlx_notebook.console.tool_wording import calls_among_text
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.changes import changes_panel
 from mlx_notebook.notebook.views.html_stream import HtmlStream
 from mlx_notebook.notebook.views.reply_output import ReplyOutput, thinking_panel, tone_of
 from mlx_notebook.notebook.views.thumbnails import thumbnails
-from mlx_notebook.notebook.views.tool_panels import steps_html
+from mlx_notebook.notebook.views.tool_panels import calls_html
 
 STATISTICS_SECONDS = 0.5
 
@@ -27,19 +27,19 @@ class TextStream:
         self._render = render
         self._answer = HtmlStream(render)
         self._thought = self._said = 0
-        self._steps: list[tuple[str, ToolUse]] = []
+        self._calls: list[tuple[str, ToolUse]] = []
 
     @staticmethod
     def skeleton() -> str:
-        return f'<div hidden>{thinking_panel("")}</div><div class="mlxn-steps"></div><div class="mlxn-answer"></div>'
+        return f'<div hidden>{thinking_panel("")}</div><div class="mlxn-calls"></div><div class="mlxn-answer"></div>'
 
     def delta(self, last: bool) -> dict[str, Any]:
         delta: dict[str, Any] = {}
-        steps, start = steps_of(self._feed)
-        if steps != self._steps or (last and steps):
-            # What was said before a call moves up among the steps, so the answer starts again.
-            self._steps, self._said, self._answer = steps, start, HtmlStream(self._render)
-            delta |= {"steps": self._steps_html(), "answer": self._answer.whole()}
+        calls, start = calls_among_text(self._feed)
+        if calls != self._calls or (last and calls):
+            # What was said before a call moves up among the calls, so the answer starts again.
+            self._calls, self._said, self._answer = calls, start, HtmlStream(self._render)
+            delta |= {"calls": self._calls_html(), "answer": self._answer.whole()}
         thinking, text = self._feed.thinking[self._thought :], self._feed.text[self._said :]
         self._thought += len(thinking)
         self._said += len(text)
@@ -49,11 +49,11 @@ class TextStream:
         return delta
 
     def whole(self) -> dict[str, Any]:
-        steps = {"steps": self._steps_html()} if self._steps else {}
-        return {"thinking": "".join(self._feed.thinking[: self._thought]), "answer": self._answer.whole(), **steps}
+        calls = {"calls": self._calls_html()} if self._calls else {}
+        return {"thinking": "".join(self._feed.thinking[: self._thought]), "answer": self._answer.whole(), **calls}
 
-    def _steps_html(self) -> str:
-        return steps_html(self._steps, self._render, is_running=not self._feed.ending)
+    def _calls_html(self) -> str:
+        return calls_html(self._calls, self._render, is_running=not self._feed.ending)
 
 
 def status_of(feed: Feed) -> dict[str, Any]:

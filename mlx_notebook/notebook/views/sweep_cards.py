@@ -8,13 +8,13 @@ from mlx_notebook.chat.sweeps.cell_table import TableCell, cell_html, cut, saved
 from mlx_notebook.chat.sweeps.labels import LABEL_CHARACTERS
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.console import wording
-from mlx_notebook.console.tool_wording import steps_of
+from mlx_notebook.console.tool_wording import calls_among_text
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.reply_output import final_text, renderer, thinking_panel, tone_of
 from mlx_notebook.notebook.views.sweep_rows import RowCells, explanation
 from mlx_notebook.notebook.views.thumbnails import thumbnails
-from mlx_notebook.notebook.views.tool_panels import steps_html
+from mlx_notebook.notebook.views.tool_panels import calls_html
 
 MAX_CARDS = 4
 
@@ -61,8 +61,8 @@ class Cards:
         if not row.turn:
             return ""
         render, thinking = renderer(row.turn.options, self._format), cut(_thinking(row), length)
-        steps = steps_html(steps_of(row.feed)[0], render)
-        return (thinking and thinking_panel(thinking)) + steps + render(cut(final_text(row.feed, render), length))
+        calls = calls_html(calls_among_text(row.feed)[0], render)
+        return (thinking and thinking_panel(thinking)) + calls + render(cut(final_text(row.feed, render), length))
 
 
 def card_note(row: SweepRow, length: int | None = None) -> str:

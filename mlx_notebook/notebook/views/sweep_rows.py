@@ -67,7 +67,7 @@ class RowCells:
         self.shows_seed = any(row.turn and row.turn.random_seed for row in run.rows) or run.samples > 1
         self._scores = run.score_names
         self._shows_images, self._shows_calls = any(row.images for row in run.rows), run.runs_tools
-        optional = {"seed": self.shows_seed, "sent": self._shows_images, "calls": self._shows_calls}
+        optional = {"seed": self.shows_seed, "images": self._shows_images, "calls": self._shows_calls}
         results = [*filter(optional.get, optional), "reply", *self._scores, "result", "why"]
         self.inputs = InputColumns(run, variants, ["row", *results])
         self.columns = ["row", *self.inputs.names, *results]

@@ -12,11 +12,11 @@ SUMMARY_CHARACTERS = 70
 _CODE = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 
 
-def steps_html(steps: Sequence[tuple[str, ToolUse]], render: Callable[[str], str], is_running: bool = False) -> str:
+def calls_html(calls: Sequence[tuple[str, ToolUse]], render: Callable[[str], str], is_running: bool = False) -> str:
     """The calls, each after what the model said before it."""
     return "".join(
         (said and f'<div class="mlxn-said">{render(said)}</div>\n') + _call_panel(use, is_running)
-        for said, use in steps
+        for said, use in calls
     )
 
 

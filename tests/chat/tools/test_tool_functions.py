@@ -131,6 +131,37 @@ def test_every_kind_of_callable_is_a_tool(engine):
     assert "database: Extra" in call(fixed, '{"table": "a", "database": "bank"}', "count").error
 
 
+def test_a_fixed_argument_stays_fixed_under_a_decorator(engine):
+    def count(database: str):
+        return database
+
+    cached = functools.cache(functools.partial(count, database="shop"))
+    assert call(cached, name="count").result == "shop" and call(cached, '{"database": "bank"}', "count").error
+
+
+def test_equal_objects_are_different_tools_and_a_changed_annotation_counts(engine):
+    @dataclasses.dataclass(frozen=True)
+    class Reader:
+        data: str = dataclasses.field(compare=False)
+
+        def __call__(self, n: int = 0):
+            return self.data
+
+    assert [call(Reader(data), name="Reader").result for data in "ab"] == ["a", "b"]
+    Reader.__call__.__annotations__["n"] = str
+    assert call(Reader("c"), '{"n": "x"}', "Reader").result == "c"
+
+
+def test_an_async_tool_may_wait_for_a_turn_that_has_async_tools(engine):
+    async def inner():
+        return "deep"
+
+    async def outer():
+        return call(inner).result
+
+    assert call(outer).result == "deep"
+
+
 def test_a_function_keeps_its_own_default_and_may_take_nested_types(engine):
     seen = []
 
@@ -147,6 +178,8 @@ def test_a_function_keeps_its_own_default_and_may_take_nested_types(engine):
         ({"é": [1, None], "on": date(2031, 3, 4)}, '{"é": [1, null], "on": "2031-03-04"}'),
         (Address(title="Dr"), '{"title": "Dr"}'),
         (None, "null"),
+        (pd.NaT, "null"),
+        (b"\xff", "Error: The tool ran, but its result, of type bytes, cannot be given as text."),
         ({"b", "a"}, '["a", "b"]'),
         (pd.DataFrame({"n": range(100)}), "\n".join(["n", *map(str, range(100))])),
         ("half \ud83d", "half \ufffd"),

@@ -122,6 +122,13 @@ def test_the_disk_cache_tells_images_apart(folder, encoded, tmp_path, monkeypatc
     assert reused == [0, 384, 0] and encoded == [ONE, OTHER]
 
 
+def test_drop_oldest_counts_images_and_so_drops_in_large_steps(folder):
+    options = {"overflow": "drop-oldest", "max_tokens": 1, "template_arg": {"do_image_splitting": True}}
+    turn = [user(ONE), make_message("assistant", "A")]
+    dropped = [prepared(folder, [*turn * count, user("Q")], **options).dropped_messages for count in range(17, 25)]
+    assert min(dropped) > 0 and len(set(dropped)) <= 3
+
+
 def test_text_that_spells_the_image_token_is_no_image(folder):
     (placed,) = (request := prepared(folder, [user("<image>", ONE, "<image>")])).images
     assert len(placed.positions) == request.prompt.count(files_of(folder).sight.token_id) == 36

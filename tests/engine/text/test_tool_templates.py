@@ -12,6 +12,7 @@ from support import needs
 from support.by_hand import ByHand, files_of, make_model_want, prepared, text
 from support.tiny import SLIDING, write_model
 
+import mlx_notebook as mn
 from mlx_notebook.chat.options.checks import tools
 from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.protocol.messages import Message, Reasoning, Text, ToolCall, ToolResult
@@ -241,6 +242,8 @@ def test_gpt_oss_may_name_its_channel_first(model_with, monkeypatch):
     ("name", "answer"),
     [
         ("llama-3.2", '{"name": "Ada", "age": 3}'),
+        ("llama-3.2", '{"name": "Ada", "parameters": 3}'),
+        ("gemma-3", "Use <tool_response> and </tool_call>."),
         ("llama-3.2", f"Write {_LLAMA}"),
         ("gemma-3", "1 <tool 2 <tool_ca"),
         ("qwen3", "Fine. \n"),
@@ -258,6 +261,31 @@ def test_a_model_that_goes_on_in_words_is_not_pushed_into_another_call(model_wit
     say(monkeypatch, model_with(name), _HERMES[0] + then)
     feed = ByHand().ask(model_with(name), [QUESTION], tools=TOOLS, max_tokens=400)
     assert (text(feed), calls_of(feed)) == ("", CALLS[:1])
+
+
+def test_a_blank_line_may_stand_between_calls(model_with, monkeypatch):
+    say(monkeypatch, model_with("gemma-3"), "\n".join(_HERMES))
+    assert calls_of(ByHand().ask(model_with("gemma-3"), [QUESTION], tools=TOOLS, max_tokens=400)) == CALLS
+
+
+def test_a_constrained_answer_in_the_shape_of_a_call_is_the_answer(model_with, monkeypatch):
+    say(monkeypatch, model_with("llama-3.2"), answer := '{"name": "Ada", "parameters": {}}')
+    feed = ByHand().ask(model_with("llama-3.2"), [QUESTION], tools=TOOLS, schema={"type": "object"}, max_tokens=99)
+    assert (text(feed), calls_of(feed)) == (answer, [])
+
+
+def test_a_prefill_cannot_begin_a_call(model_with):
+    with pytest.raises(mn.ChatError, match="--require-tool"):
+        prepared(model_with("qwen2.5"), [QUESTION], tools=TOOLS, prefill="Sure. <tool_call>")
+
+
+def test_a_template_written_in_python_is_given_the_tools_as_text(tmp_path):
+    folder = write_model(tmp_path, template=None, special=["<｜User｜>", "<｜Assistant｜>"], added=["</think>"])
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template_type": "deepseek_v32"}))
+    call = ToolCall("1", "clock", "{}")
+    prompt = shown(folder, [QUESTION, Message("assistant", (call,)), *results([call])], tools=TOOLS)
+    assert "Tell the time." in prompt and _HERMES[1].strip() in prompt and "RESULT clock" in prompt
 
 
 def test_a_call_that_is_cut_short_is_neither_run_nor_shown(model_with, monkeypatch):
@@ -280,7 +308,10 @@ def test_a_call_that_is_cut_short_is_neither_run_nor_shown(model_with, monkeypat
         ),
     ],
 )
-@pytest.mark.parametrize(("city", "note", "read"), [("12", "34", "34"), ("None", "null", None), ("null", "None", None)])
+@pytest.mark.parametrize(
+    ("city", "note", "read"),
+    [("12", "34", "34"), ("  a\n", '"b"', '"b"'), ("", "true", "true"), ("None", "null", None), ("null", "None", None)],
+)
 def test_bare_values_are_read_by_their_types(model_with, monkeypatch, name, written, city, note, read):
     say(monkeypatch, model_with(name), written.format(city, note))
     feed = ByHand().ask(model_with(name), [QUESTION], tools=TOOLS, max_tokens=400)

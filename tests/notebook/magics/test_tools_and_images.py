@@ -104,6 +104,8 @@ def test_the_flag_takes_an_image_or_a_file(notebook, engine, flag):
     [
         ("--image cat.jpg\nQ", "Cannot read the image 'cat.jpg'"),
         ("--image rde\nQ", "Did you mean red?"),
+        ("--image {{ 'r' ~ 'ed' }}\nQ", "Cannot read the image 'red'"),
+        ("--tool {{ 'count' }}\nQ", "Python functions"),
         ("--role system\n{{ red }}", "Only a user's message"),
         ("--role assistant --image red\nA", "Only a user's message"),
         ("--tool count('tea')\nQ", "no parentheses"),

@@ -10,8 +10,8 @@ from mlx_notebook.engine.text.tools.syntax import BetweenMarkers, CallSyntax
 from mlx_notebook.protocol.messages import Message, Text, ToolCall, ToolResult
 from mlx_notebook.protocol.tools import ToolSpec, call_id
 
-# Renders messages as text, with these tools. It gives "" if the template refuses them.
-Render = Callable[[list[Message], tuple[ToolSpec, ...]], str]
+# Renders messages as text, with a tool. It gives "" if the template refuses them.
+Render = Callable[[list[Message], ToolSpec], str]
 
 _PARAMETERS = '{"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}'
 PROBE_TOOL = ToolSpec("probe_tool", "A tool.", _PARAMETERS, _PARAMETERS)
@@ -35,14 +35,15 @@ def detect_tool_format(source: str, wrapper: Any, render: Render) -> ToolFormat:
     """Given a template's text and mlx-lm's wrapper of its tokenizer. A template that falls short gets our own."""
 
     def shown(*messages: Message) -> str:
-        return render(list(messages), (PROBE_TOOL,))
+        return render(list(messages), PROBE_TOOL)
 
     syntax, question = _own_syntax(source, wrapper), Message.of("user", "Q")
     one_round = shown(question, *probe_round(1))
     if not (syntax and PROBE_TOOL.name in one_round and "probe_result" in one_round):
         return ToolFormat(Hermes())
     if "probe_argument" not in one_round:
-        return ToolFormat(syntax, shows_tools=True) if syntax.write([], str) is not None else ToolFormat(Hermes())
+        we_can_write_calls = isinstance(syntax, Hermes | Granite | Pythonic)
+        return ToolFormat(syntax, shows_tools=True) if we_can_write_calls else ToolFormat(Hermes())
     later = Message.of("assistant", "A"), question
     before_call, is_called, _ = shown(question, *probe_round(1, "probe_text"), *later).partition("probe_argument")
     system = Message.of("system", "probe_system")

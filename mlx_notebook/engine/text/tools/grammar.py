@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import llguidance
 
 from mlx_notebook.engine.text.tools.lark import Lark, split_at_markers
-from mlx_notebook.engine.text.tools.syntax import CallSyntax
+from mlx_notebook.engine.text.tools.syntax import GAP, CallSyntax
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.grammar import grammar
 from mlx_notebook.protocol.schema_tree import Schema
@@ -24,7 +24,7 @@ class CallGrammar:
         marker_ids: dict[str, int],
     ) -> None:
         """`marker_ids` has those of the syntax's markers that are one token."""
-        self.opening_is_a_token = syntax.opening in marker_ids
+        self.marker_tokens = frozenset(marker_ids)
         self._tokenizer = tokenizer
         self._special_ids = {marker: id for marker, id in marker_ids.items() if tokenizer.is_special_token(id)}
         lark = Lark(self._special_ids, frozenset(tokenizer.eos_tokens))
@@ -32,9 +32,7 @@ class CallGrammar:
         self.knows_arguments = calls is not None  # If not, it holds a call only to its opening marker.
         calls = calls or f"{lark.text(syntax.opening)} (/(?s:.+)/ | <[*]>)*"
         step_end = lark.optional(syntax.step_end) if syntax.step_end in marker_ids else ""
-        self._matcher = llguidance.LLMatcher(
-            tokenizer, lark.source(rf"/[ \n]{{1,2}}/? {calls} {step_end}"), log_level=0
-        )
+        self._matcher = llguidance.LLMatcher(tokenizer, lark.source(f"{GAP} {calls} {step_end}"), log_level=0)
         if self._matcher.is_error():
             cause = one_line(ValueError(self._matcher.get_error()))
             raise ChatError(f"Calls of these tools cannot be checked ({cause}). Simplify their parameters.")

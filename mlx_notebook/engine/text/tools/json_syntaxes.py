@@ -58,7 +58,7 @@ class MistralList(CallSyntax):
 class MistralArgs(CallSyntax):
     """Mistral's later models."""
 
-    opening, inner_markers, separator = "[TOOL_CALLS]", ("[ARGS]",), ""
+    opening, inner_markers = "[TOOL_CALLS]", ("[ARGS]",)
 
     def body(self, lark: Lark, name: str, schema: Schema) -> str:
         return f"{lark.text(f'{name}[ARGS]')} {lark.json(schema)}"
@@ -68,7 +68,7 @@ class Llama(CallSyntax):
     """Llama 3.1 to 3.3 mostly leave the marker out, so a call is told from a JSON answer only after its name."""
 
     opening, step_end = "<|python_tag|>", "<|eom_id|>"
-    bare_opening = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[\w.-]{1,64}",\s*"parameters":'
+    bare_opening = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[\w.-]{1,64}",\s*"parameters":\s*\{'
 
     def grammar(self, lark: Lark, schemas: Mapping[str, Schema]) -> str:
         names = (

@@ -3,12 +3,20 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from mlx_notebook.engine.text.tools.lark import Lark, any_of
 from mlx_notebook.engine.text.tools.syntax import MAX_CALLS, Call, CallSyntax, Tools, as_json
 from mlx_notebook.protocol.schema_tree import DEFINITIONS, Schema
 
+_JSON_TYPES = {
+    int: ("integer", "number"),
+    float: ("number",),
+    bool: ("boolean",),
+    type(None): ("null",),
+    list: ("array",),
+    dict: ("object",),
+}
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
@@ -51,6 +59,10 @@ class Pythonic(CallSyntax):
         ]
         return f'{lark.text(f"{name}(")} {lark.members(members, ", ")} ")"'
 
+    def parse_body(self, body: str, tools: Tools) -> Call | list[Call]:
+        # JSON may escape a slash, and Python would keep that backslash.
+        return super().parse_body(re.sub(r"(\\\\)|\\(/)", r"\1\2", body), tools)
+
     def write(self, calls: Sequence[Call], marker: Callable[[str], str]) -> str:
         def spelt(call: Call) -> str:
             pairs = (f"{key}={_as_python(value)}" for key, value in call["arguments"].items())
@@ -72,6 +84,8 @@ def _as_python(value: Any) -> str:
 class _BareValues(CallSyntax):
     """Text stands between tags with no quotes, so only the schema says whether 12 is text or a number."""
 
+    value_pattern: str  # Its three groups are the tag before a value, the value, and the tag after it.
+
     def value(self, lark: Lark, schema: Schema, closing: str) -> str:
         """A value and the tag that closes it."""
         alternatives = _alternatives(schema)
@@ -86,34 +100,33 @@ class _BareValues(CallSyntax):
         return f"{any_of(values)} {lark.text(closing)}"
 
     def parse(self, text: str, tools: Tools) -> list[Call]:
-        # mlx-lm's parsers misread None, and values of no stated type. So they give every value as text.
-        properties = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
-        as_texts = [
-            {"function": {"name": name, "parameters": {"properties": dict.fromkeys(own, {"type": "string"})}}}
-            for name, own in properties.items()
-        ]
-        calls = super().parse(text, as_texts)
+        # mlx-lm's parsers strip white space from a text, and misread None and values of no stated type. Between two
+        # null characters a value is left as it is, and is then read here.
+        calls = super().parse(re.sub(self.value_pattern, "\\1\0\\2\0\\3", text, flags=re.DOTALL), [])
+        schemas = {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
         for call in calls:
-            for key, schema in properties.get(call["name"], {}).items():
-                if key in call["arguments"]:
-                    call["arguments"][key] = _by_type(call["arguments"][key], schema)
+            own = schemas.get(call["name"], {})
+            for key, value in call["arguments"].items():
+                if isinstance(value, str) and value.startswith("\0"):
+                    call["arguments"][key] = _by_type(value[1:-1], own.get(key, {}))
         return calls
 
 
 def _by_type(text: str, schema: Schema) -> Any:
-    as_written = {"True": "true", "False": "false", "None": "null"}.get(text, text)
-    if schema.get("type") == "string" and not (schema.get("nullable") and as_written == "null"):
-        return text
+    """The value that the text spells, unless the schema allows text and not that kind of value."""
     try:
-        return json.loads(as_written)
+        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         return text
+    allowed = {each.get("type") for each in _alternatives(schema)} | ({"null"} if schema.get("nullable") else set())
+    return text if "string" in allowed and allowed.isdisjoint(_JSON_TYPES.get(type(value), ())) else value
 
 
 class QwenXml(_BareValues):
     """Qwen 3.5 and later, Qwen3-Coder and Nemotron 3."""
 
     opening, closing = "<tool_call>", "</tool_call>"
+    value_pattern = r"(<parameter=[^>]*>\n?)(.*?)(\n?</parameter>)"
 
     def body(self, lark: Lark, name: str, schema: Schema) -> str:
         members = []
@@ -123,17 +136,13 @@ class QwenXml(_BareValues):
         start, end = lark.text(f"\n<function={name}>\n"), lark.text("</function>\n")
         return f"{start} {lark.members(members, '')} {end}"
 
-    def parse_body(self, body: str, tools: Tools) -> Call:
-        # The parser takes "null" for None even in a text, unless something else stands before it.
-        call = cast(Call, super().parse_body(re.sub(r"(<parameter=[^>]*>)\n?", "\\1\n\0", body), tools))
-        return call | {"arguments": {key: text.removeprefix("\0") for key, text in call["arguments"].items()}}
-
 
 class Glm(_BareValues):
     """GLM 4.5 and later. From 4.7 there are no line breaks between the tags."""
 
     opening, closing, step_end = "<tool_call>", "</tool_call>", "<|observation|>"
     inner_markers = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    value_pattern = "(<arg_value>)(.*?)(</arg_value>)"
 
     def body(self, lark: Lark, name: str, schema: Schema) -> str:
         members = []
@@ -148,7 +157,7 @@ class Gemma(CallSyntax):
 
     QUOTE = '<|"|>'
     opening, closing, step_end = "<|tool_call>", "<tool_call|>", "<|tool_response>"
-    inner_markers, separator = (QUOTE,), ""
+    inner_markers = (QUOTE,)
 
     def body(self, lark: Lark, name: str, schema: Schema) -> str:
         return f"{lark.text(f'call:{name}')} {self._value(lark, schema)}"

@@ -10,25 +10,29 @@ from mlx_notebook.engine.text.tools.syntax import CallSyntax, as_json
 from mlx_notebook.protocol.messages import ToolCall
 from mlx_notebook.protocol.tools import ToolSpec, call_id
 
+_NOTHING = regex.compile("(?!)")
 UNREADABLE = "unreadable_call"  # the name of a call that is not in its model's syntax
 
 
 class CallSplitter:
     """Passes an answer on up to its first call. All that follows belongs to the calls."""
 
-    def __init__(self, syntax: CallSyntax, opening_is_a_token: bool, only_at_start: bool) -> None:
-        """With `only_at_start`, an opening within an answer is part of that answer, as it may be in a JSON string."""
+    def __init__(self, syntax: CallSyntax, marker_tokens: frozenset[str], only_at_start: bool) -> None:
+        """`marker_tokens` are the markers that are tokens of their own, and those are kept out of an answer.
+
+        With `only_at_start`, an opening within an answer is part of that answer, as it may be in a JSON string.
+        """
         self.markers = syntax.markers
         self.call_text: str | None = None  # from the first call's opening on
         self.has_ended = False  # whether the model has gone on to something else after its calls
         self._syntax = syntax
         self._held = ""
         # Text takes several tokens, and the last may run on into the call. So a call begins just before the ">".
-        self._opening = syntax.opening if opening_is_a_token else syntax.opening.removesuffix(">")
+        self._opening = syntax.opening if syntax.opening in marker_tokens else syntax.opening.removesuffix(">")
         opening = regex.escape(self._opening)
-        stray = (*syntax.stray, *(marker for marker in syntax.markers if marker != syntax.opening))
+        stray = (*syntax.stray, *sorted(marker_tokens - {syntax.opening}))
         self._pattern = _compile("|".join(filter(None, (opening, syntax.bare_opening))), stray)
-        self._later_pattern = _compile("(?!)", ()) if only_at_start else _compile(opening, stray)
+        self._later_pattern = _NOTHING if only_at_start else _compile(opening, stray)
 
     def feed(self, text: str) -> str:
         """Take more of the answer, and return what can be shown. What may yet become a call is held back."""
@@ -50,9 +54,17 @@ class CallSplitter:
                 self._held = self._held[found.end() :]
         return shown
 
+    def would_open(self, text: str) -> bool:
+        """Whether an answer that starts with this text has begun a call."""
+        return any(found["call"] for found in self._pattern.finditer(text))
+
     def could_yet_open(self, text: str) -> bool:
         """Whether the text is white space and less than a call's opening."""
         return text.lstrip() != self._opening and self._opening.startswith(text.lstrip())
+
+    def stop_looking(self) -> None:
+        """Take all of the reply for its answer, whatever it resembles."""
+        self._pattern = self._later_pattern = _NOTHING
 
     def end_at(self, length: int | None) -> None:
         """End the reply, with only this much of the calls' text."""

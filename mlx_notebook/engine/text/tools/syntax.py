@@ -9,6 +9,7 @@ from mlx_notebook.engine.text.tools.lark import Lark, any_of
 from mlx_notebook.protocol.schema_tree import Schema
 
 MAX_CALLS = 16  # in one step; a small model may otherwise repeat a call for ever
+GAP = r"/[ \n]{1,4}/?"  # This is the white space that may stand around a call, in Lark.
 Call = dict[str, Any]  # has a "name" and "arguments"
 Tools = list[dict[str, Any]]  # in OpenAI's shape
 Parser = Callable[[str, Tools], Call | list[Call]]  # one of mlx-lm's
@@ -19,7 +20,6 @@ class CallSyntax:
 
     opening = closing = ""
     inner_markers: tuple[str, ...] = ()  # the other texts in a call that may be control tokens
-    separator = "\n"  # between two calls; it may be left out
     step_end = ""  # the token with which the model hands over to the tools, if it is not the usual end of a turn
     after_reasoning = ""  # what announces a call that follows reasoning
     bare_opening = ""  # a pattern for an opening with no marker, which counts only at the start of an answer
@@ -38,8 +38,7 @@ class CallSyntax:
         if not all(bodies):
             return None
         call = lark.rule(f"{lark.text(self.opening)} {any_of(bodies)} {lark.text(self.closing)}")
-        gap = lark.optional(self.separator) if self.separator else ""
-        return f"{call} ({gap} {call}){{0,{MAX_CALLS - 1}}} {gap}"
+        return f"{call} ({GAP} {call}){{0,{MAX_CALLS - 1}}} {GAP}"
 
     def body(self, lark: Lark, name: str, schema: Schema) -> str:
         """What lies between the markers in a call of one tool."""
@@ -58,9 +57,9 @@ class CallSyntax:
     def parse_body(self, body: str, tools: Tools) -> Call | list[Call]:
         return self._parser(body, tools) if self._parser else json.loads(body)
 
-    def write(self, calls: Sequence[Call], marker: Callable[[str], str]) -> str | None:
+    def write(self, calls: Sequence[Call], marker: Callable[[str], str]) -> str:
         """The calls as the model writes them, for a template that does not. `marker` spells each marker."""
-        return None
+        raise NotImplementedError
 
 
 class BetweenMarkers(CallSyntax):
