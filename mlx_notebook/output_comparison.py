@@ -5,6 +5,8 @@ can say more in its metadata, under "mlx_notebook":
 
 - `"compared": false` leaves the output out, whether or not the other side has one like it.
 - `"aside": TEXT` says that text/plain ends with TEXT, which is not compared.
+- `"ran_tools": true` has it compared after the cell's other outputs. It stands above what its tools
+  display in a live front end, and below that in a headless run.
 - `"format": N` numbers the layout of text/plain, and is 1 if absent. Under nbval a running output
   also has `"text_in_format": {"1": TEXT}`, its content in each earlier layout, with no aside.
   A saved output is compared with the text in its own format.
@@ -59,7 +61,7 @@ def _compared(outputs: list[Output]) -> list[Output]:
         is_inspector = _is_ours(output) and _UNMARKED_INSPECTOR in _html(output)
         if _metadata(output).get("compared", not is_inspector):
             kept.append(output)
-    return kept
+    return sorted(kept, key=lambda output: bool(_metadata(output).get("ran_tools")))
 
 
 def _keep_only_content(output: Output, format: int | None = None) -> None:

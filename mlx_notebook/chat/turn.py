@@ -70,6 +70,7 @@ class Turn:
         self.messages = messages
         self.sticky = {key: given[key] for key in LASTING if key in given}
         self.tools = tuple(tool.spec for tool in settings.get("tools", ()))
+        self.functions = {tool.spec.name: tool.function for tool in settings.get("tools", ())}
         self.requires_call = bool(settings.get("require_tool"))
         self.system: str | None = settings.get("system")
         self.past = past

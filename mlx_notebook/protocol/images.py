@@ -87,6 +87,8 @@ def from_pillow(picture: Any, name: str) -> Image:
         picture = picture.convert("RGB")
     except (OSError, ValueError, SyntaxError) as error:
         raise ChatError(f"{name} cannot be read ({one_line(error)}). Save it again, as PNG or JPEG.") from None
+    except (AssertionError, AttributeError):  # Pillow fails in one of these ways once the file is closed.
+        raise ChatError(f"{name} was closed before it was read. Call its load() while it is open.") from None
     picture.thumbnail((MAX_SIDE, MAX_SIDE), pillow.Image.Resampling.LANCZOS)
     picture.info = {}  # A photograph's metadata may say where it was taken, and would go into saved sessions.
     picture.save(png := io.BytesIO(), "PNG", compress_level=1)
@@ -101,8 +103,8 @@ def _in_eight_bits(picture: Any, name: str) -> Any:
     numbers = picture.convert("F")
     darkest, lightest = numbers.getextrema()
     white = 1 if picture.mode == "F" else 65535
-    # Resampling overshoots a little. Whole numbers of 32 bits that are all small are more likely to be meant as 8.
-    is_in_range = darkest >= -white / 4 and lightest <= white * 1.25 and not (picture.mode == "I" and lightest < 256)
+    # Resampling overshoots a little. Whole numbers that are all below 256 may well be meant as 8 bits.
+    is_in_range = darkest >= -white / 4 and lightest <= white * 1.25 and not (white > 1 and 0 < lightest < 256)
     if not is_in_range:
         raise ChatError(
             f"{name} has values from {darkest:g} to {lightest:g}, and it is not clear which is white. "

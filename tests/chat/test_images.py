@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 
 import IPython.display
@@ -138,6 +139,31 @@ def test_a_column_of_images_is_swept_with_each_at_its_place(engine, tmp_path, te
     loaded = mn.Sweep.load(tmp_path / "runs.json")
     assert loaded.to_pandas()["photo"][1].tobytes() == BLUE.tobytes() and loaded.then("More")[1].text
     assert engine.calls[-1].request.messages[0].images
+
+
+def test_a_column_or_an_array_of_pictures_is_sent_as_images_and_a_table_of_them_is_refused(engine):
+    def sent(value):
+        assert mn.Session().sweep("{{ get() }}Q", {"get": [lambda: value]})[0].text
+        return engine.calls[-1].request.messages[0].shown
+
+    assert sent(pd.Series([RED, RED])) == "[image, 6 × 4]" * 2 + "Q"
+    assert re.fullmatch(r"\[image, \d+ × \d+\]Q", sent(Figure(figsize=(2, 1)).subplots(1, 2)))
+    for table in (pd.DataFrame({"photo": [RED]}), pd.Series([RED, None])):
+        with pytest.raises(mn.ChatError, match="has images among its cells"):
+            sent(table)
+
+
+def test_a_row_that_is_asked_without_its_image_is_warned_of(engine):
+    with pytest.warns(UserWarning, match="In 1 row, photo is empty"):
+        mn.Session().sweep("{{ photo }}Q", pd.DataFrame({"photo": [RED, None]}))
+
+
+def test_an_image_that_was_closed_unread_says_so(engine, tmp_path):
+    RED.save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as closed:
+        pass
+    with pytest.raises(mn.ChatError, match="closed before it was read"):
+        seen(engine, closed)
 
 
 def test_sweeps_are_paired_by_pixels_and_a_row_with_no_image_fails_alone(engine):

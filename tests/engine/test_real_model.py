@@ -174,6 +174,10 @@ def test_a_required_call_is_valid_and_the_next_step_reuses_it(smol):
     assert "rain" in reply.text and "tool_call" not in reply.text
     reused = mlx_lm.utils.load_tokenizer(model_folder()).decode(reply.prompt_ids[: reply.usage.cached_tokens])
     assert reused.count("</tool_call>") == 2
+    labelled = mn.Session(smol).send(
+        "What is the weather in Oslo?", tools=[weather], require_tool=True, choice=["sun", "rain"]
+    )
+    assert len(labelled.tool_calls) == 1 and labelled.value in ("sun", "rain")
 
 
 @pytest.mark.slow

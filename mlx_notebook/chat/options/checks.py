@@ -183,6 +183,8 @@ def tools(value: Any) -> tuple[Any, ...]:
     from mlx_notebook.chat.schemas.functions import Tool, read_tool
 
     given = _flattened(value, lambda item: callable(item) or isinstance(item, Mapping), MAX_TOOLS, "functions")
+    # An empty cell of a sweep is a variant with no tool.
+    given = [item for item in given if not (item is None or (isinstance(item, str) and not item))]
     if not all(callable(item) or isinstance(item, Tool) for item in given):
         raise ValueError("Python functions, with no parentheses or quotes")
     by_name: dict[str, Tool] = {}

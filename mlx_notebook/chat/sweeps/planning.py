@@ -11,6 +11,7 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import question
 from mlx_notebook.chat.options.resolution import checked_value, resolve
+from mlx_notebook.chat.pictures import is_picture
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps import mentions
 from mlx_notebook.chat.sweeps.calibration import Calibration
@@ -75,6 +76,7 @@ def plan_sweep(
         score_names=list(grader.scores),
         warnings=_expanded_too_soon(grid, recipe)
         + _unexpanded(grid, rows)
+        + _missing_images(used, rows)
         + _same_for_all(grid, recipe, combinations)
         + _hidden_column(grid, [*recipe.source.get("template", []), *wordings]),
         source=recipe.source | ({"prompts": wordings} if wordings else {}),
@@ -183,6 +185,16 @@ def _unexpanded(grid: Grid, rows: list[SweepRow]) -> list[str]:
         f"Write {{{{ {_spelt(name)} }}}} in the template itself, and give wordings to compare with --prompts."
         for name, count in sorted(counts.items())
     ]
+
+
+def _missing_images(used_columns: set[Any], rows: list[SweepRow]) -> list[str]:
+    """Warnings of rows that are sent with nothing where others have an image, since an empty cell is empty text."""
+    warnings = []
+    for column in sorted(used_columns, key=str) if any(row.images for row in rows) else ():
+        cells = [row.inputs.row.get(column) for row in rows if row.turn]
+        if (count := sum(cell is None for cell in cells)) and any(map(is_picture, cells)):
+            warnings.append(f"In {plural(count, 'row')}, {column} is empty, so the model is asked without that image.")
+    return warnings
 
 
 def _spelt(column: str) -> str:

@@ -44,6 +44,8 @@ def as_data(value: Any) -> Any:
         if (text := placeholder(value)) is None:
             raise NotData(value, "is an image, which can go only in a user's message. Move it there")
         return text
+    if _is_table_with_pictures(value):
+        raise NotData(value, "has images among its cells, and is sent as text. Choose one column, or sweep its rows")
     if is_from(value, "pandas", "DataFrame", "Series"):
         is_plain_index = value.index.name is None and list(value.index) == list(range(len(value)))
         has_header = value.ndim == 2 or value.name is not None
@@ -65,14 +67,39 @@ def as_data(value: Any) -> Any:
 
 def as_output(value: Any) -> str:
     """The text of a `{{ value }}`. Raises ChatError if there is too much of it for a prompt."""
-    if type(value) in (list, tuple) and value and all(map(is_picture, value)):
-        value = "".join(map(as_data, value))
     if type(value) is not str:
         if type(value) not in (int, float):
             _check_first_rows(value)
-        value = str(as_data(value))
+        value = "".join(map(as_data, pictures)) if (pictures := _only_pictures(value)) else str(as_data(value))
     budget.write(len(value))
     return value
+
+
+def _only_pictures(value: Any) -> list[Any]:
+    """The items of a list, an array or a column that has nothing but pictures. Axes of one figure count once."""
+    if type(value) in (list, tuple) or _is_column(value):
+        items = value
+    elif is_from(value, "numpy", "ndarray") and value.dtype == object:
+        items = value.ravel()
+    else:
+        return []
+    if not all(map(is_picture, items)):
+        return []
+    figures = {id(getattr(item, "figure", item)): item for item in items}
+    return list(figures.values() if all(hasattr(item, "figure") for item in items) else items)
+
+
+def _is_column(value: Any) -> bool:
+    return is_from(value, "pandas", "Series") or is_from(value, "polars", "Series")
+
+
+def _is_table_with_pictures(value: Any) -> bool:
+    if is_from(value, "pandas", "DataFrame"):
+        columns = [column for _, column in value.items()]
+    else:
+        columns = value.get_columns() if is_from(value, "polars", "DataFrame") else [value] * _is_column(value)
+    one_of_each_type = {type(cell): cell for each in columns if str(each.dtype).lower() == "object" for cell in each}
+    return any(map(is_picture, one_of_each_type.values()))
 
 
 def _check_first_rows(value: Any) -> None:

@@ -50,7 +50,7 @@ def _as_text(value: Any) -> str:
 
     try:
         data = None if is_missing(value) else as_data(value)
-        data = data if type(data) is str else to_jsonable_python(data, fallback=str)
+        data = data if type(data) is str else to_jsonable_python(data, fallback=str, inf_nan_mode="null")
     except (NotData, TypeError, ValueError, RecursionError):
         raise _NotText(type(value).__name__) from None
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mlx_notebook.engine.decoding.constraints import Constraint
+from mlx_notebook.engine.decoding.logits import Logits
 from mlx_notebook.engine.text.reasoning import ReasoningSplitter
 from mlx_notebook.engine.text.tools.grammar import CallGrammar
 from mlx_notebook.engine.text.tools.splitter import CallSplitter
@@ -19,9 +20,16 @@ class CallConstraint:
         self._awaits_call = not (answer or calls)
         self._whole_length: int | None = None  # of the calls' text, when it last ended in a whole call
 
-    def allowed(self, size: int) -> np.ndarray | None:
-        """Which of the model's `size` tokens may come next, or None if any may."""
-        self._masks = {each: each.allowed(size) for each in (self._answer, self._calls) if each}
+    def allowed(self, logits: Logits, recorded: int | None = None, tolerance: float = 0.0) -> np.ndarray | None:
+        """Which tokens may come next, or None if any may. A `recorded` token that is being verified wins near ties."""
+        self._masks = {each: each.allowed(logits.size) for each in (self._answer, self._calls) if each}
+        if self._answer and self._calls and (self._masks[self._answer] != self._masks[self._calls]).any():
+            # With its own words ruled out, a model often ranks a call above every answer, and would call for ever. So
+            # a call is open to it only where it would make one if it were free.
+            scores, calls = np.asarray(logits), self._masks[self._calls]
+            lead = scores.max(where=calls, initial=-np.inf) - scores.max(where=~calls, initial=-np.inf)
+            if lead < (0 if recorded is None else -tolerance if calls[recorded] else tolerance):
+                calls[:] = False
         return np.logical_or.reduce([*self._masks.values()]) if self._masks and not self._is_between_calls else None
 
     def advance(self, id: int, reasoning: ReasoningSplitter) -> None:

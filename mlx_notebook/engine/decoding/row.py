@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_notebook.engine.decoding import verification
+from mlx_notebook.engine.decoding.call_constraint import CallConstraint
 from mlx_notebook.engine.decoding.drafts import Drafter
 from mlx_notebook.engine.decoding.log_probabilities import Choice, DeviceChoices, check_finite, host_choice
 from mlx_notebook.engine.decoding.logits import Logits
@@ -154,7 +155,7 @@ class Row:
         position = self.generated
         id = expected.token_ids[position]
         check_finite(float(logits.max()))
-        restricted = cast(np.ndarray, self._restrict(logits))
+        restricted = cast(np.ndarray, self._restrict(logits, id if id < logits.size else None, expected.tolerance))
         preferred = int(self._sampler.choose(restricted, position))
         if preferred != id:
             margin = verification.margin(self._sampler, restricted, position, id)
@@ -195,8 +196,11 @@ class Row:
         else:
             self._drawn_id = id
 
-    def _restrict(self, logits: Logits) -> Logits:
-        allowed = self.prepared.constraint.allowed(logits.size) if self.prepared.constraint else None
+    def _restrict(self, logits: Logits, recorded: int | None = None, tolerance: float = 0.0) -> Logits:
+        if isinstance(constraint := self.prepared.constraint, CallConstraint):
+            allowed = constraint.allowed(logits, recorded, tolerance)
+        else:
+            allowed = constraint.allowed(logits.size) if constraint else None
         return self._sampler.restrict(logits, self.tokens, allowed)
 
     @fails_alone

@@ -26,6 +26,7 @@ class Intent:
     session: str | None  # None if its name is a template, so that it could be any session
     is_turn: bool = False
     sets_system: bool = False
+    gives_tools: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def intents(source: str) -> Sequence[Intent]:
     name = parsed.words[0] if parsed.words else "default"
     is_system_message = parsed.values.get("role") == ["system"]
     sets_system = is_system_message or "system" in parsed.values
-    return [Intent(name if name.isidentifier() else None, not is_system_message, sets_system)]
+    return [Intent(name if name.isidentifier() else None, not is_system_message, sets_system, "tools" in parsed.values)]
 
 
 def asks_about_error(source: str) -> bool:

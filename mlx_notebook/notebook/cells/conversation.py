@@ -34,6 +34,7 @@ class Gap:
     is_turn: bool = True  # `%chat undo` counts it
     sets_system: bool = False
     turn: Turn | None = None  # if this failed, the cells below are refused
+    gives_tools: bool = False
 
 
 class Conversation:

@@ -50,7 +50,8 @@ def dropped(by: str | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
 
 
 def _describe(gap: Gap) -> str:
-    return f"{gap.cell}, which {gap.reason.value}{', and its system prompt' if gap.sets_system else ''}"
+    with_it = ", and its system prompt" * gap.sets_system + ", and its tools" * gap.gives_tools
+    return f"{gap.cell}, which {gap.reason.value}{with_it}"
 
 
 def refusal_for(gaps: Sequence[Gap]) -> ChatError | None:

@@ -87,7 +87,9 @@ class Reading:
                 # A reset that found no session made no call, which matters only once there is something to drop.
                 is_moot = has_run and not conversation.context().entries
                 if intent.session in (None, conversation.name) and conversation.name not in written and not is_moot:
-                    conversation.add(Gap(cell.name, reason, intent.is_turn, intent.sets_system))
+                    conversation.add(
+                        Gap(cell.name, reason, intent.is_turn, intent.sets_system, None, intent.gives_tools)
+                    )
 
     def _read_call(self, cell: Cell, call: Call) -> Standing:
         conversation = self.conversations[call.history]
@@ -95,7 +97,9 @@ class Reading:
         if call.stands_for:
             return self._read_note(cell, call.stands_for)
         if call.entry and not (call.by_python or call.discarded) and self._cannot_stand(call):
-            conversation.add(Gap(cell.name, Reason.STALE, True, _sets_system(call.entry)))
+            conversation.add(
+                Gap(cell.name, Reason.STALE, True, _sets_system(call.entry), None, _gives_tools(call.entry))
+            )
             return Standing(stale=True)
         if call.undoes or call.resets:
             self._drop(cell, call, conversation.undo(call.undoes) if call.undoes else conversation.reset())
@@ -157,7 +161,9 @@ class Reading:
             if not call.by_python and cell.document not in conversation.first_cell_from:
                 conversation.first_cell_from[cell.document] = cell.name
         elif not call.by_python:
-            conversation.add(Gap(cell.name, _why_missing(call), True, _sets_system(entry), entry.turn))
+            conversation.add(
+                Gap(cell.name, _why_missing(call), True, _sets_system(entry), entry.turn, _gives_tools(entry))
+            )
         elif call.made_in and not call.made_in.deleted:
             # This gap has no turn, so it refuses nothing: the Python code may well have handled its own failure.
             name = f"Python's turn in {call.made_in.name}"
@@ -188,6 +194,10 @@ class Reading:
             conversation = Conversation(None)
             conversation.restart(self.branch(branch.history, branch.before))
         return conversation.continues(branch.context)
+
+
+def _gives_tools(entry: Entry | None) -> bool:
+    return entry is not None and "tools" in entry.settings
 
 
 def _sets_system(entry: Entry | None) -> bool:

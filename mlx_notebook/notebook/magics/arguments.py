@@ -86,6 +86,8 @@ class Arguments:
         for name, value in given.items():
             converted = check_value(OPTIONS[name].flag, value, OPTIONS[name].check)
             given[name] = converted if OPTIONS[name].item else value  # An image is slow to read a second time.
+        if "images" in given and not given["images"]:
+            raise ChatError("--image was given an empty list. Give at least one image.")
         return checked(given)
 
     def message(self, body: str, variables: Variables) -> str:

@@ -1,5 +1,6 @@
 """Running one %%chat cell."""
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.chat.templating.render import single_brace_hint
 from mlx_notebook.chat.tools.thread import ToolThread
+from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar as grammar
@@ -92,6 +94,7 @@ class ChatCell:
             else:
                 call, turn = self._place.ask(self._history, branch, messages, given)
             self._keep(turn.reply)
+            self._showing.hint += _redefined_hint(turn, variables)
             self._showing.reply(call, turn, once)
 
         def ask_again() -> None:
@@ -109,6 +112,7 @@ class ChatCell:
         with uninterrupted():
             call = self._place.sweep(history, tuple(self._branches.values()), run)
             self._keep(Sweep(run, history, has_view=True))
+            self._showing.hint += _redefined_hint(run.first_sent.turn, self._variables)
             self._showing.sweep(call, self._name, run)
 
         def sweep_again() -> None:
@@ -164,6 +168,15 @@ class ChatCell:
         sessions[self._name] = self._session
         if self._out:
             self._namespace[self._out] = result
+
+
+def _redefined_hint(turn: Turn | None, variables: Variables) -> str:
+    """Advice for someone who has changed a function since an earlier cell gave it to the session as a tool."""
+    for name, function in turn.functions.items() if turn and "tools" not in turn.sticky else ():
+        now = variables.get(name)
+        if inspect.isfunction(function) and inspect.isfunction(now) and now is not function:
+            return f" {name} has been redefined, and the session still has the old one. Give it again with --tool."
+    return ""
 
 
 def _end_of_last_line(body: str) -> int:

@@ -79,7 +79,7 @@ class Showing:
 
     def _hint_for(self, call: Call) -> str:
         """What the live view says from its start, so that nobody waits for a reply that lacks what it needs."""
-        return " ".join(filter(None, (call.mark.text if call.mark else "", self.hint)))
+        return " ".join(filter(None, (call.mark.text if call.mark else "", self.hint.strip())))
 
 
 def raise_failure(run: SweepRun, call: Call | None = None) -> None:

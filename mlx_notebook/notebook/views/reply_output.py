@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from html import escape
+from typing import Any
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.turn import Turn
@@ -78,7 +79,7 @@ class ReplyOutput:
         body += answer + html.note(note, tone)
         parts = [self.heading, *map(str, self.images), thinking and f"[Reasoning]\n{thinking}\n[Answer]"]
         parts += [*(each for said, use in calls for each in (said, use_text(use))), text, note and f"[{note}]"]
-        notice = {"notice": feed.notice} if feed.notice else {}
+        rare: dict[str, Any] = {"notice": feed.notice, "ran_tools": self.turn.runs_tools}
         timing = {key: value and round(value, 3) for key, value in asdict(reply.timing).items()}
         return html.bundle(
             "\n".join(filter(None, parts)),
@@ -86,7 +87,7 @@ class ReplyOutput:
             finish_reason=reply.finish_reason,
             usage=asdict(reply.usage),
             timing=timing,
-            **notice,
+            **{key: value for key, value in rare.items() if value},
         )
 
 

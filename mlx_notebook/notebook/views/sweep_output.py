@@ -2,6 +2,7 @@
 
 from collections import Counter
 from html import escape
+from typing import Any
 
 from mlx_notebook.chat.sweeps.labels import Variants
 from mlx_notebook.chat.sweeps.run import SweepRun
@@ -44,10 +45,12 @@ class SweepOutput:
         body = f'{rates.as_html()}<div class="mlxn-rows">\n{listing}</div>\n{footnote(totals)}'
         reasoning = self.cards.reasoning_as_text() if self.cards else []
         lines = [self.heading, *rates.as_text(), *table.as_text(), *reasoning, *filter(None, (left_out, totals))]
+        ran_tools: dict[str, Any] = {"ran_tools": True} if self.run.runs_tools else {}
         return html.bundle(
             "\n".join(lines),
             html.frame(self.heading, body, "stopped" if results["stopped"] else "plain"),
             earlier_texts=[text_in_format_1(self.heading, self.run, self.row_cells.shows_seed)],
+            **ran_tools,
         )
 
 

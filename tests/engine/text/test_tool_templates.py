@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from pydantic import BaseModel
 from support import needs
-from support.by_hand import ByHand, files_of, make_model_want, prepared, text
+from support.by_hand import ByHand, files_of, prepared, text
 from support.tiny import SLIDING, write_model
 
 import mlx_notebook as mn
 from mlx_notebook.chat.options.checks import tools
+from mlx_notebook.engine.decoding.logits import library_of
+from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.protocol.messages import Message, Reasoning, Text, ToolCall, ToolResult
 
@@ -60,6 +62,7 @@ WRITTEN = {
 SHOWN_AS_WRITTEN = WRITTEN.keys() - {"llama-3.1", "llama-3.2", "mistral-nemo"}
 SPECIAL = r"<\|[\w\"]+\|?>|<\w+\|>|\[TOOL_CALLS\]|\[ARGS\]"
 ADDED = r"</?(?:tool_call|tool_response|arg_key|arg_value|think)>|\[/?THINK\]"
+RESTRICT = Row._restrict
 SYSTEM, QUESTION = Message.of("system", "Be brief."), Message.of("user", "Weather?")
 
 
@@ -89,7 +92,13 @@ def say(monkeypatch, folder, raw, thinking=""):
     if state == "thinking" or (thinking and state == "undecided"):
         next_message = "<|start|>assistant" * bool(format.header)
         raw = f"{format.open * (state == 'undecided')}{thinking}{format.close}{next_message}{raw}"
-    make_model_want(monkeypatch, template.encode_marker(raw + "<|done|>"))
+    script = template.encode_marker(raw + "<|done|>")
+
+    def prefer(row, logits, *verifying):
+        wanted = script[min(row.generated, len(script) - 1)]
+        return RESTRICT(row, logits + 1000 * (library_of(logits).arange(logits.size) == wanted), *verifying)
+
+    monkeypatch.setattr(Row, "_restrict", prefer)
 
 
 def calls_of(feed):
@@ -120,7 +129,6 @@ def test_calls_and_results_survive_the_round_trip(model_with, monkeypatch, name)
     assert [words for words in ("Forecast the weather.", "Tell the time.", "city") if prompt.count(words) < 1] == []
     assert ("You have these tools" in prompt) == (name in IGNORE_TOOLS)
 
-    make_model_want(monkeypatch, [65])
     step = [Message("assistant", (Text(""), *first.calls)), *results(first.calls)]
     second = engine.ask(folder, [*opening, *step], tools=TOOLS, max_tokens=1)
     again = files_of(folder).vocabulary.text(second.prompt_ids)
@@ -182,7 +190,7 @@ def walk(folder, seed, start="", **options):
     start = format.close + start if detokenizer.reasoning.state == "thinking" else start
     forced, answer = files_of(folder).template.encode_marker(start), ""
     for _ in range(6000):
-        allowed = request.constraint.allowed(288)
+        allowed = request.constraint.allowed(np.zeros(288))
         ids = range(288) if allowed is None else np.flatnonzero(allowed).tolist()
         ids = [
             id
@@ -224,6 +232,20 @@ def test_a_constrained_reply_is_either_calls_or_the_answer(model_with, monkeypat
     say(monkeypatch, folder, "<|channel|>final<|message|>" * (name == "gpt-oss") + answer)
     feed = ByHand().ask(folder, [QUESTION], **options)
     assert (text(feed), calls_of(feed)) == (answer, [])
+
+
+def test_a_constrained_reply_calls_only_where_the_free_model_would(model_with):
+    def may_call(call_logit, **verifying):
+        logits = np.zeros(288)
+        logits[[prose, opening]] = 5, call_logit
+        request = prepared(folder, [QUESTION], tools=TOOLS, choice=["yes", "no"])
+        return bool(request.constraint.allowed(logits, **verifying)[opening])
+
+    folder = model_with("qwen2.5")
+    prose, answer, opening = files_of(folder).template.encode_marker("Ty<tool_call>")
+    assert [may_call(logit) for logit in (4.5, 5.5)] == [False, True]
+    assert [may_call(logit, recorded=opening, tolerance=1) for logit in (3.5, 4.5)] == [False, True]
+    assert [may_call(logit, recorded=answer, tolerance=1) for logit in (5.5, 6.5)] == [False, True]
 
 
 def test_gpt_oss_may_name_its_channel_first(model_with, monkeypatch):

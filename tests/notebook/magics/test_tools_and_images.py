@@ -9,6 +9,9 @@ from PIL import Image
 from support.front_end import Page
 
 import mlx_notebook as mn
+from mlx_notebook.notebook.views.pump import pump
+from mlx_notebook.notebook.views.reply_stream import ReplyStream
+from mlx_notebook.output_comparison import comparable
 
 DEFINE = """
 import asyncio, threading
@@ -31,7 +34,10 @@ def test_a_cell_blocks_and_runs_its_tools_on_its_own_thread(notebook, engine, ca
     engine.pause, cell = 0.001, f"%%chat --tool count {flags} -o out\n{COUNT}"
     if audience == "terminal":
         del notebook.shell.kernel
-    notebook.run_headless(cell) if audience == "headless" else notebook.run(cell, "a" if audience == "live" else None)
+    {"live": lambda cell: Page(notebook, a=cell).run("a"), "headless": notebook.run_headless, "terminal": notebook.run}[
+        audience
+    ](cell)
+    pump.close()
     names, printed = notebook.shell.user_ns, capsys.readouterr()
     assert names["out"].done and names["threads"] == [threading.main_thread()] * (2 if flags else 1)
     assert "counting tea" in printed.out
@@ -81,6 +87,33 @@ def test_a_rerun_runs_the_tools_again_and_only_a_changed_result_makes_replies_st
     assert (len(engine.calls), page.stale(), mn.sessions["default"].messages[-1]["content"]) == (4, "b", "2")
 
 
+@pytest.mark.parametrize("flags", ["", "--each tool=[count,None]"])
+def test_nbval_compares_a_cell_whichever_side_of_the_reply_its_tools_display_on(notebook, flags):
+    notebook.run("from IPython.display import display\ndef count(item): display(item)\ntool = count")
+    cell, runs = f"%%chat --once --tool tool {flags}\n{COUNT}", []
+    for cell_id in ("a", None):
+        Page(notebook, a=cell).run("a") if cell_id else notebook.run_headless(cell)
+        pump.close()
+        runs.append([output | {"output_type": "display_data"} for output in notebook.outputs[cell_id]])
+    assert [run[0]["data"]["text/plain"] == "'tea'" for run in runs] == [False, True]
+    live, headless = ([output["data"] for output in run] for run in comparable(*runs))
+    assert live == headless
+
+
+def test_the_view_says_when_a_tool_has_been_redefined_since_it_was_given(notebook, engine, monkeypatch):
+    hints, setup = [], ReplyStream.setup
+    monkeypatch.setattr(ReplyStream, "setup", lambda self: hints.append(self._hint) or setup(self))
+    engine.pause = 0.02
+    Page(notebook, a=DEFINE, b="%%chat --tool count\nA", c="%%chat\nB", d=DEFINE, e="%%chat\nC").run_all()
+    assert ["count has been redefined" in hint for hint in hints] == [False, False, True]
+
+
+def test_a_reply_says_that_it_lacks_the_tools_of_a_cell_that_has_not_run(notebook):
+    page = Page(notebook, a="%%chat --tool count\nA", b="%%chat\nB")
+    page.run("b")
+    assert "and its tools" in page.text("b")
+
+
 def test_load_says_that_a_file_holds_no_tools(notebook):
     notebook.run(DEFINE)
     notebook.run(f"%%chat --tool count\n{COUNT}")
@@ -106,6 +139,7 @@ def test_the_flag_takes_an_image_or_a_file(notebook, engine, flag):
         ("--image rde\nQ", "Did you mean red?"),
         ("--image {{ 'r' ~ 'ed' }}\nQ", "Cannot read the image 'red'"),
         ("--tool {{ 'count' }}\nQ", "Python functions"),
+        ("--image []\nQ", "an empty list"),
         ("--role system\n{{ red }}", "Only a user's message"),
         ("--role assistant --image red\nA", "Only a user's message"),
         ("--tool count('tea')\nQ", "no parentheses"),
