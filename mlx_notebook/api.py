@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.chat.messages import make_message, read_message, with_images_first
@@ -14,6 +14,9 @@ from mlx_notebook.chat.sweeps.sweep import Sweep
 from mlx_notebook.protocol.backend import Status
 from mlx_notebook.protocol.errors import ChatError, RecordingError
 from mlx_notebook.protocol.messages import Message
+
+if TYPE_CHECKING:
+    from mlx_notebook.server.server import Server
 
 __all__ = ["ChatError", "RecordingError", "Reply", "Session", "Sweep", "sessions"]
 
@@ -74,6 +77,16 @@ def status() -> Status:
 def unload(model: str | os.PathLike[str] | None = None) -> None:
     """Cancel a model's requests and free it, or every model. Sessions reload it when next used."""
     default_runtime.unload(None if model is None else os.fspath(model))
+
+
+def serve(port: int = 0) -> "Server":
+    """Start an OpenAI-compatible endpoint on loopback, or give the one that is running. Port 0 takes any that is free.
+
+    The result has `base_url`, `api_key` and `close()`.
+    """
+    from mlx_notebook.server.server import start_once
+
+    return start_once(default_runtime, port)
 
 
 def record(path: str | os.PathLike[str] | None, mode: str | None = None) -> None:

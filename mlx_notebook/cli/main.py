@@ -32,6 +32,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     refresh.add_argument("notebook", metavar="NOTEBOOK")
     refresh.add_argument("--regenerate", action="store_true", help="generate every reply anew")
+
+    about = "Answer OpenAI's clients on loopback. The key is MLX_NOTEBOOK_API_KEY, or else a new one, which is printed."
+    serve = commands.add_parser(
+        "serve", help="run an OpenAI-compatible endpoint", description=about, allow_abbrev=False
+    )
+    serve.add_argument("--port", metavar="N", default=0, help="by default, any that is free")
+    serve.add_argument("-m", "--model", metavar="ID", help="a model or a folder to offer, beside those downloaded")
     return parser
 
 
@@ -61,6 +68,11 @@ def main(argv: list[str] | None = None) -> int:
             from mlx_notebook.cli.refresh import refresh
 
             print(refresh(arguments.notebook, arguments.regenerate))
+            return 0
+        if arguments.command == "serve":
+            from mlx_notebook.cli.serve import serve
+
+            serve(arguments.port, arguments.model)
             return 0
         from mlx_notebook.cli.terminal_chat import TerminalChat
 

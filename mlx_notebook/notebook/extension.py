@@ -38,6 +38,9 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
+    from mlx_notebook.server.server import close_all
+
+    close_all()  # This goes first, since a client's next request would start the engine again.
     default_runtime.shut_down()
     pump.close()
     magics = shell.magics_manager.registry.pop("ChatMagics")

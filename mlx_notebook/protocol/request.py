@@ -19,6 +19,7 @@ class ModelSpec:
     name: str
     revision: str | None = None
     adapter_path: str | None = None
+    may_download: bool = field(default=True, compare=False)
 
 
 @dataclass(frozen=True)

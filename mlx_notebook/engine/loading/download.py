@@ -36,7 +36,9 @@ def fetch(model: ModelSpec, with_code: bool, on_bytes: OnBytes) -> Path:
     _check_hub_name(model.name)
     patterns = [*MODEL_FILES, "*.py"] if with_code else MODEL_FILES
     try:
-        return _cached(model, patterns) or _download(model, patterns, on_bytes)
+        if not ((folder := _cached(model, patterns)) or model.may_download):
+            raise ChatError(f"{model.name} is not wholly downloaded. Use it in a cell first, or make it the default.")
+        return folder or _download(model, patterns, on_bytes)
     except ChatError:
         raise
     except Exception as error:

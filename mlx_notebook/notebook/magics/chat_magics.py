@@ -82,8 +82,9 @@ the notebook's variables; single braces and $ are plain text. Running a cell aga
     @no_var_expand
     @needs_local_scope
     @line_magic("chat")
-    def chat_line(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
-        commands.run(self._runtime, self.executions.current(self.live), line, self._variables(local_ns), self._explain)
+    def chat_line(self, line: str, local_ns: dict[str, Any] | None = None) -> Any:
+        execution = self.executions.current(self.live)
+        return commands.run(self._runtime, execution, line, self._variables(local_ns), self._explain)
 
     chat_line.__doc__ = commands.overview()
 

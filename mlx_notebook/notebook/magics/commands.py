@@ -30,7 +30,17 @@ from mlx_notebook.protocol.errors import ChatError, did_you_mean
 RECORD_FLAGS = {"--mode": Option("mode", "MODE", "auto, replay or verify", group=Group.RECORDING, choices=MODES)}
 # People type these after `record` as if it were a switch. None of them is meant as a file's name.
 NOT_FILE_NAMES = ("on", "start", "stop", "true", "false", "yes", "no", *MODES)
-Result = Bundle | str | None  # text is printed
+
+
+@dataclass(frozen=True)
+class Returning:
+    """The result of a command whose magic has a value."""
+
+    value: Any
+    shown: Bundle
+
+
+Result = Bundle | str | Returning | None  # text is printed
 
 
 @dataclass(frozen=True)
@@ -195,6 +205,14 @@ def _unload(scope: Scope, model: str | None = None) -> Result:
     return _remark(f"Unloaded {', '.join(freed)}." if freed else "No model was loaded.")
 
 
+@command("serve [PORT]", "answer OpenAI's clients from this kernel, and return the server")
+def _serve(scope: Scope, port: Any = 0) -> Result:
+    from mlx_notebook.server.server import start_once
+
+    server = start_once(scope.runtime, port)
+    return Returning(server, _remark(f"Listening at {server.base_url}. The key is `mlx_notebook.serve().api_key`."))
+
+
 def overview() -> str:
     """The text of `%chat help` and `%chat?`."""
     commands = "\n".join(f"  {each.usage:<28} {each.help}" for each in COMMANDS.values())
@@ -214,10 +232,8 @@ For one session, from that cell on:
 """
 
 
-def run(
-    runtime: Runtime, execution: Execution, line: str, variables: Variables, explain: Callable[[str], None]
-) -> None:
-    """Run one line of %chat, and show what it gives."""
+def run(runtime: Runtime, execution: Execution, line: str, variables: Variables, explain: Callable[[str], None]) -> Any:
+    """Run one line of %chat, show what it gives, and return the magic's value."""
     name, _, rest = line.strip().partition(" ")
     name = "help" if name in ("", "-h", "--help") else name
     if name not in COMMANDS:
@@ -232,7 +248,9 @@ def run(
     except TypeError:
         raise ChatError(f"Write it as `%chat {chosen.usage}`.") from None
     result = chosen.run(scope, *words, **named)
+    value, result = (result.value, result.shown) if isinstance(result, Returning) else (None, result)
     if isinstance(result, str):
         print(inert(result))
     elif result:
         execution.shell.display_pub.publish(result.data, result.metadata)
+    return value

@@ -306,3 +306,15 @@ def test_the_saved_output_says_how_many_messages_the_model_did_not_see(notebook,
     notebook.run(f"%%chat --overflow drop-oldest {flags}\nHi")
     assert all("did not see the 2 oldest messages" in notebook.text(kind=kind) for kind in ("text/plain", "text/html"))
     assert engine.calls[-1].request.options.overflow == "drop-oldest"
+
+
+def test_serve_returns_a_server_that_a_client_in_the_same_cell_can_block_on(notebook):
+    shown = notebook.run(
+        "import openai\n%config ChatMagics.model = 'm'\nserver = %chat serve\n"
+        "with openai.OpenAI(base_url=server.base_url, api_key=server.api_key) as client:\n"
+        "    text = client.completions.create(model='m', prompt='Hi').choices[0].text"
+    )
+    server = notebook.shell.user_ns["server"]
+    assert notebook.shell.user_ns["text"] == "Hi" and server.base_url in shown and server.api_key not in shown
+    notebook.run("%reload_ext mlx_notebook")
+    assert repr(server) == "<Server, closed>"

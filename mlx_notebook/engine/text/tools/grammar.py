@@ -56,7 +56,7 @@ def _enforceable(tool: ToolSpec) -> Schema:
         return schema
     definitions = {"$defs": schema.pop("$defs", {})}
     properties: Schema = {
-        name: own if _compiles(own | definitions) else {} for name, own in schema["properties"].items()
+        name: own if _compiles(own | definitions) else {} for name, own in schema.get("properties", {}).items()
     }
     return schema | definitions | {"properties": properties}
 

@@ -1,0 +1,24 @@
+"""`mlx-notebook serve`: the endpoint as a process."""
+
+import os
+import signal
+
+from mlx_notebook.chat.runtime import default_runtime
+from mlx_notebook.server.server import Server
+
+KEY_VARIABLE = "MLX_NOTEBOOK_API_KEY"
+
+
+def serve(port: int, model: str | None) -> None:
+    """Answer requests until the process is interrupted or terminated."""
+    default_runtime.configure({"model": model})
+    given_key = os.environ.get(KEY_VARIABLE, "").strip()
+    server = Server(default_runtime, port, given_key)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        print(f"Listening at {server.base_url}")
+        print(f"The key is in {KEY_VARIABLE}." if given_key else f"The key is {server.api_key}", flush=True)
+        while True:
+            signal.pause()
+    finally:
+        server.close()

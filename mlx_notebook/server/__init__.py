@@ -1,0 +1,1 @@
+"""An endpoint on this process's engine that speaks OpenAI's protocol."""

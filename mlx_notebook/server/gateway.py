@@ -1,0 +1,56 @@
+"""Handing clients' requests to the router, as many at a time as there is room for."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.runtime import Runtime
+from mlx_notebook.protocol.errors import as_chat_error
+from mlx_notebook.protocol.events import Failed
+from mlx_notebook.server.errors import HttpError
+from mlx_notebook.server.models import find_model
+from mlx_notebook.server.parameters import Asked, read_parameters
+
+MAX_OPEN_REPLIES = 256
+REMEMBERED_REQUESTS = 10_000
+
+
+class Gateway:
+    """Any thread may call it. Its methods may take a while, so they stay off the server's event loop."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._lock = threading.Lock()
+        self._open: set[Feed] = set()
+        self._samples_drawn: OrderedDict[int, int] = OrderedDict()  # for each request with no seed, by its hash
+
+    def read(self, body: Mapping[str, Any], is_chat: bool) -> Asked:
+        return read_parameters(body, is_chat, find_model(self.runtime, body.get("model")), self.runtime.router.today)
+
+    def send(self, asked: Asked, feeds: list[Feed]) -> None:
+        """Start a reply on each feed. Cancelling a feed stops its reply. Raises HttpError if there is no room."""
+        with self._lock:
+            self._open = {feed for feed in self._open if not feed.ending}
+            if len(self._open) + len(feeds) > MAX_OPEN_REPLIES:
+                raise HttpError(429, f"{MAX_OPEN_REPLIES} replies are already open. Try again in a moment.")
+            self._open.update(feeds)
+            first_seed = self._first_seed(asked)
+        for request, feed in zip(asked.requests(first_seed), feeds, strict=True):
+            try:
+                feed.on_cancel(self.runtime.router.route().submit(request, feed.push))
+            except Exception as error:
+                feed.push(Failed(as_chat_error(error, "Sending the request")))
+
+    def _first_seed(self, asked: Asked) -> int:
+        """With no seed, a repeat of a request takes the next one. So it gets a new sample, which a rerun repeats."""
+        request = asked.request
+        if asked.has_seed or not request.options.temp:
+            return request.options.seed
+        key = hash((request.model, request.messages, request.tools, repr(request.options)))
+        drawn = self._samples_drawn.pop(key, 0)
+        self._samples_drawn[key] = drawn + asked.choices
+        if len(self._samples_drawn) > REMEMBERED_REQUESTS:
+            self._samples_drawn.popitem(last=False)
+        return drawn

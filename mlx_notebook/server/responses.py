@@ -1,0 +1,123 @@
+"""Replies in OpenAI's shapes, whole or as chunks."""
+
+import secrets
+import time
+from typing import Any
+
+from mlx_notebook.chat.feed import Feed
+from mlx_notebook.protocol.events import Alternative, Finished, Token
+from mlx_notebook.protocol.messages import call_to_json
+from mlx_notebook.server.parameters import Asked
+
+Json = dict[str, Any]
+
+
+class Response:
+    """The answer to one HTTP request, which has a feed for each of its choices."""
+
+    def __init__(self, asked: Asked, feeds: list[Feed]) -> None:
+        self._asked, self._feeds = asked, feeds
+        id = f"{'chatcmpl' if asked.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._header = {"id": id, "created": int(time.time()), "model": asked.request.model.name}
+        self._sent = dict.fromkeys(feeds, (0, 0))  # the pieces of reasoning and of text, for each choice still open
+        self._has_begun = False
+
+    def whole(self) -> Json:
+        """Call it once every choice has finished."""
+        choices = []
+        for index, feed in enumerate(self._feeds):
+            text, calls = "".join(feed.text), self._calls(feed)
+            message = {"role": "assistant", "content": text or (None if calls else "")}
+            message |= _present(reasoning_content="".join(feed.thinking), tool_calls=calls)
+            choices.append(self._choice(index, {"message": message} if self._asked.is_chat else {"text": text}, feed))
+        return self._envelope("chat.completion", choices) | {"usage": self._usage()}
+
+    def new_chunks(self) -> list[Json]:
+        """What has come since the last call. A choice's calls and log probabilities come with its end."""
+        choices = []
+        for index, feed in enumerate(self._feeds):
+            if feed not in self._sent:
+                continue
+            # This is read first, so that no text can come between it and the end.
+            has_finished, (thought, said) = feed.finished, self._sent[feed]
+            thinking, text = feed.thinking[thought:], feed.text[said:]
+            self._sent[feed] = thought + len(thinking), said + len(text)
+            if not (thinking or text or has_finished):
+                continue
+            delta = _present(content="".join(text), reasoning_content="".join(thinking))
+            if has_finished:
+                del self._sent[feed]
+                delta |= _present(tool_calls=[call | {"index": at} for at, call in enumerate(self._calls(feed))])
+            content = {"delta": delta} if self._asked.is_chat else {"text": "".join(text)}
+            choices.append(self._choice(index, content, feed if has_finished else None))
+        if choices and self._asked.is_chat and not self._has_begun:
+            # OpenAI's own client fails unless it first hears of the choices in their order.
+            choices[:0] = [self._choice(at, {"delta": {"role": "assistant"}}, None) for at in range(len(self._feeds))]
+            self._has_begun = True
+        chunks = [self._envelope("chat.completion.chunk", [choice]) for choice in choices]
+        if choices and self.is_all_sent and self._asked.streams_usage:
+            chunks.append(self._envelope("chat.completion.chunk", []) | {"usage": self._usage()})
+        return chunks
+
+    @property
+    def is_all_sent(self) -> bool:
+        return not self._sent
+
+    def _envelope(self, chat_kind: str, choices: list[Json]) -> Json:
+        return self._header | {"object": chat_kind if self._asked.is_chat else "text_completion", "choices": choices}
+
+    def _choice(self, index: int, content: Json, finished: Feed | None) -> Json:
+        reason = logprobs = None
+        if finished and isinstance(ending := finished.ending, Finished):
+            reason = "tool_calls" if finished.calls else "stop" if ending.cause in ("end", "stop") else "length"
+            logprobs = self._logprobs(finished)
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _calls(self, feed: Feed) -> list[Json]:
+        return [call_to_json(call) for call in feed.calls[: None if self._asked.allows_several_calls else 1]]
+
+    def _usage(self) -> Json:
+        prompt, written = len(self._feeds[0].prompt_ids), sum(len(feed.tokens) for feed in self._feeds)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": written,
+            "total_tokens": prompt + written,
+            # Later choices reuse the prompt that the first computed, which was not cached when the request came.
+            "prompt_tokens_details": {"cached_tokens": min(feed.cached_tokens for feed in self._feeds)},
+        }
+
+    def _logprobs(self, feed: Feed) -> Json | None:
+        if (count := self._asked.top_logprobs) is None:
+            return None
+        placed = _answer_tokens(feed)
+        if self._asked.is_chat:
+            content = [_logprob(token) | {"top_logprobs": [*map(_logprob, token.top[:count])]} for _, token in placed]
+            return {"content": content}
+        prompt_length = len(self._asked.request.messages[0].text)
+        return {
+            "tokens": [token.text for _, token in placed],
+            "token_logprobs": [token.logprob for _, token in placed],
+            "top_logprobs": [{each.text: each.logprob for each in reversed(token.top[:count])} for _, token in placed],
+            "text_offset": [prompt_length + at for at, _ in placed],
+        }
+
+
+def _answer_tokens(feed: Feed) -> list[tuple[int, Token]]:
+    """The tokens of the answer, each with its place in that. Those of reasoning, calls and the end are left out."""
+    answer, thinking, spelt = "".join(feed.text), "".join(feed.thinking), "".join(token.text for token in feed.tokens)
+    after_thinking = spelt.find(thinking) + len(thinking) if thinking in spelt else 0
+    placed, at = [], -max(spelt.find(answer, after_thinking), 0)
+    for token in feed.tokens:
+        # A token that has only part of a character has no text of its own.
+        if at < len(answer) and (at >= 0 or at + len(token.text) > 0) and answer:
+            placed.append((max(at, 0), token))
+        at += len(token.text)
+    return placed
+
+
+def _logprob(token: Token | Alternative) -> Json:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+
+
+def _present(**values: Any) -> Json:
+    return {name: value for name, value in values.items() if value}
