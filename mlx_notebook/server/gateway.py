@@ -1,14 +1,18 @@
 """Handing clients' requests to the router, as many at a time as there is room for."""
 
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from mlx_notebook.backends.recording.environment import warn_in_journal
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.protocol.errors import as_chat_error
-from mlx_notebook.protocol.events import Failed
+from mlx_notebook.formatting import clip, inert
+from mlx_notebook.protocol.errors import RecordingError, as_chat_error
+from mlx_notebook.protocol.events import Cancelled, Failed
+from mlx_notebook.protocol.request import Request
 from mlx_notebook.server.errors import HttpError
 from mlx_notebook.server.models import find_model
 from mlx_notebook.server.parameters import Asked, read_parameters
@@ -38,19 +42,37 @@ class Gateway:
             self._open.update(feeds)
             first_seed = self._first_seed(asked)
         for request, feed in zip(asked.requests(first_seed), feeds, strict=True):
+            if self.runtime.router.recorder:
+                feed.when_done(functools.partial(_tell_ci_if_lost, request, feed))
             try:
                 feed.on_cancel(self.runtime.router.route().submit(request, feed.push))
             except Exception as error:
                 feed.push(Failed(as_chat_error(error, "Sending the request")))
+
+    def restart_seeds(self) -> None:
+        with self._lock:
+            self._samples_drawn.clear()
 
     def _first_seed(self, asked: Asked) -> int:
         """With no seed, a repeat of a request takes the next one. So it gets a new sample, which a rerun repeats."""
         request = asked.request
         if asked.has_seed or not request.options.temp:
             return request.options.seed
-        key = hash((request.model, request.messages, request.tools, repr(request.options)))
+        key = hash((request.model, request.messages, request.tools, request.requires_call, repr(request.options)))
         drawn = self._samples_drawn.pop(key, 0)
         self._samples_drawn[key] = drawn + asked.choices
         if len(self._samples_drawn) > REMEMBERED_REQUESTS:
             self._samples_drawn.popitem(last=False)
         return drawn
+
+
+def _tell_ci_if_lost(request: Request, feed: Feed) -> None:
+    """A client may catch an error, or hang up on purpose, so no cell need fail to show what the recording lacks."""
+    if isinstance(feed.ending, Cancelled):
+        problem = "It was stopped before its end, so it is not recorded and will miss in CI. Read the whole reply."
+    elif isinstance(feed.error, RecordingError):
+        problem = str(feed.error).partition("\n")[0]
+    else:
+        return
+    opening = clip(" ".join(request.messages[-1].shown.split()), 60)
+    warn_in_journal(inert(f"A client's request that begins {opening!r}: {problem}"))

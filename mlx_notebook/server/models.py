@@ -36,7 +36,7 @@ def model_names(runtime: Runtime) -> list[str]:
 
 
 def _chosen(runtime: Runtime) -> dict[str, ModelSpec]:
-    """The default model, and each session's. A session's adapter is left out, as its name does not tell of one."""
+    """The default model, and each session's. A session's adapter is left out, since a request could not ask for it."""
     found = {}
     for settings in (runtime.defaults, *(history_of(each).context().settings({}) for each in list(sessions.values()))):
         if (name := settings.get("model")) and name not in found:

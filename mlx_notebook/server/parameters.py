@@ -41,8 +41,18 @@ _NEUTRAL: dict[str, Any] = {
     "modalities": ["text"],
 }
 _NO_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
-_OF_BOTH = {"model", "n", "stream", "stream_options", "logprobs", *_OPTIONS, *_NEUTRAL, *_NO_EFFECT}
-_OF_CHAT = {"messages", "response_format", "tools", "tool_choice", "parallel_tool_calls", "top_logprobs"}
+_OF_BOTH = {"model", "n", "stream", "stream_options", "logprobs", *_OPTIONS, *_NEUTRAL, *_NO_EFFECT} - {
+    "chat_template_kwargs"
+}
+_OF_CHAT = {
+    "chat_template_kwargs",
+    "messages",
+    "response_format",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "top_logprobs",
+}
 
 
 @dataclass(frozen=True)
@@ -77,24 +87,30 @@ def read_parameters(body: Mapping[str, Any], is_chat: bool, model: ModelSpec, to
     given: dict[str, Any] = {} if is_chat else {"task": "continue", "max_tokens": COMPLETION_TOKENS}
     for name in (name for name in _OPTIONS if name in body):
         with _blaming(name):
-            if body[name] == "random":
-                raise ChatError("Give a number.")
+            if name == "seed" and not isinstance(body[name], int):
+                raise ChatError("Give a whole number.")  # Our own option also takes "random".
             given[_OPTIONS[name]] = checked_value(_OPTIONS[name], body[name])
     with _blaming("response_format"):
         options = resolve(given | _schema(body.get("response_format", {"type": "text"}))).options
+    if len({body[name] for name in ("max_tokens", "max_completion_tokens") if name in body}) > 1:
+        raise bad_parameter("max_tokens", "differs from max_completion_tokens. Keep one")
+    if options.stop and options.schema:
+        raise bad_parameter("stop", "could cut the JSON that response_format asks for. Leave it out")
     with _blaming("messages" if is_chat else "prompt"):
         messages = _messages(body.get("messages")) if is_chat else _prompt(body.get("prompt"))
     with _blaming("tools"):
         tools = _tools(body.get("tools", []))
     tools, requires_call = _chosen_tools(body.get("tool_choice", "auto"), tools)
     stream_options = body.get("stream_options", {})
+    if not (isinstance(stream_options, dict) and stream_options.keys() <= {"include_usage", "include_obfuscation"}):
+        raise bad_parameter("stream_options", "takes only include_usage")
     return Asked(
         # A client is treated as a sweep is, so that the notebook's own cells go first.
         Request(model, messages, options, today, tools=tools, requires_call=requires_call, background=True),
         choices=_checked(body, "n", checks.number(1, MAX_CHOICES, whole=True), 1),
         has_seed="seed" in body,
         streams=_checked(body, "stream", checks.switch, False),
-        streams_usage=isinstance(stream_options, dict) and bool(stream_options.get("include_usage")),
+        streams_usage=bool(stream_options.get("include_usage")),
         top_logprobs=_top_logprobs(body, is_chat),
         allows_several_calls=_checked(body, "parallel_tool_calls", checks.switch, True),
     )

@@ -66,11 +66,12 @@ class Response:
     def _envelope(self, chat_kind: str, choices: list[Json]) -> Json:
         return self._header | {"object": chat_kind if self._asked.is_chat else "text_completion", "choices": choices}
 
-    def _choice(self, index: int, content: Json, finished: Feed | None) -> Json:
+    def _choice(self, index: int, content: Json, feed: Feed | None) -> Json:
+        """`feed` is given only once the choice has finished."""
         reason = logprobs = None
-        if finished and isinstance(ending := finished.ending, Finished):
-            reason = "tool_calls" if finished.calls else "stop" if ending.cause in ("end", "stop") else "length"
-            logprobs = self._logprobs(finished)
+        if feed and isinstance(ending := feed.ending, Finished):
+            reason = "tool_calls" if feed.calls else "stop" if ending.cause in ("end", "stop") else "length"
+            logprobs = self._logprobs(feed)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _calls(self, feed: Feed) -> list[Json]:
@@ -104,15 +105,19 @@ class Response:
 
 def _answer_tokens(feed: Feed) -> list[tuple[int, Token]]:
     """The tokens of the answer, each with its place in that. Those of reasoning, calls and the end are left out."""
-    answer, thinking, spelt = "".join(feed.text), "".join(feed.thinking), "".join(token.text for token in feed.tokens)
-    after_thinking = spelt.find(thinking) + len(thinking) if thinking in spelt else 0
-    placed, at = [], -max(spelt.find(answer, after_thinking), 0)
+    answer, thinking = "".join(feed.text), "".join(feed.thinking)
+    written = "".join(token.text for token in feed.tokens)
+    start = written.find(answer, max(written.find(thinking), 0) + len(thinking))
+    if start < 0:
+        # Markup was left out of the middle of the answer, so all of the tokens are given.
+        start, answer = 0, written
+    found, position = [], 0
     for token in feed.tokens:
-        # A token that has only part of a character has no text of its own.
-        if at < len(answer) and (at >= 0 or at + len(token.text) > 0) and answer:
-            placed.append((max(at, 0), token))
-        at += len(token.text)
-    return placed
+        # A token that has only part of a character has no text, and takes up the place of that character.
+        if answer and position + max(len(token.text), 1) > start and position < start + len(answer):
+            found.append((max(position - start, 0), token))
+        position += len(token.text)
+    return found
 
 
 def _logprob(token: Token | Alternative) -> Json:

@@ -75,6 +75,7 @@ def start_once(runtime: Runtime, port: int) -> Server:
         _started[:] = [server for server in _started if server._thread.is_alive()]
         if not (server := next((each for each in _started if port in (0, each._port)), None)):
             _started.append(server := Server(runtime, port))
+        server._gateway.restart_seeds()  # A second Run All then draws the samples that a new kernel would.
         return server
 
 

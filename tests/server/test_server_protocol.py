@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from support.needs import SMOL
 
 import mlx_notebook as mn
+from mlx_notebook.backends.recording import environment
 
 ADD = {
     "type": "function",
@@ -65,7 +66,10 @@ def test_parameters_reach_the_engine_and_the_notebooks_defaults_do_not(engine, c
 def test_a_repeated_request_with_no_seed_gets_new_samples(engine, client):
     for text, count in [("a", 2), ("b", 1), ("a", 1)]:
         ask(client, text, temperature=1, n=count)
-    assert [call.request.options.seed for call in engine.calls] == [0, 1, 0, 2]
+    mn.serve()
+    ask(client, "a", temperature=1, stop="random")
+    ask(client, "a", temperature=1)
+    assert [call.request.options.seed for call in engine.calls] == [0, 1, 0, 2, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -98,6 +102,9 @@ def test_tool_choice(engine, client, choice, shown, is_required):
         {"temperature": -1},
         {"seed": "random"},
         {"n": 17},
+        {"max_tokens": 6, "max_completion_tokens": 2},
+        {"stop": ":", "response_format": {"type": "json_object"}},
+        {"stream_options": {"includeUsage": True}},
         {"top_logprobs": 6, "logprobs": True},
         {"top_logprobs": 2},
         {"response_format": {"type": "yaml"}},
@@ -133,6 +140,7 @@ def test_a_failure_is_an_error_and_never_a_short_reply(engine, client):
         list(stream)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_plain_completion(engine, client):
     (choice,) = client.completions.create(model="m", prompt=["a b"], logprobs=2).choices
     assert (choice.text, choice.logprobs.tokens, choice.logprobs.text_offset) == ("a b", ["a", " b"], [3, 4])
@@ -164,6 +172,21 @@ def test_a_clients_requests_are_recorded_and_replay_with_no_model(engine, client
     assert ask(client, CALLS, tools=[ADD], logprobs=True).choices == recorded and len(engine.calls) == 1
     with pytest.raises(openai.BadRequestError, match="not in r.jsonl"):
         ask(client, "Something else", stream=True)
+
+
+def test_ci_hears_of_a_miss_that_the_client_catches_and_of_a_stream_that_it_leaves(
+    engine, client, server, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(environment.JOURNAL, str(journal := tmp_path / "journal"))
+    (tmp_path / "r.jsonl").touch()
+    mn.record(tmp_path / "r.jsonl", "replay")
+    pytest.raises(openai.BadRequestError, ask, client)
+    mn.record(tmp_path / "r.jsonl", "auto")
+    engine.pause = 0.05
+    with ask(client, "word " * 500, stream=True) as stream:
+        next(stream)
+    server.close()
+    assert "not in r.jsonl" in journal.read_text() and "will miss in CI" in journal.read_text()
 
 
 def test_the_real_model_shares_its_cache_and_keeps_to_schemas(smol, client):

@@ -120,6 +120,7 @@ def _call_constraint(files: ModelFiles, prepared: PreparedRequest, answer: Const
     syntax, format = files.template.tool_format.syntax, files.template.reasoning
     grammar, calls = files.grammars.for_calls(syntax, prepared.request.tools), None
     splitter = prepared.detokenizer.calls = CallSplitter(syntax, grammar.marker_tokens, only_at_start=bool(answer))
+    splitter.expects_call = prepared.request.requires_call
     if splitter.would_open(prepared.lead[1]):
         raise ChatError("--prefill cannot begin a tool call. Use --require-tool, with only the tool that you mean.")
     if answer or prepared.request.requires_call:

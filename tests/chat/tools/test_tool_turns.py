@@ -181,7 +181,8 @@ def test_a_sweep_compares_tools_runs_one_call_at_a_time_and_saves(engine, tmp_pa
     assert (runs.compare().fixed, most, len(engine.calls)) == (6, [1] * 6, 24)
     assert sweep().pass_rate == 0.5 and (len(most), len(engine.calls)) == (12, 24)
     runs.save(tmp_path / "runs.json")
-    loaded = mn.Sweep.load(tmp_path / "runs.json")
+    with pytest.warns(UserWarning, match="saved as text"):
+        loaded = mn.Sweep.load(tmp_path / "runs.json")
     assert [reply.tool_calls for reply in loaded] == list(runs.to_pandas()["tool_calls"]) and runs[5].text == "1"
     assert runs.then('CALL subtract {"a": 9, "b": 1}')[1].text == "8"
     with pytest.warns(RuntimeWarning, match="saved with the tools"):

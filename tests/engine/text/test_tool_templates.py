@@ -315,6 +315,8 @@ def test_a_call_that_is_cut_short_is_neither_run_nor_shown(model_with, monkeypat
     feed = ByHand().ask(model_with("qwen2.5"), [QUESTION], tools=TOOLS, max_tokens=30)
     assert (text(feed), calls_of(feed), feed.ending.cause) == ("Wait.", [], "max_tokens")
     assert "within a tool call" in feed.notice
+    say(monkeypatch, model_with("gemma-3"), WRITTEN["gemma-3"])
+    assert text(ByHand().ask(model_with("gemma-3"), [QUESTION], tools=TOOLS, require_tool=True, max_tokens=5)) == ""
 
 
 @pytest.mark.parametrize(

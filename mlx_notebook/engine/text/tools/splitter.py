@@ -24,6 +24,7 @@ class CallSplitter:
         """
         self.markers = syntax.markers
         self.call_text: str | None = None  # from the first call's opening on
+        self.expects_call = False  # whether the model can write nothing else
         self.has_ended = False  # whether the model has gone on to something else after its calls
         self._syntax = syntax
         self._held = ""
@@ -73,6 +74,8 @@ class CallSplitter:
     def flush(self) -> str:
         """The text that was still held back when the reply ended."""
         held, self._held = self._held, ""
+        if self.expects_call and held.strip():
+            self.call_text, held = held, ""
         return held
 
     def calls(self, tools: Sequence[ToolSpec], first_number: int) -> tuple[ToolCall, ...]:
