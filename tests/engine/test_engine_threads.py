@@ -2,6 +2,7 @@
 
 import threading
 
+import mlx.core as mx
 import pytest
 from support.by_hand import request_for
 from support.kernels import run_python
@@ -116,3 +117,12 @@ def test_a_model_that_failed_to_load_or_was_unloaded_leaves_no_thread(tiny, tmp_
     for thread in started:
         thread.join(PATIENCE)
     assert started and model_threads() <= before
+
+
+def test_each_thread_that_has_touched_mlx_clears_its_streams_as_it_ends(tiny, monkeypatch):
+    """Otherwise the interpreter may abort at exit, though only if it loses a race."""
+    cleared, clear = [], mx.clear_streams
+    monkeypatch.setattr(mx, "clear_streams", lambda: cleared.append(threading.current_thread().name) or clear())
+    assert mn.Session(tiny).send("Hi", max_tokens=1).finish_reason
+    runtime.shut_down()
+    assert set(cleared) == {"mlx_notebook model", "mlx_notebook engine"}

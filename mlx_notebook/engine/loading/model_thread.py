@@ -8,6 +8,8 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import mlx.core as mx
+
 from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Progress
@@ -89,6 +91,8 @@ class ModelThread:
             task()
             # An idle thread should not keep the last request, with its whole prompt, alive.
             del task
+        # Importing mlx-lm leaves MLX state on this thread, and the interpreter can abort at exit if that remains.
+        mx.clear_streams()
 
     def _load(self) -> "ModelFiles":
         # These imports take seconds, which is why this thread makes them and not the caller's.
