@@ -62,6 +62,7 @@ def test_a_cell_below_says_that_the_explanation_has_not_run(notebook):
 )
 @pytest.mark.filterwarnings("ignore:To exit")
 def test_the_question_is_short_and_the_same_on_every_run_and_machine(notebook, engine, cell, wanted):
+    notebook.run("%xmode Minimal")  # IPython takes half a minute to draw its own traceback of a recursion.
     question = question_after(notebook, engine, cell)
     assert wanted in question and len(question) < 2000 and ".py" not in question
     assert question_after(notebook, engine, cell) == question

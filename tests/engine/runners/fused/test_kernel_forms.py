@@ -53,8 +53,10 @@ def test_the_sanitisers_find_nothing_and_threads_change_no_bit(sanitised, expect
 
 @pytest.mark.parametrize("form", compiler.FORMS.get(platform.machine(), ()), ids=lambda form: form.name)
 def test_each_form_for_this_architecture_gives_the_same_bits(tmp_path, expected, form):
-    built = build(tmp_path, *form.flags, *WARNINGS)
-    if form not in kernels.usable_forms():
+    can_run = form in kernels.usable_forms()
+    # The packaging test builds every form as it is shipped, so one that cannot run here need not be optimised.
+    built = build(tmp_path, *form.flags, *WARNINGS, *([] if can_run else ["-O0"]))
+    if not can_run:
         pytest.skip(f"it compiles, but this processor lacks {form.name}")
     assert hashes(built, threads=2) == expected
 
