@@ -137,8 +137,9 @@ def test_a_cell_goes_ahead_of_200_clients(server, tiny):
     endless = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 3000}}}
     connections = [start(server, HELLO | {"model": tiny, "response_format": endless}) for _ in range(200)]
     soon(lambda: mn.status().running + mn.status().waiting == 200 and mn.status().running)
-    assert mn.Session().send("Hi", max_tokens=2).finish_reason
-    assert mn.status().running + mn.status().waiting >= 200
+    reply = mn.Session().send("Hi", max_tokens=2)
+    soon(lambda: reply.done)
+    assert reply.finish_reason and mn.status().running + mn.status().waiting >= 200
     for connection in connections:
         connection.close()
     soon(lambda: mn.status().running + mn.status().waiting == 0)

@@ -86,7 +86,8 @@ def _redirected_products(library: ctypes.CDLL) -> Iterator[None]:
     library.redirect_import.restype = ctypes.c_void_p
     if not (original := library.redirect_import(b"cblas_sgemm", library.tuned_sgemm)):
         raise OSError("this build of MLX does not call a BLAS library. Install mlx[cpu] with pip")
+    pointer = ctypes.c_void_p(original)  # It is made now, since the block may end as Python tears its modules down.
     try:
         yield
     finally:
-        library.redirect_import(b"cblas_sgemm", ctypes.c_void_p(original))
+        library.redirect_import(b"cblas_sgemm", pointer)
