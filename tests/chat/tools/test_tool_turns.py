@@ -146,6 +146,12 @@ def test_the_fixture_of_session_format_2_loads(engine):
     assert pictured.images[0].to_pillow().tobytes() == Image.new("RGB", (3, 2), "red").tobytes()
 
 
+def test_the_fixture_of_sweep_format_2_loads():
+    (row,) = mn.Sweep.load(REPOSITORY / "tests/fixtures/sweep-v2.json").to_pandas().itertuples()
+    assert [(call.name, call.arguments, call.result) for call in row.tool_calls] == [("add", {"a": 1, "b": 2}, "3")]
+    assert row.photo.tobytes() == Image.new("RGB", (3, 2), "red").tobytes()
+
+
 def test_an_openai_transcript_with_calls_loads_as_one_turn(engine, tmp_path):
     messages = [
         {"role": "user", "content": "Sum?"},
