@@ -8,6 +8,7 @@ import mlx_notebook as mn
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.commands import COMMANDS
 from mlx_notebook.protocol.backend import ModelStatus, Status
+from mlx_notebook.protocol.request import ModelSpec
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,7 @@ def test_every_generation_flag_reaches_the_request(notebook, engine):
         '--overflow drop-oldest --schema {"type": "object", "additionalProperties": false}\n{{ raw }}'
     )
     request = engine.calls[0].request
-    assert (*vars(request.model).values(), *engine.calls[0].contents) == ("m", "r", "p", "{{ raw }}")
+    assert (request.model, engine.calls[0].contents) == (ModelSpec("m", "r", "p"), ["{{ raw }}"])
     assert list(vars(request.options).values()) == [
         *(1, 0.9, 4, 0.1, 1.1, 9, (), 2, "P"),
         {"enable_thinking": False, "thinking": False, "a": 1, "b": "x"},
