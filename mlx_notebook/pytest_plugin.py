@@ -81,6 +81,8 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config:
     summary = f"mlx_notebook: {events['replayed']} replies replayed, {events['verified']} verified"
     if events["verified"]:
         summary += f" (largest margin {max(record.get('margin', 0) for record in records):.2f})"
+    if events["unchecked"]:
+        summary += f", {events['unchecked']} unchecked (a server's replies cannot be verified)"
     if events["generated"]:
         summary += f", {events['generated']} generated"
     terminalreporter.write_line(summary)

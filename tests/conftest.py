@@ -8,6 +8,7 @@ from support import hub_models, scripted
 
 import mlx_notebook as mn
 from mlx_notebook.backends.recording import environment
+from mlx_notebook.backends.remote.api_key import KEY_VARIABLE
 from mlx_notebook.chat.options.declarations import SETTINGS
 from mlx_notebook.chat.runtime import default_runtime as runtime
 
@@ -63,8 +64,8 @@ def pinned_hub(request):
 
 @pytest.fixture(autouse=True)
 def clean_runtime(request, monkeypatch):
-    """Undo whatever a test did to the default runtime, and hide the variables that steer recordings."""
-    for name in (environment.MODE, environment.DEFAULT_MODE, environment.JOURNAL):
+    """Undo whatever a test did to the default runtime, and hide the variables that steer recordings, and any key."""
+    for name in (environment.MODE, environment.DEFAULT_MODE, environment.JOURNAL, KEY_VARIABLE):
         monkeypatch.delenv(name, raising=False)
     notify = runtime.notify
     yield
@@ -137,6 +138,21 @@ def tiny(tmp_path_factory):
     from support.tiny import write_model
 
     return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def running_servers(tmp_path_factory):
+    from support.real_servers import Servers
+
+    with Servers(tmp_path_factory.mktemp("servers")) as servers:
+        yield servers
+
+
+@pytest.fixture
+def real_server(running_servers, monkeypatch):
+    """A function from a name in `real_servers.KINDS` to the `ModelSpec` of the reciting model on such a server."""
+    monkeypatch.setenv(KEY_VARIABLE, running_servers.key)
+    return running_servers.model_on
 
 
 @pytest.fixture(scope="session")

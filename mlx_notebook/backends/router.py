@@ -5,6 +5,7 @@ from datetime import date
 
 from mlx_notebook.backends.recording.recorder import Recorder
 from mlx_notebook.backends.recording.verification import at_commit
+from mlx_notebook.backends.remote.backend import RemoteBackend
 from mlx_notebook.forks import parent_ran_mlx
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, LocalBackend, Status
@@ -26,11 +27,12 @@ def _start_mlx_engine(settings: EngineSettings) -> LocalBackend:
 
 
 class Router:
-    """Sends requests through the recording if there is one, and otherwise to the local engine."""
+    """Sends requests through the recording if there is one, and otherwise to a server or the local engine."""
 
     def __init__(self) -> None:
         self.started_engine: LocalBackend | None = None
         self.engine_settings = EngineSettings()
+        self.remote = RemoteBackend(self.engine_settings.max_batch)
         self.recorder: Recorder | None = None
         # Chat templates can print the date. If it moved at midnight, no cached prefix would match any more.
         self.first_day = date.today()
@@ -43,12 +45,17 @@ class Router:
         """The date that chat templates see."""
         return self.recorder.today if self.recorder else self.first_day
 
-    def route(self, needs: Iterable[Feature] = ()) -> Backend:
+    def route(self, needs: Iterable[Feature] = (), base_url: str | None = None) -> Backend:
         """The back end for a request made now. Raises ChatError if it lacks a feature that the request needs."""
-        backend = self.recorder or self.engine()
+        backend = self.recorder or self._generator(base_url)
         for feature in needs:
+            if base_url:  # A recording can do no more than the server behind it.
+                self.remote.capabilities.require(feature)
             backend.capabilities.require(feature)
         return backend
+
+    def _generator(self, base_url: str | None) -> Backend:
+        return self.remote if base_url else self.engine()
 
     def engine(self) -> LocalBackend:
         """The local engine, which starts on first use."""
@@ -61,9 +68,9 @@ class Router:
             self.started_engine = self.started_engine or _start_mlx_engine(self.engine_settings)
             return self.started_engine
 
-    def default_model(self) -> str:
+    def default_model(self, base_url: str | None = None) -> str:
         """The model for a request that names none. Raises ChatError where one must be named."""
-        self.route([Feature.DEFAULT_MODEL])
+        self.route([Feature.DEFAULT_MODEL], base_url)
         return self.engine().default_model
 
     def token_labels(self, model: ModelSpec, ids: list[int], ending: Ending | None) -> list[str] | None:
@@ -81,13 +88,13 @@ class Router:
         return engine.status() if engine else Status()
 
     def configure(self, settings: EngineSettings) -> None:
-        self.engine_settings = settings
+        self.engine_settings, self.remote.max_open = settings, settings.max_batch
         if self.started_engine:
             self.started_engine.configure(settings)
 
     def record(self, path: str | None, mode: str | None, tolerance: Callable[[], float]) -> None:
         """Send later requests through the recording at `path`, or through none."""
-        recorder = None if path is None else Recorder(path, mode, self.first_day, self.engine, tolerance)
+        recorder = None if path is None else Recorder(path, mode, self.first_day, self._generator, tolerance)
         if self.recorder:
             self.recorder.flush()
         # A cell reuses its last reply only on the same back end, so naming the same recording again keeps it.
@@ -100,6 +107,7 @@ class Router:
             self._parents_engines.append(self.started_engine)
         self._parent_used_mlx = self._has_used_mlx or bool(self._parents_engines)
         self.started_engine = None
+        self.remote.after_fork()
         if self.recorder:
             self.recorder.after_fork()
 
@@ -109,5 +117,6 @@ class Router:
             engine, self.started_engine = self.started_engine, None
         if engine:
             engine.close()
+        self.remote.close()
         if self.recorder:
             self.recorder.flush()

@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import cast
 
 from mlx_notebook.chat.shared_sequence import shared_ids
@@ -19,6 +20,7 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import (
     Called,
     Cancelled,
+    Counted,
     Delta,
     Ending,
     Event,
@@ -28,6 +30,7 @@ from mlx_notebook.protocol.events import (
     Progress,
     Started,
     Token,
+    Usage,
 )
 from mlx_notebook.protocol.messages import ToolCall
 
@@ -60,6 +63,7 @@ class Feed:
         self.tool_uses: list[tuple[int, ToolUse]] = []
         self.prompt_ids: Sequence[int] = ()
         self.cached_tokens = 0
+        self.reported: list[Usage] = []  # what a server has said of each request; empty for the local engine
         self.cache_note = self.lead = self.notice = ""
         self.progress: Progress | None = None
         self.ending: Ending | None = None
@@ -83,6 +87,14 @@ class Feed:
     @property
     def error(self) -> ChatError | None:
         return self.ending.error if isinstance(self.ending, Failed) else None
+
+    @property
+    def usage(self) -> Usage:
+        """The counts so far: those of the last prompt, and the tokens of every step."""
+        if not self.reported:
+            return Usage(len(self.prompt_ids), self.cached_tokens, len(self.tokens))
+        written = [usage.completion_tokens for usage in self.reported]
+        return replace(self.reported[-1], completion_tokens=None if None in written else sum(filter(None, written)))
 
     def push(self, event: Event | ToolUse) -> None:
         """Take an event, and call those who listen. On the main thread, call it only while `uninterrupted`."""
@@ -149,17 +161,13 @@ class Feed:
 
     def repeat(self, other: "Feed") -> None:
         """Become a copy of a finished reply."""
-        self.push(
-            Started(
-                tuple(other.prompt_ids),
-                len(other.prompt_ids),
-                "The cell's last reply was reused.",
-                other.lead,
-            )
-        )
+        ids = None if other.reported else tuple(other.prompt_ids)
+        self.push(Started(ids, len(other.prompt_ids), "The cell's last reply was reused.", other.lead))
         for token in other.tokens:
             self.push(Delta(token=token))
         self.push(Delta("".join(other.text), "".join(other.thinking)))
+        if other.reported:
+            self.push(Counted(other.usage))
         if other.calls:
             self.push(Called(other.calls))
         self.push(other.wait())
@@ -172,6 +180,8 @@ class Feed:
                 self.thinking.append(event.thinking)
             if event.token:
                 self.tokens.append(event.token)
+            # A server's tokens come all at its end, if at all, so there it is the pieces of text that are timed.
+            if (event.token is None) if self.reported else event.token:
                 now = time.perf_counter()
                 if self._is_between_steps:
                     self.seconds_between_steps += now - self.last_token_at
@@ -181,8 +191,11 @@ class Feed:
         elif isinstance(event, Progress):
             self.progress = event
         elif isinstance(event, Started):
-            self.prompt_ids = shared_ids(event.prompt_ids)
+            self.prompt_ids = shared_ids(event.prompt_ids or ())
+            self.reported += [Usage(None, None, None)] if event.prompt_ids is None else []
             self.cached_tokens, self.cache_note, self.lead = event.cached_tokens, event.cache_note, event.lead
+        elif isinstance(event, Counted):
+            self.reported[-1] = event.usage
         elif isinstance(event, Called):
             self.calls = event.calls
         elif isinstance(event, ToolUse):

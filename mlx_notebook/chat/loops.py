@@ -23,13 +23,14 @@ class LoopWatch:
     def __init__(self, request: Request, log: Callable[[str], None]) -> None:
         self._request, self._log = request, log
         self._watching = request.options.max_tokens is None
+        # A loop within a tool call is in the tokens alone. A server's tokens come too late to show it.
+        self._reads_tokens = bool(request.tools) and not request.model.base_url
         self._tail = ""
         self._pieces: list[str] = []
 
     def read(self, delta: Delta) -> Notice | None:
         """Take more of the reply. The first time that it loops, log that, and return a notice for its view."""
-        # A loop within a tool call is in the tokens alone.
-        piece = delta.token.text if self._request.tools and delta.token else delta.thinking + delta.text
+        piece = delta.token.text if self._reads_tokens and delta.token else delta.thinking + delta.text
         if not (self._watching and piece):
             return None
         self._pieces.append(piece)

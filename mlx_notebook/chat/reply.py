@@ -20,20 +20,13 @@ from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.protocol.events import Cancelled, Finished, Token
+from mlx_notebook.protocol.events import Cancelled, Finished, Token, Usage
 from mlx_notebook.protocol.request import Options
 from mlx_notebook.protocol.scores import softmax
 
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
 in_prompt: ContextVar[bool] = ContextVar("in_prompt", default=False)
 _DATA = Number | Mapping | list | tuple | Enum | date | time | timedelta  # what a reply is compared with by its value
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int  # the prompt's tokens that came from the cache
-    completion_tokens: int  # the end token included
 
 
 @dataclass(frozen=True)
@@ -46,9 +39,10 @@ def measure(feed: Feed) -> Timing:
     """The timing so far, without waiting."""
     span = feed.last_token_at - feed.first_token_at - feed.seconds_between_steps
     generated = not isinstance(feed.ending, Finished) or feed.ending.source == "generated"
+    count = feed.usage.completion_tokens
     return Timing(
-        feed.first_token_at - feed.began_at if feed.tokens else None,
-        (len(feed.tokens) - 1) / span if span > 0 and generated else None,
+        feed.first_token_at - feed.began_at if feed.last_token_at or feed.tokens else None,
+        (count - 1) / span if count and span > 0 and generated else None,
     )
 
 
@@ -116,8 +110,7 @@ class Reply:
 
     @property
     def usage(self) -> Usage:
-        feed = self._ended
-        return Usage(len(feed.prompt_ids), feed.cached_tokens, len(feed.tokens))
+        return self._ended.usage
 
     @property
     def dropped_messages(self) -> int:
@@ -130,12 +123,14 @@ class Reply:
         return measure(self._ended)
 
     @property
-    def prompt_ids(self) -> list[int]:
-        return list(self._ended.prompt_ids)
+    def prompt_ids(self) -> list[int] | None:
+        """None from a server."""
+        return None if self._ended.reported else list(self._feed.prompt_ids)
 
     @property
-    def tokens(self) -> list[Token]:
-        return list(self._whole.tokens)
+    def tokens(self) -> list[Token] | None:
+        """None from a server that did not report their log probabilities."""
+        return None if self._whole.reported and not self._feed.tokens else list(self._feed.tokens)
 
     @property
     def value(self) -> Any:

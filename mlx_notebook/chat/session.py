@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from mlx_notebook.chat import session_file
 from mlx_notebook.chat.context import Context
@@ -34,9 +34,10 @@ class Session:
         *,
         revision: str | None = None,
         adapter_path: Path | None = None,
+        base_url: str | None = None,
     ) -> None:
         given = {"model": model, "system": system, "revision": revision, "adapter_path": adapter_path}
-        self._history = History(default_runtime, Context(checked(given)))
+        self._history = History(default_runtime, Context(checked(given | {"base_url": base_url})))
         self._row_memory = RowMemory()
 
     @property
@@ -65,7 +66,7 @@ class Session:
         turn.wait()
         if turn.feed.lost:
             raise turn.feed.error or ChatError("The count was stopped. Ask for it again.")
-        return turn.reply.usage.prompt_tokens
+        return cast(int, turn.reply.usage.prompt_tokens)
 
     def add(self, role: str, content: str) -> None:
         """Add a message and generate nothing. A system message replaces the one before it."""

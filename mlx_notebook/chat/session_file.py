@@ -9,8 +9,8 @@ from typing import Any
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.chat.foreign_messages import Notify, read_foreign
 from mlx_notebook.chat.located_json import Located, parse
-from mlx_notebook.chat.options.declarations import STICKY
-from mlx_notebook.chat.options.resolution import checked
+from mlx_notebook.chat.options.declarations import SAVED
+from mlx_notebook.chat.options.resolution import checked, is_remote
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.chat.saving import save_text
 from mlx_notebook.chat.transcripts import read_transcript
@@ -20,7 +20,8 @@ from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.storage.files import decode_text
 
 FORMAT = "mlx_notebook.session"
-# Version 2 adds calls, results, images and the names of tools. A session with none of those is still written as 1.
+# Version 2 adds calls, results, images, the names of tools, and whether the model was a server's. A session with none
+# of those is still written as 1.
 VERSION = 2
 MAX_BYTES = 64_000_000
 MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since it holds its images.
@@ -29,14 +30,15 @@ MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since 
 def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a conversation, once its pending turns have ended. It replaces only a file that `load` reads whole."""
     context = context.settled()
-    settings = {key: value for key, value in context.settings(defaults).items() if key in STICKY}
+    settings = {key: value for key, value in context.settings(defaults).items() if key in SAVED}
     if "model" not in settings and context.last_turn:
         # The default model differs between machines, so the file names the one that was used.
         settings["model"] = context.last_turn.model.name
     turns = [{"messages": list(map(to_openai, entry.all_messages))} for entry in context.entries if entry.messages]
-    tools = {"tools": names} if (names := context.tool_names) else {}
-    version = VERSION if tools or not all(message.is_plain for message in context.messages(None)) else 1
-    document = {"format": FORMAT, "version": version, "settings": settings, **tools, "turns": turns}
+    added: dict[str, Any] = {"tools": names} if (names := context.tool_names) else {}
+    added |= {"remote": True} if is_remote(context.settings(defaults)) else {}
+    version = VERSION if added or not all(message.is_plain for message in context.messages(None)) else 1
+    document = {"format": FORMAT, "version": version, "settings": settings, **added, "turns": turns}
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
     if len(text.encode(errors="backslashreplace")) > MAX_OWN_BYTES:
         raise ChatError(f"The session is over the limit of {size(MAX_OWN_BYTES)} for a file. Undo some of its images.")
@@ -87,13 +89,14 @@ def _read_own(document: Located, notify: Notify) -> Context:
             raise ChatError(
                 f"this is session format {version!r}, and this release reads up to {VERSION}. Upgrade mlx_notebook."
             )
-        if not (isinstance(settings, dict) and settings.keys() <= set(STICKY) and isinstance(turns, list)):
+        if not (isinstance(settings, dict) and settings.keys() <= set(SAVED) and isinstance(turns, list)):
             raise ChatError('its "settings" or "turns" are damaged. Restore the file.')
         names = document.value.get("tools", [])
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
             raise ChatError('its "tools" are not a list of names. Restore the file.')
     with document.child("settings").errors_with_location():
-        entries = [Entry(settings=checked(settings) | ({"unloaded_tools": names} if names else {}))]
+        left_out = {"unloaded_tools": names, "was_remote": document.value.get("remote")}
+        entries = [Entry(settings=checked(settings) | {key: value for key, value in left_out.items() if value})]
     for turn in document.child("turns").items():
         with turn.errors_with_location():
             if not (isinstance(turn.value, dict) and isinstance(turn.value.get("messages"), list)):

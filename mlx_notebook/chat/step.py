@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import PurePath
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.loops import LoopWatch
@@ -14,6 +15,10 @@ from mlx_notebook.protocol.request import Request
 def dropped_messages_note(count: int) -> str:
     messages = "the oldest message" if count == 1 else f"the {count:,} oldest messages"
     return f"The model did not see {messages}, which --overflow left out to fit its context."
+
+
+def other_model_note(name: str) -> str:
+    return f"The server has no model of that name, and answered with {PurePath(name).name}. Correct --model."
 
 
 class Step:
@@ -57,6 +62,8 @@ class Step:
                 # The warning goes first, so that a script that ends with the reply still prints it.
                 if isinstance(event, Finished) and event.dropped_messages:
                     notify(dropped_messages_note(event.dropped_messages))
+                if isinstance(event, Finished) and event.other_model and not request.background:
+                    notify(other_model_note(event.other_model))
             finally:
                 feed.push(event)
             if isinstance(event, Notice):

@@ -1,5 +1,6 @@
 """A question and all that answers it: planned with the settings of one moment, and sent when its past is whole."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from mlx_notebook.chat.check_log import current_check
 from mlx_notebook.chat.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
 from mlx_notebook.chat.options.declarations import LASTING
-from mlx_notebook.chat.options.resolution import for_turn, resolve
+from mlx_notebook.chat.options.resolution import Resolved, for_turn, is_remote, resolve, server_of
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
@@ -22,6 +23,10 @@ from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.storage.model_folders import is_named, signature
 
 EARLIER_REPLIES = 10
+SAVED_FROM_A_SERVER = (
+    "This conversation's model was on a server, and a file never chooses where prompts go. "
+    "Give --base-url with the server's address, or --base-url local to run that model here."
+)
 
 
 def unloaded_tools_note(names: Sequence[str]) -> str:
@@ -29,6 +34,17 @@ def unloaded_tools_note(names: Sequence[str]) -> str:
         f"The conversation was saved with the tools {', '.join(names)}, and a file holds no code, so the model cannot "
         "call them now. Give them again with --tool or tools=, or give [] for none."
     )
+
+
+def _needs(model: ModelSpec, resolved: Resolved) -> list[Feature]:
+    uses = {
+        Feature.RANDOM_SEED: resolved.random_seed,
+        Feature.SCORES: resolved.options.among,
+        Feature.REVISION: model.revision,
+        Feature.ADAPTER: model.adapter_path,
+        Feature.DROP_OLDEST: resolved.options.overflow == "drop-oldest",
+    }
+    return [feature for feature, is_used in uses.items() if is_used]
 
 
 @dataclass(frozen=True)
@@ -46,7 +62,8 @@ class Turn:
     """A turn is checked when it is made, and changes nothing until `start` sends its first step.
 
     Beside the user's options, `given` may have the request's `task`, and the `tool_thread` that runs its tools.
-    The settings of a conversation that was loaded may have `unloaded_tools`, the names of the tools that it had.
+    The settings of a conversation that was loaded may have `unloaded_tools`, the names of the tools that it had,
+    and `was_remote`.
     """
 
     def __init__(
@@ -62,10 +79,11 @@ class Turn:
         self.resolved = resolved = resolve(settings)
         if resolved.options.schema == "{}":
             runtime.notify("The schema is {}, which constrains nothing: the reply can be any JSON. Give it a type.")
-        name = settings.get("model") or runtime.router.default_model()
-        needs = {Feature.RANDOM_SEED: resolved.random_seed, Feature.SCORES: bool(resolved.options.among)}
-        self._backend = runtime.router.route(feature for feature, is_needed in needs.items() if is_needed)
-        self.model = ModelSpec(name, settings.get("revision"), settings.get("adapter_path"))
+        if not (server := server_of(settings)) and is_remote(settings):
+            raise ChatError(SAVED_FROM_A_SERVER)
+        name = settings.get("model") or runtime.router.default_model(server)
+        self.model = ModelSpec(name, settings.get("revision"), settings.get("adapter_path"), server)
+        self._backend = runtime.router.route(_needs(self.model, resolved), server)
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages
         self.sticky = {key: given[key] for key in LASTING if key in given}
@@ -83,7 +101,7 @@ class Turn:
         self.raw_feed = self.feed
         self.reply = Reply(self.feed, session, past.answer_count + 1, name, resolved)
         self._runtime = runtime
-        self._today = runtime.router.today
+        self._today, self._planned_at = runtime.router.today, time.monotonic()
         self._background = background
         self._previous: Turn | None = None
         # A sweep looks at the model's files once for all its rows, so they skip that cost.
@@ -217,6 +235,7 @@ class Turn:
             tools=self.tools,
             requires_call=self.requires_call and is_first,
             background=self._background,
+            planned_at=self._planned_at,
         )
         feed = StepFeed(self.feed) if self._rounds else self.feed
         step = Step(lambda: replace(own, messages=(*past.messages(system), *own.messages)), feed)
@@ -245,4 +264,5 @@ class Turn:
         self.reused, draft = False, []
         if previous and previous.model == self.model and index < len(previous.steps):
             draft = previous.steps[index].feed.tokens
-        step.send(self._backend, feed, tuple(token.id for token in draft), self._runtime.notify)
+        ids = tuple(token.id for token in draft if token.id is not None)
+        step.send(self._backend, feed, ids, self._runtime.notify)

@@ -1,18 +1,16 @@
 """`mlx-notebook serve`: the endpoint as a process."""
 
-import os
 import signal
 
+from mlx_notebook.backends.remote.api_key import KEY_VARIABLE, api_key
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.server.server import Server
-
-KEY_VARIABLE = "MLX_NOTEBOOK_API_KEY"
 
 
 def serve(port: int, model: str | None) -> None:
     """Answer requests until the process is interrupted or terminated."""
     default_runtime.configure({"model": model})
-    given_key = os.environ.get(KEY_VARIABLE, "").strip()
+    given_key = api_key()
     server = Server(default_runtime, port, given_key)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.reply import measure
-from mlx_notebook.chat.step import dropped_messages_note
+from mlx_notebook.chat.step import dropped_messages_note, other_model_note
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import clip, plural, size
 from mlx_notebook.protocol.backend import Status
@@ -14,6 +14,7 @@ CUT_SHORT = {
     "max_tokens": "Cut short by --max-tokens.",
     "stop": "Ended at a --stop string.",
     "context": "Cut short at the end of the model's context.",
+    "server_limit": "Cut short by the server's own limit, or at the end of its context.",
     "max_steps": "Ran out of steps: the model asked for more calls than --max-steps allows, and those were not run.",
 }
 
@@ -26,6 +27,7 @@ def model_label(name: str) -> str:
 def heading(turn: Turn, once: bool = False) -> str:
     reply = turn.reply
     parts = [reply.session, f"turn {reply.turn}{' (once)' if once else ''}", model_label(reply.model)]
+    parts += ["on a server"] * bool(turn.model.base_url)
     parts += [f"seed {reply.seed}"] * turn.random_seed
     parts += [f"tools: {clip(', '.join(tool.name for tool in turn.tools), 120)}"] * turn.runs_tools
     return " · ".join(filter(None, parts))
@@ -52,8 +54,9 @@ def waiting(progress: Progress) -> str:
 def ending(feed: Feed) -> str:
     """How the reply ended, and any messages that it did not see. It is empty if it saw all and the model ended it."""
     match feed.ending:
-        case Finished(cause=cause, dropped_messages=dropped):
-            return f"{CUT_SHORT.get(cause, '')} {dropped_messages_note(dropped) if dropped else ''}".strip()
+        case Finished(cause=cause, dropped_messages=dropped, other_model=other):
+            notes = dropped_messages_note(dropped) if dropped else "", other and other_model_note(other)
+            return " ".join(filter(None, (CUT_SHORT.get(cause), *notes)))
         case Cancelled(note=note):
             return f"Stopped{f': {note}' if note else ''}. This turn is not in the history."
         case Failed(error=error):
@@ -62,17 +65,22 @@ def ending(feed: Feed) -> str:
 
 
 def statistics(feed: Feed) -> str:
-    if isinstance(feed.ending, Finished) and feed.ending.source != "generated":
-        return f"{plural(len(feed.tokens), 'token')} · {feed.ending.source} from the recording"
+    """Its counts and timing, without what a server has not reported."""
+    usage = feed.usage
+    tokens = "" if usage.completion_tokens is None else plural(usage.completion_tokens, "token")
+    if isinstance(feed.ending, Finished) and (source := feed.ending.source) != "generated":
+        how = "replayed unchecked" if source == "unchecked" else source
+        return " · ".join(filter(None, (tokens, f"{how} from the recording")))
     timing = measure(feed)
     if timing.time_to_first_token is None:
         return ""
     parts = [
-        plural(len(feed.tokens), "token"),
+        tokens,
         f"{timing.tokens_per_second:.1f} a second" if timing.tokens_per_second else "",
         f"first after {timing.time_to_first_token:.2f} s",
-        f"{feed.cached_tokens:,} of {len(feed.prompt_ids):,} prompt tokens reused",
     ]
+    if usage.prompt_tokens is not None and usage.cached_tokens is not None:
+        parts.append(f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} prompt tokens reused")
     return " · ".join(filter(None, parts))
 
 

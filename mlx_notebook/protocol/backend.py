@@ -19,6 +19,9 @@ class Feature(Enum):
     DEFAULT_MODEL = "choose a model for you"
     RANDOM_SEED = "use a random seed"
     SCORES = "score texts, as --among does"
+    REVISION = "choose a model's revision"
+    ADAPTER = "load an adapter"
+    DROP_OLDEST = "leave out old turns to fit the context"
     TOKEN_LABELS = "spell out token ids"
 
 

@@ -11,7 +11,7 @@ from mlx_notebook.protocol.scores import Scores
 
 @dataclass(frozen=True, slots=True)
 class Alternative:
-    id: int
+    id: int | None
     text: str
     logprob: float
 
@@ -20,10 +20,19 @@ class Alternative:
 class Token:
     """A generated token. `logprob` is the model's own, before temperature and filters."""
 
-    id: int
+    id: int | None  # None if a server does not report it
     text: str
     logprob: float
     top: tuple[Alternative, ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Each count is None where a server does not report it."""
+
+    prompt_tokens: int | None
+    cached_tokens: int | None  # the prompt's tokens that came from the cache
+    completion_tokens: int | None  # the end token included
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Started:
-    prompt_ids: tuple[int, ...]
+    prompt_ids: tuple[int, ...] | None  # None from a server, whose counts come in `Counted`
     cached_tokens: int
     cache_note: str  # why reuse ends where it does
     lead: str = ""  # the --prefill text, which precedes the first token
@@ -54,6 +63,13 @@ class Delta:
     text: str = ""
     thinking: str = ""
     token: Token | None = None
+
+
+@dataclass(frozen=True)
+class Counted:
+    """What a server says that a request used."""
+
+    usage: Usage
 
 
 @dataclass(frozen=True)
@@ -69,9 +85,11 @@ class Finished:
     revision: str | None = None  # the Hub commit that answered
     spacing: tuple[str, ...] = ()  # as in Reasoning
     margin: float = 0.0  # for a verified reply, the largest margin of any of its tokens or scores
-    source: Literal["generated", "replayed", "verified"] = "generated"
+    # "unchecked" is a server's reply that was replayed in verify mode.
+    source: Literal["generated", "replayed", "verified", "unchecked"] = "generated"
     scores: Scores = ()  # one for each text of `among`
     dropped_messages: int = 0  # how many of the conversation's oldest messages were left out of the prompt
+    other_model: str | None = None  # what a server answered with, if it has no model of the name that was asked
 
 
 @dataclass(frozen=True)
@@ -85,4 +103,4 @@ class Failed:
 
 
 Ending = Finished | Cancelled | Failed
-Event = Progress | Notice | Started | Delta | Called | Ending
+Event = Progress | Notice | Started | Delta | Counted | Called | Ending

@@ -1,5 +1,6 @@
 """What a back end is asked to do."""
 
+import time
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
@@ -19,6 +20,7 @@ class ModelSpec:
     name: str
     revision: str | None = None
     adapter_path: str | None = None
+    base_url: str | None = None  # the server that has it; None for the local engine
     may_download: bool = field(default=True, compare=False)
 
 
@@ -71,9 +73,10 @@ class Request:
     expected: Expected | None = None
     tools: tuple[ToolSpec, ...] = ()
     requires_call: bool = False
-    # These two are hints. They change how soon the reply comes, and never what it says.
+    # These three are hints. They change how soon the reply comes, and never what it says.
     background: bool = field(default=False, compare=False)  # a sweep's row, which gives way to chats
     draft: tuple[int, ...] = field(default=(), compare=False)  # a guess at the reply's tokens
+    planned_at: float = field(default_factory=time.monotonic, compare=False)  # for a row, when its sweep was made
 
     @property
     def turn(self) -> int:
@@ -81,4 +84,5 @@ class Request:
         return 1 + sum(message.role == "assistant" for message in self.messages)
 
 
-Cause = Literal["end", "stop", "max_tokens", "context", "max_steps"]  # Only a whole turn ends with the last of these.
+# Only a whole turn ends with the last of these.
+Cause = Literal["end", "stop", "max_tokens", "context", "server_limit", "max_steps"]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mlx_notebook.chat.options.resolution import is_remote
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.session import history_of, sessions
 from mlx_notebook.protocol.request import ModelSpec
@@ -36,10 +37,13 @@ def model_names(runtime: Runtime) -> list[str]:
 
 
 def _chosen(runtime: Runtime) -> dict[str, ModelSpec]:
-    """The default model, and each session's. A session's adapter is left out, since a request could not ask for it."""
+    """The default model, and each session's. A session's adapter is left out, since a request could not ask for it.
+
+    So is a model on another server: the engine would try to download it.
+    """
     found = {}
     for settings in (runtime.defaults, *(history_of(each).context().settings({}) for each in list(sessions.values()))):
-        if (name := settings.get("model")) and name not in found:
+        if (name := settings.get("model")) and name not in found and not is_remote({**runtime.defaults, **settings}):
             adapter = settings.get("adapter_path") if settings is runtime.defaults else None
             found[name] = ModelSpec(name, settings.get("revision"), adapter)
     return found

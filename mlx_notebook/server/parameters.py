@@ -41,12 +41,13 @@ _NEUTRAL: dict[str, Any] = {
     "modalities": ["text"],
 }
 _NO_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
-_OF_BOTH = {"model", "n", "stream", "stream_options", "logprobs", *_OPTIONS, *_NEUTRAL, *_NO_EFFECT} - {
-    "chat_template_kwargs"
-}
+_OF_BOTH = {"model", "n", "stream", "stream_options", "logprobs", "structured_outputs"}
+_OF_BOTH |= {*_OPTIONS, *_NEUTRAL, *_NO_EFFECT} - {"chat_template_kwargs"}
 _OF_CHAT = {
     "chat_template_kwargs",
     "messages",
+    "continue_final_message",
+    "add_generation_prompt",
     "response_format",
     "tools",
     "tool_choice",
@@ -90,17 +91,23 @@ def read_parameters(body: Mapping[str, Any], is_chat: bool, model: ModelSpec, to
             if name == "seed" and not isinstance(body[name], int):
                 raise ChatError("Give a whole number.")  # Our own option also takes "random".
             given[_OPTIONS[name]] = checked_value(_OPTIONS[name], body[name])
+    with _blaming("messages" if is_chat else "prompt"):
+        messages = _messages(body.get("messages")) if is_chat else _prompt(body.get("prompt"))
+    if _continues_last_message(body, messages):
+        messages, given["prefill"] = messages[:-1], messages[-1].text
+    with _blaming("structured_outputs"):
+        given |= _structured(body.get("structured_outputs", {}))
     with _blaming("response_format"):
         options = resolve(given | _schema(body.get("response_format", {"type": "text"}))).options
     if len({body[name] for name in ("max_tokens", "max_completion_tokens") if name in body}) > 1:
         raise bad_parameter("max_tokens", "differs from max_completion_tokens. Keep one")
     if options.stop and options.schema:
         raise bad_parameter("stop", "could cut the JSON that response_format asks for. Leave it out")
-    with _blaming("messages" if is_chat else "prompt"):
-        messages = _messages(body.get("messages")) if is_chat else _prompt(body.get("prompt"))
     with _blaming("tools"):
         tools = _tools(body.get("tools", []))
     tools, requires_call = _chosen_tools(body.get("tool_choice", "auto"), tools)
+    if requires_call and options.prefill:
+        raise bad_parameter("tool_choice", "and continue_final_message both say how the reply begins. Keep one")
     stream_options = body.get("stream_options", {})
     if not (isinstance(stream_options, dict) and stream_options.keys() <= {"include_usage", "include_obfuscation"}):
         raise bad_parameter("stream_options", "takes only include_usage")
@@ -167,6 +174,22 @@ def _schema(response_format: Any) -> dict[str, Any]:
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return {"schema": checked_value("schema", schema)}
     raise ChatError('Its type must be "text", "json_object", or "json_schema" with a schema.')
+
+
+def _structured(outputs: Any) -> dict[str, Any]:
+    """The constraints that OpenAI's protocol lacks, as vLLM spells them."""
+    if not (isinstance(outputs, dict) and outputs.keys() <= {"regex", "choice"} and len(outputs) < 2):
+        raise ChatError('Give one "regex" or one "choice".')
+    return {name: checked_value(name, value) for name, value in outputs.items()}
+
+
+def _continues_last_message(body: Mapping[str, Any], messages: tuple[Message, ...]) -> bool:
+    continues = _checked(body, "continue_final_message", checks.switch, False)
+    if _checked(body, "add_generation_prompt", checks.switch, not continues) == continues:
+        raise bad_parameter("add_generation_prompt", "must be the opposite of continue_final_message. Leave it out")
+    if continues and not (len(messages) > 1 and messages[-1].role == "assistant" and messages[-1].is_plain):
+        raise bad_parameter("continue_final_message", "needs a question, and then the start of the assistant's text")
+    return bool(continues)
 
 
 def _tools(listed: Any) -> tuple[ToolSpec, ...]:

@@ -26,7 +26,7 @@ class Response:
         """Call it once every choice has finished."""
         choices = []
         for index, feed in enumerate(self._feeds):
-            text, calls = "".join(feed.text), self._calls(feed)
+            text, calls = _answer(feed), self._calls(feed)
             message = {"role": "assistant", "content": text or (None if calls else "")}
             message |= _present(reasoning_content="".join(feed.thinking), tool_calls=calls)
             choices.append(self._choice(index, {"message": message} if self._asked.is_chat else {"text": text}, feed))
@@ -44,7 +44,9 @@ class Response:
             self._sent[feed] = thought + len(thinking), said + len(text)
             if not (thinking or text or has_finished):
                 continue
-            delta = _present(content="".join(text), reasoning_content="".join(thinking))
+            delta = _present(
+                content="".join(text).removeprefix("" if said else feed.lead), reasoning_content="".join(thinking)
+            )
             if has_finished:
                 del self._sent[feed]
                 delta |= _present(tool_calls=[call | {"index": at} for at, call in enumerate(self._calls(feed))])
@@ -103,9 +105,14 @@ class Response:
         }
 
 
+def _answer(feed: Feed) -> str:
+    """The text without its prefill, which the client already has."""
+    return "".join(feed.text).removeprefix(feed.lead)
+
+
 def _answer_tokens(feed: Feed) -> list[tuple[int, Token]]:
     """The tokens of the answer, each with its place in that. Those of reasoning, calls and the end are left out."""
-    answer, thinking = "".join(feed.text), "".join(feed.thinking)
+    answer, thinking = _answer(feed), "".join(feed.thinking)
     written = "".join(token.text for token in feed.tokens)
     start = written.find(answer, max(written.find(thinking), 0) + len(thinking))
     if start < 0:

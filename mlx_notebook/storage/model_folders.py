@@ -39,7 +39,7 @@ def local_folder(name: str | None) -> Path | None:
 
 def local_files(model: ModelSpec) -> list[Path]:
     """The files on this machine that decide the model's replies, with the model's own before its adapter's."""
-    folders = filter(None, map(local_folder, (model.name, model.adapter_path)))
+    folders = () if model.base_url else filter(None, map(local_folder, (model.name, model.adapter_path)))
     return [
         path
         for folder in folders
@@ -55,8 +55,11 @@ def signature(model: ModelSpec) -> Signature:
 
 
 def is_named(spec: ModelSpec, name: str | None) -> bool:
-    """Whether `name` means this model, at any revision and however its folder is spelled. None means every model."""
-    if name is None:
-        return True
+    """Whether `name` means this model, at any revision and however its folder is spelled. None means every model.
+
+    No name means a server's model, which this process neither loads nor unloads.
+    """
+    if name is None or spec.base_url:
+        return not spec.base_url
     folder = local_folder(name)
     return local_folder(spec.name) == folder if folder else spec.name == name

@@ -24,7 +24,7 @@ from mlx_notebook.engine.scheduling import reuse
 from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.engine.scheduling.scheduler import Scheduler
-from mlx_notebook.engine.text.stops import StopFilter
+from mlx_notebook.protocol.stops import StopFilter
 
 LETTERS = {"regex": "[a-z]{4000}"}
 DOOMED = {"seed": 13, "stop": "never", "max_tokens": 12, **LETTERS}

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
 from support.kernels import child_environment
+from support.waiting import eventually
 
 import mlx_notebook as mn
 from mlx_notebook.engine.loading import download
@@ -34,13 +34,6 @@ def answer(connection):
         return response.status, json.loads(response.read())
     finally:
         connection.close()
-
-
-def soon(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize(
@@ -108,9 +101,9 @@ def test_a_request_cannot_open_a_folder_or_start_a_download(server, tiny, tmp_pa
 def test_a_request_is_cancelled_by(engine, server, caplog, streams, ending):
     engine.manual = True
     connection = start(server, HELLO | {"stream": streams, "n": 2})
-    soon(lambda: len(engine.calls) == 2)
+    eventually(lambda: len(engine.calls) == 2)
     {"hanging up": connection.close, "closing": server.close, "unloading": mn.unload}[ending]()
-    soon(lambda: all(call.cancelled for call in engine.calls))
+    eventually(lambda: all(call.cancelled for call in engine.calls))
     assert ending != "unloading" or answer(connection)[0] == 410
     connection.close()
     server.close()
@@ -123,7 +116,7 @@ def test_each_of_200_clients_gets_its_reply_or_a_429(engine, server, monkeypatch
     connections = [start(server, HELLO | {"messages": [{"role": "user", "content": f"{n}"}]}) for n in range(200)]
     with ThreadPoolExecutor(200) as pool:
         answers = [pool.submit(answer, each) for each in connections]
-        soon(lambda: (len(engine.calls), sum(each.done() for each in answers)) == (150, 50))
+        eventually(lambda: (len(engine.calls), sum(each.done() for each in answers)) == (150, 50))
         for call in engine.calls:
             call.echo(0)
     for number, (status, body) in enumerate(each.result() for each in answers):
@@ -136,13 +129,13 @@ def test_a_cell_goes_ahead_of_200_clients(server, tiny):
     mn.configure(model=tiny)
     endless = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 3000}}}
     connections = [start(server, HELLO | {"model": tiny, "response_format": endless}) for _ in range(200)]
-    soon(lambda: mn.status().running + mn.status().waiting == 200 and mn.status().running)
+    eventually(lambda: mn.status().running + mn.status().waiting == 200 and mn.status().running)
     reply = mn.Session().send("Hi", max_tokens=2)
-    soon(lambda: reply.done)
+    eventually(lambda: reply.done)
     assert reply.finish_reason and mn.status().running + mn.status().waiting >= 200
     for connection in connections:
         connection.close()
-    soon(lambda: mn.status().running + mn.status().waiting == 0)
+    eventually(lambda: mn.status().running + mn.status().waiting == 0)
 
 
 def test_the_command_serves_a_folder_with_the_key_from_the_environment(tiny):

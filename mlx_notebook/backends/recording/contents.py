@@ -41,6 +41,7 @@ class Contents:
     # A clean merge can leave entries without their blocks: one branch dropped a prompt that the other went on using.
     # Those lines are kept, by number, and answer nothing.
     orphans: dict[int, str] = field(default_factory=dict)
+    servers: set[str] = field(default_factory=set)  # the hashes of those that answered, as of when the file was read
 
     def get(self, key: str) -> Json | None:
         if (stored := self.entries.get(key)) is None:
@@ -110,6 +111,9 @@ def parse(text: str, file_name: str, earlier: Contents) -> Contents:
                 if value["block"] != name_of(value):
                     raise RecordingError(f"the block has been edited. {REPAIR}")
                 contents.blocks[value["block"]] = value
+                match value:
+                    case {"setup": {"server": str(server)}}:
+                        contents.servers.add(server)
             else:
                 entry_lines.append((number, line, value))
         # A merge can put a block below an entry that uses it, so entries are read last.

@@ -8,11 +8,11 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from typing import Any, get_args
 
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Alternative, Called, Delta, Event, Finished, Started, Token
+from mlx_notebook.protocol.events import Alternative, Called, Counted, Delta, Event, Finished, Started, Token, Usage
 from mlx_notebook.protocol.messages import ToolCall, checked_call, to_json
 from mlx_notebook.protocol.request import Cause, Options, Request
 from mlx_notebook.protocol.scores import Scores
@@ -30,6 +30,9 @@ def describe(request: Request, model: str, adapter: str | None) -> Json:
     if request.requires_call:
         options["require_tool"] = True
     named = {"model": model, "revision": request.model.revision, "adapter": adapter}
+    # A hash tells two servers apart, and can neither give away an address nor send a prompt to one.
+    if url := request.model.base_url:
+        named["server"] = hashlib.sha256(url.encode()).hexdigest()[:12]
     given = {key: value for key, value in named.items() if value is not None}
     return {**given, "messages": list(map(to_json, request.messages)), "options": options}
 
@@ -50,6 +53,7 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
     finished = next(event for event in events if isinstance(event, Finished))
     deltas = [event for event in events if isinstance(event, Delta)]
     calls = [asdict(call) for event in events if isinstance(event, Called) for call in event.calls]
+    counted = [event.usage for event in events if isinstance(event, Counted)]
     # JSON has no infinity, so a text that was ruled out has null.
     scores = [score if math.isfinite(score) else None for score in finished.scores]
     return {
@@ -60,9 +64,11 @@ def from_events(described: Json, fingerprint: str | None, events: list[Event]) -
         **({"tool_calls": calls} if calls else {}),
         **({"scores": scores} if scores else {}),
         **({"dropped_messages": finished.dropped_messages} if finished.dropped_messages else {}),
+        **({"other_model": finished.other_model} if finished.other_model else {}),
+        **({"usage": list(astuple(counted[-1]))} if counted else {}),
         "spacing": list(finished.spacing),
         "weights": weights(finished.revision, fingerprint),
-        "prompt_ids": list(started.prompt_ids),
+        "prompt_ids": list(started.prompt_ids or ()),
         "tokens": [
             [
                 token.id,
@@ -80,10 +86,13 @@ def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
     """The entry as a back end's events. The last one takes its source and margin from `finished`."""
     prompt = tuple(entry["prompt_ids"])
     lead = entry["request"]["options"].get("prefill", "")
-    yield Started(prompt, len(prompt), f"The reply was {finished.source} from a recording.", lead)
+    note = f"The reply was {finished.source} from a recording."
+    yield Started(None if "usage" in entry else prompt, len(prompt), note, lead)
     for token in tokens_of(entry):
         yield Delta(token=token)
     yield Delta(entry["text"], entry["thinking"])
+    if "usage" in entry:
+        yield Counted(Usage(*entry["usage"]))
     if calls := entry.get("tool_calls"):
         yield Called(tuple(ToolCall(**call) for call in calls))
     yield replace(
@@ -93,6 +102,7 @@ def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
         spacing=tuple(entry["spacing"]),
         scores=scores_of(entry),
         dropped_messages=entry.get("dropped_messages", 0),
+        other_model=entry.get("other_model"),
     )
 
 
@@ -111,7 +121,8 @@ def is_whole(entry: Any) -> bool:
     """Whether a value read from a file has all that the other functions here rely on."""
 
     def is_token(token: Any) -> bool:
-        return _is_id(token[0]) and isinstance(token[1], str) and isinstance(token[2], int | float)
+        has_id = _is_id(token[0]) or (token[0] is None and "server" in entry["request"])
+        return has_id and isinstance(token[1], str) and isinstance(token[2], int | float)
 
     try:
         shapes = {"request": dict, "text": str, "thinking": str, "spacing": list, "weights": dict}
@@ -124,14 +135,20 @@ def is_whole(entry: Any) -> bool:
             and all(checked_call(**call).arguments == call["arguments"] for call in entry.get("tool_calls", ()))
             and entry["finish"] in get_args(Cause)
             and all(map(_is_id, entry["prompt_ids"]))
-            # Only a count has no tokens.
-            and bool(entry["tokens"]) != (entry["request"]["options"].get("task") == "count")
+            and _has_its_counts(entry)
             and _is_id(entry.get("dropped_messages", 0))
             and all(len(token) == 4 and is_token(token) for token in entry["tokens"])
             and all(len(other) == 3 and is_token(other) for token in entry["tokens"] for other in token[3])
         )
     except (KeyError, TypeError, IndexError, ChatError):
         return False
+
+
+def _has_its_counts(entry: Json) -> bool:
+    """A server's reply has the three counts of `Usage`. Any other has tokens, unless it only counted its prompt."""
+    if "server" in entry["request"]:
+        return len(entry["usage"]) == 3 and all(count is None or _is_id(count) for count in entry["usage"])
+    return "usage" not in entry and bool(entry["tokens"]) != (entry["request"]["options"].get("task") == "count")
 
 
 def _has_its_scores(entry: Json) -> bool:

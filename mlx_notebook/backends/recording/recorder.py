@@ -1,4 +1,4 @@
-"""A Backend that answers from a recording where it can, and asks the engine where it may."""
+"""A Backend that answers from a recording where it can, and asks the engine or a server where it may."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -37,14 +37,19 @@ class Recorder:
     """A recorded reply is given inside `submit`. A generated one is reported as finished only once it is on disk."""
 
     def __init__(
-        self, path: str, mode: str | None, today: date, engine: Callable[[], Backend], tolerance: Callable[[], float]
+        self,
+        path: str,
+        mode: str | None,
+        today: date,
+        generator: Callable[[str | None], Backend],
+        tolerance: Callable[[], float],
     ) -> None:
-        """`today` dates a new file. `engine` is called only when a request needs the model."""
+        """`today` dates a new file. `generator` gives the back end for a base URL, and is called only if need be."""
         self.mode = _choose_mode(mode)
         self.path = Path(path).expanduser().resolve()
-        features = frozenset([Feature.SCORES] if self.mode == "replay" else [Feature.SCORES, Feature.TOKEN_LABELS])
-        self.capabilities = Capabilities(features, REFUSALS)
-        self._engine, self._tolerance = engine, tolerance
+        lacking = {*REFUSALS, Feature.TOKEN_LABELS} if self.mode == "replay" else set(REFUSALS)
+        self.capabilities = Capabilities(frozenset(Feature) - lacking, REFUSALS)
+        self._generator, self._tolerance = generator, tolerance
         self._file = RecordingFile(self.path, today)
         self._names = PortableNames(self.path)
         self._refresh = os.environ.get(environment.REFRESH)
@@ -95,6 +100,9 @@ class Recorder:
         if self.mode != "replay" and not is_quick_to_fingerprint(request.model):
             return self._fingerprint_first(request, emit)
         files = None if self.mode == "replay" else fingerprint(request.model)
+        if recorded and self.mode == "verify" and request.model.base_url:
+            self._give(request, recorded, Finished("end", source="unchecked"), emit)
+            return lambda: None
         if recorded and self.mode == "verify":
             return self._verify(request, recorded, files, emit)
         if recorded and files in (None, recorded["weights"].get("fingerprint")):
@@ -104,7 +112,15 @@ class Recorder:
 
     def _describe(self, request: Request) -> entry.Json:
         adapter = request.model.adapter_path
-        return entry.describe(request, self._names.of(request.model.name), adapter and self._names.of(adapter))
+        described = entry.describe(request, self._names.of(request.model.name), adapter and self._names.of(adapter))
+        return self._at_its_recorded_server(described) if "server" in described and self.mode != "auto" else described
+
+    def _at_its_recorded_server(self, described: entry.Json) -> entry.Json:
+        """A server's address may differ in CI. So a request that only one server was asked is taken as that one's."""
+        contents = self._file.read()
+        moved = (described | {"server": server} for server in contents.servers)
+        found = [each for each in moved if entry.key_of(each) in contents.entries]
+        return found[0] if len(found) == 1 else described
 
     def _recorded(self, key: str) -> entry.Json | None:
         return self._staged.get(key) or (None if self._refresh == "regenerate" else self._file.read().get(key))
@@ -160,7 +176,7 @@ class Recorder:
 
         try:
             if self._recorded(key) == outdated:
-                return self._engine().submit(request, receive)
+                return self._generator(request.model.base_url).submit(request, receive)
         except BaseException:
             self._generating.pop(key, gate).set_result(None)
             raise
@@ -185,7 +201,7 @@ class Recorder:
             same_weights = entry.weights(finished.revision, files) == recorded["weights"]
             self._give(request, recorded, finished, emit, same_weights)
 
-        return verify(self._engine(), request, recorded, self._tolerance(), self.path.name, emit, passed)
+        return verify(self._generator(None), request, recorded, self._tolerance(), self.path.name, emit, passed)
 
     def _give(
         self, request: Request, recorded: entry.Json, finished: Finished, emit: Emit, same_weights: bool = True

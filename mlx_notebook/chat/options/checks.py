@@ -11,8 +11,11 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
+from mlx_notebook.backends.remote.api_key import KEY_VARIABLE
 from mlx_notebook.chat.pictures import is_picture, read_picture
 from mlx_notebook.chat.schemas.reading import is_type
 from mlx_notebook.chat.third_party_types import is_from
@@ -21,6 +24,7 @@ from mlx_notebook.protocol.images import MAX_IMAGES, Image
 from mlx_notebook.storage.model_folders import pin_to_working_directory
 
 Check = Callable[[Any], Any]
+LOCAL = "local"  # This value of `base_url` means the local engine.
 MAX_SEED = 2**63 - 1
 MAX_AMONG = 1000
 MAX_TOOLS = 128
@@ -79,6 +83,20 @@ def name(value: Any) -> str:
 
 def name_or_folder(value: Any) -> str:
     return pin_to_working_directory(name(value))
+
+
+def base_url(value: Any) -> str:
+    """Raises a ChatError of its own, which does not quote the value, since that may hold a key."""
+    if value == LOCAL:
+        return LOCAL
+    url = value.strip().rstrip("/") if isinstance(value, str) else ""
+    if not set("@?#").isdisjoint(url):
+        raise ChatError(f"base_url cannot hold a user, a password or a query. Put the key in {KEY_VARIABLE}.")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.split() == [url]:
+            return url
+    raise ChatError(f"base_url must be an address such as http://localhost:8000/v1, or {LOCAL}.")
 
 
 def switch(value: Any) -> bool:

@@ -75,6 +75,8 @@ _DECLARED: tuple[Option, ...] = (
     _sticky("model", "ID", "a Hugging Face name or a folder", checks.name_or_folder, short="-m"),
     _sticky("revision", "REV", "the model's branch, tag or commit", checks.name),
     _sticky("adapter_path", "DIR", "a LoRA adapter", checks.name_or_folder),
+    _sticky("base_url", "URL", "ask this OpenAI-compatible server for the model; `local` goes back", checks.base_url,
+            choices=(checks.LOCAL,)),
     _sticky("system", "TEXT", "the system prompt", checks.text, escapes=True),
 
     _generation("temp", "T", "0, the default, always takes the likeliest token", number(0),
@@ -135,7 +137,8 @@ _DECLARED: tuple[Option, ...] = (
             number(0, whole=True)),
     _engine("disk_cache_bytes", "N", "the room on disk for long prompts' KV; None is 4 GB, and 0 turns it off",
             number(0, whole=True)),
-    _engine("max_batch", "N", "how many requests run at once; None is 32", number(1, 256, whole=True)),
+    _engine("max_batch", "N", "how many requests run at once, here or on each server; None is 32",
+            number(1, 256, whole=True)),
     _engine("drafts", None, "False stops guessing tokens from the prompt and from a cell's last reply"),
     _engine("wire_memory", None, "False leaves Metal's limit on wired memory alone"),
     _engine("trust_remote_code", None, "True lets a model's repository run its own code"),
@@ -152,6 +155,8 @@ def in_groups(*groups: Group) -> dict[str, Option]:
 
 
 STICKY = in_groups(Group.STICKY)
+# A file holds these. It never says where prompts go, as it may have come from anyone.
+SAVED = {name: option for name, option in STICKY.items() if name != "base_url"}
 # These hold for a session's later turns. A file cannot hold the tools.
 LASTING = (*STICKY, "tools")
 # These are the keywords of `Session.send`.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from mlx_notebook.chat.options.checks import check_value
+from mlx_notebook.chat.options.checks import LOCAL, check_value
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
 from mlx_notebook.chat.schemas.reading import read_schema
 from mlx_notebook.formatting import find_surrogate
@@ -54,10 +54,21 @@ def checked(given: Mapping[str, Any], allowed: Mapping[str, Option] = TURN_OPTIO
 
 
 def with_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply changes. A new model drops the revision and the adapter, which belonged to the old one."""
+    """Apply changes. A new model drops what belonged to the old one, such as its revision and its adapter."""
     if "model" in changes and changes["model"] != settings.get("model", changes["model"]):
-        settings = {key: value for key, value in settings.items() if key not in ("revision", "adapter_path")}
+        of_the_old = ("revision", "adapter_path", "was_remote")
+        settings = {key: value for key, value in settings.items() if key not in of_the_old}
     return {**settings, **changes}
+
+
+def server_of(settings: Mapping[str, Any]) -> str | None:
+    """The URL that requests go to, or None for the local engine."""
+    return None if settings.get("base_url") == LOCAL else settings.get("base_url")
+
+
+def is_remote(settings: Mapping[str, Any]) -> bool:
+    """Whether the model is a server's. A file says only that much, as `was_remote`, and never which server."""
+    return bool(server_of(settings) if "base_url" in settings else settings.get("was_remote"))
 
 
 def for_turn(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

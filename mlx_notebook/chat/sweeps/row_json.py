@@ -3,15 +3,15 @@
 import json
 import math
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
 from mlx_notebook.chat.context import Context, Entry
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.foreign_messages import read_foreign
-from mlx_notebook.chat.options.declarations import STICKY
-from mlx_notebook.chat.options.resolution import Resolved, checked
+from mlx_notebook.chat.options.declarations import SAVED
+from mlx_notebook.chat.options.resolution import Resolved, checked, is_remote
 from mlx_notebook.chat.reply import Reply, options_of
 from mlx_notebook.chat.shared_sequence import shared_ids
 from mlx_notebook.chat.sweeps.cell_json import decode, encode
@@ -20,7 +20,7 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import Outline
 from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.protocol.errors import ChatError, RecordingError
-from mlx_notebook.protocol.events import Alternative, Cancelled, Ending, Failed, Finished, Token
+from mlx_notebook.protocol.events import Alternative, Cancelled, Ending, Failed, Finished, Token, Usage
 from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.request import Options
 
@@ -43,7 +43,7 @@ class RowWriter:
         if turn := row.turn:  # These may have come from defaults, which differ between machines.
             model = turn.model
             settings |= {"model": model.name, "revision": model.revision, "adapter_path": model.adapter_path}
-            settings["system"] = turn.system or ""
+            settings |= {"system": turn.system or "", "base_url": model.base_url}
         options = {key: value for key, value in vars(options_of(reply)).items() if value != _DEFAULT_OPTIONS[key]}
         options.pop("seed", None)
         # Most labels are the cell itself, and are not written twice.
@@ -66,9 +66,11 @@ class RowWriter:
             "turn": reply.turn,
             "seed": reply.seed,
             "reused": row.reused,
-            "settings": self._share({key: settings[key] for key in STICKY if settings.get(key) is not None}),
+            "settings": self._share({key: settings[key] for key in SAVED if settings.get(key) is not None}),
             "options": self._share(options),
             "messages": [self._share(to_openai(message)) for message in conversation.messages(None)],
+            **({"remote": True} if is_remote(settings) else {}),
+            **({"usage": list(astuple(row.feed.usage))} if row.feed.reported else {}),
             **({"tools": names} if (names := conversation.tool_names) else {}),
             **({"tool_calls": [use for _, use in row.feed.tool_uses]} if row.feed.tool_uses else {}),
         }
@@ -90,7 +92,7 @@ class RowWriter:
             "thinking": "".join(feed.thinking),
             "ending": encode(_ending_json(feed.wait()), self.lost_types),
             "seconds": [first - feed.began_at, feed.last_token_at - first - feed.seconds_between_steps]
-            if feed.tokens
+            if feed.last_token_at or feed.tokens
             else [0, 0],
             "cached_tokens": feed.cached_tokens,
             "prompt_ids": {"as_row_above": same, "then": ids[same:]},
@@ -109,12 +111,13 @@ class RowReader:
 
     def read(self, index: int, record: Json) -> SweepRow:
         record = dict.fromkeys(_RARE_FLAGS, False) | decode(record)
-        settings = checked(self._shared[record["settings"]], STICKY)
+        settings = checked(self._shared[record["settings"]], SAVED)
         options = replace(Options(**self._shared[record["options"]]), seed=typed(record, "seed", int))
         feed, error = self._feed(record), _error_from(record["error"])
         resolved = Resolved(options, False, _SavedValue(record["value"], error))
         messages = tuple(map(self._message, record["messages"]))
         settings |= {"unloaded_tools": typed(record, "tools", list)} if "tools" in record else {}
+        settings |= {"was_remote": True} if record.get("remote") else {}
         scores = typed(record, "scores", dict)
         return SweepRow(
             index,
@@ -166,9 +169,10 @@ class RowReader:
         self._last_prompt = self._last_prompt[: ids["as_row_above"]] + array("I", ids["then"])
         feed.prompt_ids = shared_ids(self._last_prompt)
         feed.cached_tokens = typed(record, "cached_tokens", int)
-        # The clock is set so that the first token came at 0.
+        if "usage" in record:
+            feed.reported = [Usage(*(typed({"usage": count}, "usage", int | None) for count in record["usage"]))]
         to_first_token, after_it = map(float, record["seconds"])
-        feed.began_at, feed.last_token_at = -to_first_token, after_it
+        feed.began_at, feed.first_token_at, feed.last_token_at = 0.0, to_first_token, to_first_token + after_it
         feed.tool_uses = [(0, ToolUse(**use)) for use in record.get("tool_calls", [])]
         feed.push(_ending_from(record["ending"]))
         return feed
@@ -210,7 +214,10 @@ def _error_from(record: Json | None) -> ChatError | None:
 def _ending_json(ending: Ending) -> Json:
     if isinstance(ending, Failed):
         return {"failed": _error_json(ending.error)}
-    return {"stopped": ending.note} if isinstance(ending, Cancelled) else {"finished": vars(ending)}
+    if isinstance(ending, Cancelled):
+        return {"stopped": ending.note}
+    # Version 1 has no such key.
+    return {"finished": {key: value for key, value in vars(ending).items() if value or key != "other_model"}}
 
 
 def _ending_from(record: Json) -> Ending:

@@ -1,4 +1,4 @@
-"""A sweep at work: its rows are fed to the engine as it has room, and graded as they end."""
+"""A sweep at work: its rows are fed to the back end as it has room, and graded as they end."""
 
 import contextvars
 import functools
@@ -13,6 +13,7 @@ from typing import Any
 from mlx_notebook.backends.recording.environment import warn_in_journal
 from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
+from mlx_notebook.chat.step import other_model_note
 from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import PREVIOUS, IndexLevel
 from mlx_notebook.chat.sweeps.memory import RowMemory
@@ -58,6 +59,7 @@ class SweepRun:
         self.all_graded = Feed()  # ends when every row is graded
         self._grader = grader
         self._is_starting = False
+        self._other_models: dict[str, None] = {}  # a warning for each name that a server answered with another model
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
         self.first_sent = self._unsent[0] if self._unsent else rows[0]
         self._files = {model: signature(model) for model in {row.turn.model for row in rows if row.turn}}
@@ -71,7 +73,7 @@ class SweepRun:
     @property
     def warnings(self) -> list[str]:
         """Reasons to doubt the figures, as sentences. The list is complete once the sweep is done."""
-        return self.outline.warnings + (self._grader.warnings if self._grader else [])
+        return self.outline.warnings + (self._grader.warnings if self._grader else []) + list(self._other_models)
 
     @property
     def runs_tools(self) -> bool:
@@ -197,6 +199,8 @@ class SweepRun:
             row = self._ended.get()
             if self.has_previous:
                 row.inputs.labels[PREVIOUS] = row.inputs.row[PREVIOUS].partial_text
+            if isinstance(ending := row.feed.ending, Finished) and ending.other_model:
+                self._other_models[f"For {row.reply.model}: {other_model_note(ending.other_model)}"] = None
             grader.grade(row)
             self.graded.append(row)
             self.on_graded()

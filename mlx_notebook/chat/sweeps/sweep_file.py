@@ -19,7 +19,7 @@ from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.storage.files import read_text
 
 FORMAT = "mlx_notebook.sweep"
-VERSION = 2  # It adds tools and images. A sweep with neither is still written as version 1.
+VERSION = 2  # It adds tools, images and servers' replies. A sweep with none of those is still written as version 1.
 _SMALL_FILE_BYTES = 16_000_000
 
 
@@ -100,7 +100,8 @@ def _as_text(run: SweepRun) -> str:
     lost = [f"Values of type {name} were saved as text." for name in sorted(writer.lost_types)]
     about["warnings"] = run.warnings + lost
     shared = ",\n".join(writer.shared)
-    is_plain = '{"$image": [' not in rows and all(_is_plain(row.conversation) for row in run.rows)
+    is_plain = '{"$image": [' not in rows and '"remote": true' not in rows
+    is_plain = is_plain and all(_is_plain(row.conversation) for row in run.rows)
     return (
         f'{{"format": "{FORMAT}", "version": {1 if is_plain else VERSION},\n"sweep": {dumps(about)},\n'
         f'"rows": [\n{rows}\n],\n"shared": [\n{shared}\n]}}\n'

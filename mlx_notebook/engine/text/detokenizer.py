@@ -3,9 +3,9 @@
 import codecs
 
 from mlx_notebook.engine.text.reasoning import ReasoningFormat, ReasoningSplitter
-from mlx_notebook.engine.text.stops import StopFilter
 from mlx_notebook.engine.text.tools.splitter import CallSplitter
 from mlx_notebook.engine.text.vocabulary import Vocabulary
+from mlx_notebook.protocol.stops import StopFilter
 
 # This much of a prompt's end holds any reasoning marker, even one that takes a token for each byte.
 PROMPT_END_TOKENS = 48

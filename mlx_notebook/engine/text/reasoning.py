@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mlx_notebook.engine.text.stops import unfinished_marker
+from mlx_notebook.protocol.stops import unfinished_marker
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,16 @@ TOKENS = "white-space:pre-wrap;font-family:var(--jp-code-font-family,monospace);
 def inspection(runtime: Runtime, session: str, turn: Turn) -> html.Bundle:
     """The output of `%chat inspect`. nbval leaves it out, as its timings and cache counts differ between runs."""
     feed = turn.steps[-1].feed if turn.runs_tools and turn.steps else turn.feed
+    if turn.model.base_url:
+        raise ChatError(
+            f"The last turn of {session} went to a server, which does not show its prompt. "
+            "Read the reply's .tokens, or run it with --base-url local."
+        )
     if not feed.prompt_ids:
         raise ChatError(f"The last turn of {session} never reached the model. {wording.ending(feed)}")
     ids, cached = list(feed.prompt_ids), feed.cached_tokens
-    known = runtime.router.token_labels(turn.model, ids + [token.id for token in feed.tokens], feed.ending)
+    written = [token.id for token in feed.tokens if token.id is not None]
+    known = runtime.router.token_labels(turn.model, ids + written, feed.ending)
     labels = to_texts(known[: len(ids)]) if known else [f"{id} " for id in ids]
     reply = list(positions(feed, turn.options, known and known[len(ids) :]))
     prompt_title = f"Prompt: {plural(len(ids), 'token')}, {cached:,} reused and {len(ids) - cached:,} computed"

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from mlx_notebook.engine.text.detokenizer import Detokenizer
 from mlx_notebook.engine.text.reasoning import UNKNOWN_TO_MLX_LM, ReasoningFormat, ReasoningSplitter, detect_format
-from mlx_notebook.engine.text.stops import StopFilter
 from mlx_notebook.engine.text.vocabulary import Vocabulary
+from mlx_notebook.protocol.stops import StopFilter
 
 THINK = ReasoningFormat("<think>", "</think>")
 GEMMA = ReasoningFormat("<|channel>thought", "<channel|>")

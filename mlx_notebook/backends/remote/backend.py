@@ -1,0 +1,135 @@
+"""The Backend for servers. It runs their requests on an event loop, on a thread of its own."""
+
+import asyncio
+import importlib.util
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from mlx_notebook.backends.remote.api_key import without_key
+from mlx_notebook.interrupts import StateLock
+from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, Feature
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Started, Token
+from mlx_notebook.protocol.request import Request
+
+if TYPE_CHECKING:
+    from mlx_notebook.backends.remote.server import Server
+
+_GO_LOCAL = "Leave it out, or use --base-url local."
+CAPABILITIES = Capabilities(
+    frozenset([Feature.RANDOM_SEED]),
+    {
+        Feature.DEFAULT_MODEL: ChatError("--base-url needs --model. Give the name that the server has for it."),
+        Feature.SCORES: ChatError("--among cannot be used with a server. Use --choice, or --base-url local."),
+        Feature.REVISION: ChatError(f"--revision cannot be used with a server, which has its own. {_GO_LOCAL}"),
+        Feature.ADAPTER: ChatError("--adapter-path cannot be used with a server. Have the server load the adapter."),
+        Feature.DROP_OLDEST: ChatError(f"--overflow drop-oldest cannot be used with a server. {_GO_LOCAL}"),
+    },
+)
+
+
+class RemoteBackend:
+    """Each request goes to its model's `base_url`. Nothing is started or imported until the first one."""
+
+    capabilities = CAPABILITIES
+
+    def __init__(self, max_open: int) -> None:
+        self.max_open = max_open  # for each server: this many rows of sweeps, and as many other requests
+        self._lock = StateLock()  # It guards starting and ending the thread.
+        self._running: tuple[_Loop, threading.Thread] | None = None
+        self._parents_loops: list[object] = []  # Freeing one would disturb the parent's sockets, so they are kept.
+
+    def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
+        return True
+
+    def submit(self, request: Request, emit: Emit) -> Cancel:
+        with self._lock:
+            if not self._running:
+                if not all(map(importlib.util.find_spec, ("openai", "aiohttp"))):
+                    raise ChatError('--base-url needs the remote extra. Run `pip install "mlx-notebook[remote]"`.')
+                loop = _Loop()
+                self._running = loop, threading.Thread(target=loop.run, name="mlx_notebook remote", daemon=True)
+                self._running[1].start()
+            return self._running[0].submit(request, emit, self.max_open)
+
+    def after_fork(self) -> None:
+        """In a forked child, leave the loop and its connections to the parent."""
+        self._parents_loops.append(self._running)
+        self._running = None
+
+    def close(self) -> None:
+        """Cancel every request and end the thread. The next request starts a new one."""
+        with self._lock:
+            running, self._running = self._running, None
+        if running:
+            running[0].stop()
+            running[1].join()
+
+
+class _Loop:
+    """`submit` and `stop` are for any thread. The rest belongs to the thread that calls `run`."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._tasks: dict[object, asyncio.Task[Ending]] = {}
+        self._servers: dict[str, Server] = {}
+        self._slots: dict[tuple[str, bool, int], asyncio.Semaphore] = {}
+
+    def run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._until_stopped())
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def submit(self, request: Request, emit: Emit, max_open: int) -> Cancel:
+        ticket = object()
+
+        def emit_while_open(event: Event) -> None:
+            if ticket in self._tasks:
+                emit(event)
+
+        def start() -> None:
+            emit(Started(None, 0, "", request.options.prefill))
+            self._tasks[ticket] = self._loop.create_task(self._answer(request, emit_while_open, max_open))
+            self._tasks[ticket].add_done_callback(end)
+
+        def end(task: "asyncio.Task[Ending]") -> None:
+            del self._tasks[ticket]
+            note = "the engine was closed" if self._stopping.is_set() else ""
+            emit(Cancelled(note) if task.cancelled() else task.result())
+
+        def cancel() -> None:
+            with suppress(RuntimeError):  # The loop may have closed by now.
+                self._loop.call_soon_threadsafe(lambda: ticket in self._tasks and self._tasks[ticket].cancel())
+
+        self._loop.call_soon_threadsafe(start)
+        return cancel
+
+    async def _until_stopped(self) -> None:
+        await self._stopping.wait()
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others)
+        for server in self._servers.values():
+            await server.close()
+
+    async def _answer(self, request: Request, emit: Emit, max_open: int) -> Ending:
+        url = str(request.model.base_url)
+        try:
+            # The import waits until now because replaying a recording must work without openai.
+            from mlx_notebook.backends.remote.exchange import Exchange
+            from mlx_notebook.backends.remote.server import Server
+
+            server = self._servers[url] = self._servers.get(url) or Server(url)
+            async with self._slots.setdefault((url, request.background, max_open), asyncio.Semaphore(max_open)):
+                # The rest of a sweep fails at once with a server that it has lost. A new run tries the server again.
+                if request.background and server.loss and request.planned_at < server.loss[0]:
+                    raise ChatError(str(server.loss[1]))
+                return await Exchange(server, request, emit).run()
+        except Exception as error:
+            return Failed(ChatError(without_key(str(as_chat_error(error, f"Asking {url}")))))

@@ -1,0 +1,135 @@
+"""A server's stream of chunks as events."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from mlx_notebook.backends.remote.dialects import Dialect, Json
+from mlx_notebook.formatting import clip, encodable
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Alternative, Delta, Token, Usage
+from mlx_notebook.protocol.messages import ToolCall, checked_call
+from mlx_notebook.protocol.request import Cause, Request
+from mlx_notebook.protocol.stops import StopFilter
+from mlx_notebook.protocol.tools import call_id
+
+_ENDS = ("stop", "tool_calls", "eos")  # These are the finish reasons of a reply that the model itself ended.
+
+
+class Reading:
+    """One reply so far. A chunk that is not in OpenAI's shape raises TypeError, LookupError or AttributeError."""
+
+    def __init__(self, request: Request, dialect: Dialect) -> None:
+        self._request, self._dialect = request, dialect
+        self._stops = StopFilter(request.options.stop)
+        self._answer: list[str] = []
+        self._has_thought = False
+        self._calls: dict[Any, list[str]] = {}  # the name and the arguments so far, by the call's index
+        self._tokens: list[Token] = []
+        self._finish_reason: str | None = None
+        self.usage = Usage(None, None, None)
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stops.stopped
+
+    @property
+    def has_ended(self) -> bool:
+        return self.met_stop_string or self._finish_reason is not None
+
+    @property
+    def answer(self) -> str:
+        return "".join(self._answer)
+
+    def read(self, chunk: Json) -> Iterator[Delta]:
+        if usage := chunk.get("usage"):
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            self.usage = Usage(*map(_count, (usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))))
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {}
+            text = _text(delta.get("content") or choice.get("text"))
+            thinking = _text(delta.get("reasoning_content") or delta.get("reasoning"))
+            if refusal := _text(delta.get("refusal")):
+                raise ChatError(f"The model refused to answer ({clip(refusal, 80)!r}). Change the prompt.")
+            for fragment in (fragments := delta.get("tool_calls") or ()):
+                function = fragment.get("function") or {}
+                call = self._calls.setdefault(fragment.get("index", len(self._calls)), ["", ""])
+                call[:] = call[0] or _text(function.get("name")), call[1] + _text(function.get("arguments"))
+            self._tokens += _tokens_in(choice.get("logprobs") or {})
+            self._finish_reason = choice.get("finish_reason") or self._finish_reason
+            self._has_thought |= bool(thinking)
+            # A piece of a call gives an empty delta, which keeps the reply's clock running.
+            if text or thinking or fragments:
+                yield Delta(self._pass_on(text), thinking)
+
+    def last_deltas(self) -> Iterator[Delta]:
+        """Any text that was held back, and then the tokens, if the server gave a true account of them."""
+        if held := self._stops.flush():
+            self._answer.append(held)
+            yield Delta(held)
+        # The token that ends a reply is counted, and may not be listed.
+        unlisted = (self.usage.completion_tokens or math.inf) - len(self._tokens)
+        is_whole = not self._dialect.merges_tokens or unlisted == (self._finish_reason != "length")
+        if is_whole and all(math.isfinite(token.logprob) for token in self._tokens):
+            yield from (Delta(token=token) for token in self._tokens)
+
+    def cause(self) -> Cause:
+        """Why it ended. Raises ChatError unless the model or a limit ended it."""
+        if self.met_stop_string:
+            return "stop"
+        if self._finish_reason in _ENDS:
+            return "end"
+        if self._finish_reason != "length":
+            raise ChatError(f"The server ended the reply early ({self._finish_reason!r:.40}). See its log.")
+        limit, written = self._request.options.max_tokens, self.usage.completion_tokens
+        return "max_tokens" if limit and (written is None or written >= limit) else "server_limit"
+
+    def calls(self) -> tuple[ToolCall, ...]:
+        """The calls of a reply that the model ended. Raises ChatError if they are damaged or missing."""
+        if self._finish_reason == "tool_calls" and not self._calls:
+            raise ChatError("The server says that the model called a tool, but gave no call. See its log.")
+        # The server's ids are random, and would change the key of the next request in a recording.
+        first = 1 + sum(len(message.calls) for message in self._request.messages)
+        try:
+            return tuple(checked_call(call_id(at), *call) for at, call in enumerate(self._calls.values(), first))
+        except ChatError:
+            given = clip(", ".join(f"{name}({arguments})" for name, arguments in self._calls.values()), 120)
+            raise ChatError(
+                f"The server gave a call with no name, or whose arguments are no JSON object: {given}. "
+                "Check that its tool parser suits the model."
+            ) from None
+
+    def _pass_on(self, text: str) -> str:
+        # The white space between reasoning and the answer belongs to neither.
+        text = self._stops.feed(text.lstrip() if self._has_thought and not self._answer else text)
+        self._answer += filter(None, [text])
+        return text
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | None):
+        raise TypeError("a piece of the reply is not text")
+    return str(encodable(value or ""))
+
+
+def _count(value: Any) -> int | None:
+    return value if type(value) is int and 0 <= value < 2**31 else None
+
+
+def _tokens_in(logprobs: Json) -> Iterator[Token]:
+    """Chats and plain completions each have a shape of their own."""
+    for each in logprobs.get("content") or ():
+        yield _token(each, each.get("top_logprobs") or [])
+    for at, text in enumerate(logprobs.get("tokens") or ()):
+        top = logprobs["top_logprobs"][at] if logprobs.get("top_logprobs") else None
+        others = [{"token": other, "logprob": logprob} for other, logprob in (top or {}).items()]
+        yield _token({"token": text, "logprob": logprobs["token_logprobs"][at]}, others)
+
+
+def _token(chosen: Json, others: list[Json]) -> Token:
+    def fields(each: Json) -> tuple[int | None, str, float]:
+        return _count(each.get("id")), _text(each["token"]), math.nan if each["logprob"] is None else each["logprob"]
+
+    top = (Alternative(*fields(other)) for other in others)
+    top = (other for other in top if math.isfinite(other.logprob))
+    return Token(*fields(chosen), tuple(sorted(top, key=lambda other: -other.logprob)))

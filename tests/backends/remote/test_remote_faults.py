@@ -1,0 +1,143 @@
+"""Servers that are busy, die or turn the key down."""
+
+import logging
+import os
+
+import pytest
+from aiohttp import web
+from support.mock_server import CUT, HANG, MockServer, busy, chunk, echo, error, says
+from support.waiting import eventually
+
+import mlx_notebook as mn
+from mlx_notebook.backends.remote import server as client
+from mlx_notebook.backends.remote.api_key import KEY_VARIABLE
+
+KEY = "sk-very-secret"
+
+
+def sweep(session, rows):
+    return session.sweep("{{ n }}", {"n": range(rows)}).to_pandas()
+
+
+def test_a_sweep_keeps_max_batch_rows_in_flight_and_a_chat_does_not_wait_for_them(server):
+    mn.configure(max_batch=5)
+    server.answer = lambda body: says("chat") if body["messages"][0]["content"] == "Hi" else [HANG]
+    runs = [mn.Session().sweep("{{ n }}", {"n": range(20)}) for _ in range(2)]
+    eventually(lambda: server.open == 5)
+    assert mn.Session().send("Hi").text == "chat" and len(server.bodies) == 6
+    for each in runs:
+        each.cancel()
+    eventually(lambda: server.open == 0)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_rows_wait_for_a_busy_server_for_as_long_as_it_answers_any(server, status, monkeypatch):
+    monkeypatch.setattr(client, "BUSY_SECONDS", 1)
+    server.answer = lambda body: busy(status) if server.open else [0.05, *echo(body)]
+    assert list(sweep(mn.Session(), 30).reply) == list(map(str, range(30))) and len(server.bodies) > 200
+
+
+def test_a_server_that_stays_busy_fails_the_whole_sweep_with_one_cause(server, monkeypatch):
+    monkeypatch.setattr(client, "BUSY_SECONDS", 0.1)
+    server.answer = lambda body: busy()
+    (cause,) = set(sweep(mn.Session(), 500).error)
+    assert "has been busy" in cause and len({body["messages"][0]["content"] for body in server.bodies}) <= 32
+
+
+def test_when_the_server_dies_finished_rows_stay_and_a_new_run_asks_only_for_the_rest(server):
+    def answer(body):
+        if len(server.bodies) == 100:
+            server.kill()
+        return [chunk(content=""), 0.02, *echo(body)]
+
+    server.answer, session = answer, mn.Session()
+    first = sweep(session, 1000)
+    (cause,), finished = set(first.error.dropna()), set(first.reply[first.error.isna()])
+    assert "does not answer (the connection was refused)" in cause and 32 <= len(finished) < 100
+    assert sweep(session, 1000).error.equals(first.error)
+    server.answer, server.bodies = echo, []
+    server.start()
+    assert list(sweep(session, 1000).reply) == list(map(str, range(1000)))
+    asked = [body["messages"][0]["content"] for body in server.bodies]
+    assert len(asked) == 1000 - len(finished) and finished.isdisjoint(asked)
+
+
+def test_a_server_that_falls_silent_is_given_up_but_a_slow_one_is_not(server, monkeypatch):
+    monkeypatch.setattr(client, "QUIET_SECONDS", 0.05)
+    server.answer = lambda body: [0.3, *says("slow")]
+    assert mn.Session().send("Hi").text == "slow"
+    monkeypatch.setattr(client, "PROBE_SECONDS", 0.1)
+    server.answer = lambda body: [chunk(content="a"), HANG]
+    reply = mn.Session().send("Hi")
+    server.is_frozen = bool(next(reply.stream()))
+    assert "does not answer (it timed out)" in str(reply.error)
+
+
+@pytest.mark.parametrize("fault", [[chunk(content="a"), CUT], 400, 500])
+def test_one_rows_fault_spares_the_others_and_is_not_tried_again(server, fault):
+    def answer(body):
+        if body["messages"][0]["content"] != "0":
+            return echo(body)
+        return error(fault, "too long") if isinstance(fault, int) else fault
+
+    server.answer = answer
+    (problem,) = sweep(mn.Session(), 100).error.dropna()
+    assert len(server.bodies) == 100 and ("too long" if isinstance(fault, int) else "cut the") in problem
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+def test_only_our_own_key_is_sent_and_nothing_that_is_meant_for_openai(server, monkeypatch, key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "theirs")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: theirs\nX-Other: theirs")
+    monkeypatch.setenv(KEY_VARIABLE, f" {key}\n" if key else "")
+    assert mn.Session().send("Hi").text and "theirs" not in str(server.headers)
+    assert {headers.get("Authorization") for headers in server.headers} == {key and f"Bearer {key}"}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda: error(401, f"Bad key {KEY[:9]}***"),
+        lambda: error(400, f"{'x' * 290}{KEY}"),
+        lambda: web.Response(status=500, text=f"Bearer {KEY}"),
+        lambda: [{"error": {"message": KEY}}],
+    ],
+)
+def test_the_key_is_in_no_error_file_or_log_even_if_the_server_quotes_it(server, monkeypatch, answer, caplog, tmp_path):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    caplog.set_level(logging.DEBUG)
+    mn.record(tmp_path / "replies.jsonl", "auto")
+    session = mn.Session()
+    assert session.send("Hi").text
+    server.answer = lambda body: answer()
+    runs = session.sweep("{{ n }}", {"n": [1]})
+    runs.save(tmp_path / "sweep.json")
+    session.save(tmp_path / "session.json")
+    texts = [runs.to_pandas().error[0], caplog.text, *(path.read_text() for path in tmp_path.iterdir())]
+    assert len(texts) == 5 and all(texts) and not [text for text in texts if KEY[:7] in text]
+
+
+def test_a_wrong_key_ends_a_sweep_at_once_and_a_new_one_is_picked_up(server, monkeypatch):
+    server.answer = lambda body: echo(body) if server.headers[-1].get("Authorization") else error(401)
+    (cause,) = set(sweep(mn.Session(), 500).error)
+    assert f"needs a key (401). Put the right one in {KEY_VARIABLE}" in cause and len(server.bodies) <= 32
+    monkeypatch.setenv(KEY_VARIABLE, "a\nb")
+    assert "line break" in str(mn.Session().send("Hi").error)
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    assert sweep(mn.Session(), 3).error.isna().all()
+
+
+def test_a_redirect_takes_neither_the_key_nor_the_prompt_elsewhere(server):
+    other = MockServer()
+    server.answer = lambda body: error(307, Location=f"{other.url}/chat/completions")
+    assert "307" in str(mn.Session().send("Hi").error) and not other.headers
+    other.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_asks_the_server_by_itself_and_the_parent_goes_on(server):
+    assert mn.Session().send("before").text
+    if not (pid := os.fork()):
+        os._exit(mn.Session().send("child").error is not None)
+    assert os.waitpid(pid, 0)[1] == 0 and mn.Session().send("after").text == "after"
