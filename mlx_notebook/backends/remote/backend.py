@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlx_notebook.backends.remote.api_key import without_key
+from mlx_notebook.backends.remote.collector import CollectorPace
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, Feature
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
@@ -75,6 +76,7 @@ class _Loop:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._tasks: dict[object, asyncio.Task[Ending]] = {}
+        self._collector = CollectorPace()
         self._servers: dict[str, Server] = {}
         self._slots: dict[tuple[str, bool, int], asyncio.Semaphore] = {}
 
@@ -96,9 +98,11 @@ class _Loop:
             emit(Started(None, 0, "", request.options.prefill))
             self._tasks[ticket] = self._loop.create_task(self._answer(request, emit_while_open, max_open))
             self._tasks[ticket].add_done_callback(end)
+            self._collector.follow(len(self._tasks))
 
         def end(task: "asyncio.Task[Ending]") -> None:
             del self._tasks[ticket]
+            self._collector.follow(len(self._tasks))
             note = "the engine was closed" if self._stopping.is_set() else ""
             emit(Cancelled(note) if task.cancelled() else task.result())
 

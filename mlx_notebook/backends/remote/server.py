@@ -82,7 +82,9 @@ class Server:
 
         async with self._explaining(), self._retrying(on_busy):
             kind = openai.AsyncStream[Any]
-            stream = await self._client.post(path, body=body, cast_to=object, stream=True, stream_cls=kind)
+            stream = await self._client.post(
+                f"{self.url}/{path}", body=body, cast_to=object, stream=True, stream_cls=kind
+            )
             async with stream:
                 yield chunks()
 
@@ -119,9 +121,9 @@ class Server:
             elif (lost_connections := lost_connections + 1) >= CONNECTION_ATTEMPTS:
                 deadline.reschedule(0)
 
-        _before_retry.set(before_retry)
         if not self._watch or self._watch.done():
             self._watch = asyncio.create_task(self._watch_for_silence())
+        token = _before_retry.set(before_retry)
         try:
             async with asyncio.timeout(None) as deadline:
                 self._deadlines.add(deadline)
@@ -131,6 +133,7 @@ class Server:
                 raise ServerLostError(str(self.loss[1])) from None
             raise
         finally:
+            _before_retry.reset(token)
             self._deadlines.discard(deadline)
             self._active_at = time.monotonic()
 
