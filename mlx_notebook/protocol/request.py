@@ -76,7 +76,7 @@ class Request:
     # These three are hints. They change how soon the reply comes, and never what it says.
     background: bool = field(default=False, compare=False)  # a sweep's row, which gives way to chats
     draft: tuple[int, ...] = field(default=(), compare=False)  # a guess at the reply's tokens
-    planned_at: float = field(default_factory=time.monotonic, compare=False)  # for a row, when its sweep was made
+    planned_at: float = field(default_factory=time.monotonic, compare=False, repr=False)  # when its turn was made
 
     @property
     def turn(self) -> int:
