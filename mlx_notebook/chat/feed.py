@@ -18,6 +18,7 @@ from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.backend import Cancel
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import (
+    UNREPORTED,
     Called,
     Cancelled,
     Counted,
@@ -51,7 +52,8 @@ _unended: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 
 
 class Feed:
-    def __init__(self) -> None:
+    def __init__(self, is_remote: bool = False) -> None:
+        self.is_remote = is_remote  # whether a server answers it
         self._waiters: list[queue.SimpleQueue[None]] = []
         # These lists only grow, so a reader needs just the count of what it has seen.
         self.text: list[str] = []
@@ -63,12 +65,13 @@ class Feed:
         self.tool_uses: list[tuple[int, ToolUse]] = []
         self.prompt_ids: Sequence[int] = ()
         self.cached_tokens = 0
-        self.reported: list[Usage] = []  # what a server has said of each request; empty for the local engine
+        self.reported: list[Usage] = []  # what a server has said of each request
         self.cache_note = self.lead = self.notice = ""
         self.progress: Progress | None = None
         self.ending: Ending | None = None
         self.began_at = time.perf_counter()
         self.first_token_at = self.last_token_at = 0.0
+        self.timed_deltas = 0
         self.seconds_between_steps = 0.0
         self._is_between_steps = False
         self._watchers: list[Callback] = []
@@ -91,8 +94,10 @@ class Feed:
     @property
     def usage(self) -> Usage:
         """The counts so far: those of the last prompt, and the tokens of every step."""
-        if not self.reported:
+        if not self.is_remote:
             return Usage(len(self.prompt_ids), self.cached_tokens, len(self.tokens))
+        if not self.reported:
+            return UNREPORTED
         written = [usage.completion_tokens for usage in self.reported]
         return replace(self.reported[-1], completion_tokens=None if None in written else sum(filter(None, written)))
 
@@ -161,12 +166,12 @@ class Feed:
 
     def repeat(self, other: "Feed") -> None:
         """Become a copy of a finished reply."""
-        ids = None if other.reported else tuple(other.prompt_ids)
+        ids = None if other.is_remote else tuple(other.prompt_ids)
         self.push(Started(ids, len(other.prompt_ids), "The cell's last reply was reused.", other.lead))
         for token in other.tokens:
             self.push(Delta(token=token))
         self.push(Delta("".join(other.text), "".join(other.thinking)))
-        if other.reported:
+        if other.is_remote:
             self.push(Counted(other.usage))
         if other.calls:
             self.push(Called(other.calls))
@@ -181,8 +186,9 @@ class Feed:
             if event.token:
                 self.tokens.append(event.token)
             # A server's tokens come all at its end, if at all, so there it is the pieces of text that are timed.
-            if (event.token is None) if self.reported else event.token:
+            if (event.token is None) if self.is_remote else event.token:
                 now = time.perf_counter()
+                self.timed_deltas += 1
                 if self._is_between_steps:
                     self.seconds_between_steps += now - self.last_token_at
                 self.last_token_at, self._is_between_steps = now, False
@@ -192,7 +198,7 @@ class Feed:
             self.progress = event
         elif isinstance(event, Started):
             self.prompt_ids = shared_ids(event.prompt_ids or ())
-            self.reported += [Usage(None, None, None)] if event.prompt_ids is None else []
+            self.reported += [UNREPORTED] if self.is_remote else []
             self.cached_tokens, self.cache_note, self.lead = event.cached_tokens, event.cache_note, event.lead
         elif isinstance(event, Counted):
             self.reported[-1] = event.usage

@@ -40,6 +40,9 @@ def measure(feed: Feed) -> Timing:
     span = feed.last_token_at - feed.first_token_at - feed.seconds_between_steps
     generated = not isinstance(feed.ending, Finished) or feed.ending.source == "generated"
     count = feed.usage.completion_tokens
+    # A server that holds its tokens back and sends them in a few pieces does not show how fast it made them.
+    if feed.is_remote and count and count > 4 * feed.timed_deltas:
+        count = None
     return Timing(
         feed.first_token_at - feed.began_at if feed.last_token_at or feed.tokens else None,
         (count - 1) / span if count and span > 0 and generated else None,
@@ -125,12 +128,12 @@ class Reply:
     @property
     def prompt_ids(self) -> list[int] | None:
         """None from a server."""
-        return None if self._ended.reported else list(self._feed.prompt_ids)
+        return None if self._ended.is_remote else list(self._feed.prompt_ids)
 
     @property
     def tokens(self) -> list[Token] | None:
         """None from a server that did not report their log probabilities."""
-        return None if self._whole.reported and not self._feed.tokens else list(self._feed.tokens)
+        return None if self._whole.is_remote and not self._feed.tokens else list(self._feed.tokens)
 
     @property
     def value(self) -> Any:

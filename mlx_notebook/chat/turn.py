@@ -96,7 +96,7 @@ class Turn:
         self.reused = False  # whether its reply is a copy of an earlier turn's
         # If it fails, this is called before a turn that was waiting for it is cancelled, and may end that turn first.
         self.on_failure: Callable[[], object] = lambda: None
-        self.feed = Feed()
+        self.feed = Feed(is_remote=bool(server))
         # The back end writes to this one. It differs only in a calibrated sweep, which derives `feed` from it.
         self.raw_feed = self.feed
         self.reply = Reply(self.feed, session, past.answer_count + 1, name, resolved)

@@ -24,6 +24,10 @@ class MissingRevisionError(ChatError):
     """The model is on the Hub, but the commit, branch or tag that was asked for is not."""
 
 
+class ServerLostError(ChatError):
+    """No request to a server would succeed now, so the rest of a sweep need not be tried."""
+
+
 def one_line(error: BaseException, limit: int = 300) -> str:
     """Another library's error, short enough to quote."""
     text = " ".join(str(error).split()) or type(error).__name__

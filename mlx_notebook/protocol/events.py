@@ -35,6 +35,9 @@ class Usage:
     completion_tokens: int | None  # the end token included
 
 
+UNREPORTED = Usage(None, None, None)
+
+
 @dataclass(frozen=True)
 class Progress:
     """Why there is no text yet."""

@@ -57,9 +57,11 @@ def signature(model: ModelSpec) -> Signature:
 def is_named(spec: ModelSpec, name: str | None) -> bool:
     """Whether `name` means this model, at any revision and however its folder is spelled. None means every model.
 
-    No name means a server's model, which this process neither loads nor unloads.
+    A server's model is never meant, since this process neither loads nor unloads it.
     """
-    if name is None or spec.base_url:
-        return not spec.base_url
+    if spec.base_url:
+        return False
+    if name is None:
+        return True
     folder = local_folder(name)
     return local_folder(spec.name) == folder if folder else spec.name == name

@@ -63,6 +63,12 @@ def test_parameters_reach_the_engine_and_the_notebooks_defaults_do_not(engine, c
     assert engine.calls[0].contents == ["one two three"]
 
 
+def test_a_model_that_the_user_has_only_on_another_server_is_not_offered(engine, client, monkeypatch):
+    monkeypatch.setitem(mn.sessions, "here", mn.Session("small"))
+    monkeypatch.setitem(mn.sessions, "there", mn.Session("huge", base_url=str(client.base_url)))
+    assert {"small", "huge"} & {model.id for model in client.models.list()} == {"small"}
+
+
 def test_a_repeated_request_with_no_seed_gets_new_samples(engine, client):
     for text, count in [("a", 2), ("b", 1), ("a", 1)]:
         ask(client, text, temperature=1, n=count)
@@ -108,6 +114,9 @@ def test_tool_choice(engine, client, choice, shown, is_required):
         {"top_logprobs": 6, "logprobs": True},
         {"top_logprobs": 2},
         {"response_format": {"type": "yaml"}},
+        {"structured_outputs": {"grammar": "root ::= x"}},
+        {"continue_final_message": True},
+        {"add_generation_prompt": False},
         {"tool_choice": "required"},
         {"tools": [ADD, ADD]},
         {"tools": [{"type": "web_search"}]},
@@ -123,7 +132,7 @@ def test_tool_choice(engine, client, choice, shown, is_required):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(engine, client, parameters):
     with pytest.raises(openai.BadRequestError) as refusal:
-        ask(client, **parameters)
+        ask(client, extra_body=parameters)
     assert (refusal.value.param, refusal.value.type, engine.calls) == (
         next(iter(parameters)),
         "invalid_request_error",

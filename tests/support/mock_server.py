@@ -52,6 +52,9 @@ class MockServer:
         self.bodies, self.headers = [], []  # The headers are those of every request, also for the list of models.
         self.open = self.most_open = 0
         self.is_frozen = False
+        self.list_models = lambda path: (
+            web.json_response({"data": [{"id": "m", "owned_by": self.owner}]}) if self.owner else error(404)
+        )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -90,7 +93,7 @@ class MockServer:
         if self.is_frozen:
             await asyncio.Future()
         if request.method == "GET":
-            return web.json_response({"data": [{"id": "m", "owned_by": self.owner}]}) if self.owner else error(404)
+            return self.list_models(request.path)
         self.bodies.append(body := json.loads(await request.content.read()))
         if isinstance(items := self.answer(body), web.Response):
             return items

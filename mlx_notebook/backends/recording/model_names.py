@@ -1,8 +1,16 @@
 """Naming model folders in a recording, so that it holds no path of this machine."""
 
+import hashlib
 from pathlib import Path
 
 from mlx_notebook.protocol.errors import RecordingError
+
+
+def name_on_a_server(name: str) -> str:
+    """A path becomes its last name and a hash of the whole, since a server's folders have no fingerprints."""
+    if not Path(name).is_absolute():
+        return name
+    return f".../{Path(name).name} {hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 class PortableNames:

@@ -12,7 +12,7 @@ from mlx_notebook.backends.recording import entry, environment
 from mlx_notebook.backends.recording.contents import REFRESH
 from mlx_notebook.backends.recording.file import RecordingFile
 from mlx_notebook.backends.recording.misses import diff_with_nearest
-from mlx_notebook.backends.recording.model_names import PortableNames
+from mlx_notebook.backends.recording.model_names import PortableNames, name_on_a_server
 from mlx_notebook.backends.recording.postponing import Gate, postpone
 from mlx_notebook.backends.recording.verification import verify
 from mlx_notebook.backends.recording.worker import Worker
@@ -112,12 +112,15 @@ class Recorder:
 
     def _describe(self, request: Request) -> entry.Json:
         adapter = request.model.adapter_path
-        described = entry.describe(request, self._names.of(request.model.name), adapter and self._names.of(adapter))
+        name = name_on_a_server(request.model.name) if request.model.base_url else self._names.of(request.model.name)
+        described = entry.describe(request, name, adapter and self._names.of(adapter))
         return self._at_its_recorded_server(described) if "server" in described and self.mode != "auto" else described
 
     def _at_its_recorded_server(self, described: entry.Json) -> entry.Json:
-        """A server's address may differ in CI. So a request that only one server was asked is taken as that one's."""
+        """A server's address may differ in CI. So a new one stands for the only server that was asked this request."""
         contents = self._file.read()
+        if described["server"] in contents.servers:
+            return described
         moved = (described | {"server": server} for server in contents.servers)
         found = [each for each in moved if entry.key_of(each) in contents.entries]
         return found[0] if len(found) == 1 else described

@@ -1,1 +1,1 @@
-"""The back end that asks an OpenAI-compatible server. Only `server.py` imports openai."""
+"""The back end that asks an OpenAI-compatible server. `backend.py` leads to the rest, and itself needs no openai."""

@@ -20,4 +20,5 @@ def check_api_key() -> None:
 
 def without_key(text: str) -> str:
     """Words from a server, which may have quoted the request's headers."""
-    return text.replace(api_key(), f"[{KEY_VARIABLE}]") if api_key() else text
+    # A shorter key is only a placeholder, such as "1", and replacing it would garble the rest.
+    return text.replace(api_key(), f"[{KEY_VARIABLE}]") if len(api_key()) >= 6 else text

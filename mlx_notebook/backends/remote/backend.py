@@ -16,7 +16,7 @@ from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Start
 from mlx_notebook.protocol.request import Request
 
 if TYPE_CHECKING:
-    from mlx_notebook.backends.remote.server import Server
+    from mlx_notebook.backends.remote.peer import Peer
 
 _GO_LOCAL = "Leave it out, or use --base-url local."
 CAPABILITIES = Capabilities(
@@ -39,7 +39,7 @@ class RemoteBackend:
     def __init__(self, max_open: int) -> None:
         self.max_open = max_open  # for each server: this many rows of sweeps, and as many other requests
         self._lock = StateLock()  # It guards starting and ending the thread.
-        self._running: tuple[_Loop, threading.Thread] | None = None
+        self._running: _Loop | None = None
         self._parents_loops: list[object] = []  # Freeing one would disturb the parent's sockets, so they are kept.
 
     def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
@@ -50,10 +50,8 @@ class RemoteBackend:
             if not self._running:
                 if not all(map(importlib.util.find_spec, ("openai", "aiohttp"))):
                     raise ChatError('--base-url needs the remote extra. Run `pip install "mlx-notebook[remote]"`.')
-                loop = _Loop()
-                self._running = loop, threading.Thread(target=loop.run, name="mlx_notebook remote", daemon=True)
-                self._running[1].start()
-            return self._running[0].submit(request, emit, self.max_open)
+                self._running = _Loop()
+            return self._running.submit(request, emit, self.max_open)
 
     def after_fork(self) -> None:
         """In a forked child, leave the loop and its connections to the parent."""
@@ -65,27 +63,29 @@ class RemoteBackend:
         with self._lock:
             running, self._running = self._running, None
         if running:
-            running[0].stop()
-            running[1].join()
+            running.stop()
 
 
 class _Loop:
-    """`submit` and `stop` are for any thread. The rest belongs to the thread that calls `run`."""
+    """`submit` and `stop` are for any thread. The rest belongs to its own thread."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._tasks: dict[object, asyncio.Task[Ending]] = {}
         self._collector = CollectorPace()
-        self._servers: dict[str, Server] = {}
+        self._peers: dict[str, Peer] = {}
         self._slots: dict[tuple[str, bool, int], asyncio.Semaphore] = {}
+        self._thread = threading.Thread(target=self._run, name="mlx_notebook remote", daemon=True)
+        self._thread.start()
 
-    def run(self) -> None:
+    def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._until_stopped())
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join()
 
     def submit(self, request: Request, emit: Emit, max_open: int) -> Cancel:
         ticket = object()
@@ -119,21 +119,22 @@ class _Loop:
             for task in others:
                 task.cancel()
             await asyncio.wait(others)
-        for server in self._servers.values():
-            await server.close()
+        for peer in self._peers.values():
+            await peer.connection.close()
 
     async def _answer(self, request: Request, emit: Emit, max_open: int) -> Ending:
         url = str(request.model.base_url)
         try:
             # The import waits until now because replaying a recording must work without openai.
             from mlx_notebook.backends.remote.exchange import Exchange
-            from mlx_notebook.backends.remote.server import Server
+            from mlx_notebook.backends.remote.peer import Peer
 
-            server = self._servers[url] = self._servers.get(url) or Server(url)
+            peer = self._peers[url] = self._peers.get(url) or Peer(url)
             async with self._slots.setdefault((url, request.background, max_open), asyncio.Semaphore(max_open)):
                 # The rest of a sweep fails at once with a server that it has lost. A new run tries the server again.
-                if request.background and server.loss and request.planned_at < server.loss[0]:
-                    raise ChatError(str(server.loss[1]))
-                return await Exchange(server, request, emit).run()
+                if request.background and (lost := peer.connection.liveness.loss_since(request.planned_at)):
+                    raise lost
+                return await Exchange(peer, request, emit).run()
         except Exception as error:
-            return Failed(ChatError(without_key(str(as_chat_error(error, f"Asking {url}")))))
+            failure = as_chat_error(error, f"Asking {url}")
+            return Failed(type(failure)(without_key(str(failure))))

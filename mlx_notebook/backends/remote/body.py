@@ -42,7 +42,7 @@ def _conversation(request: Request, dialect: Dialect) -> Json:
             _refuse("--prefill", dialect)
         messages.append({"role": "assistant", "content": options.prefill})
         fields |= dialect.prefill
-    elif dialect.prefill == {} and request.messages[-1].role == "assistant":
+    elif dialect.continues_unasked and request.messages[-1].role == "assistant":
         raise ChatError(f"{dialect.name} would continue the last message, as it is the assistant's. Add a question.")
     if options.template_args:
         if not dialect.takes_template_args:
@@ -57,7 +57,7 @@ def _conversation(request: Request, dialect: Dialect) -> Json:
 def _message(message: Message, dialect: Dialect) -> Json:
     fields = to_openai(message)
     fields.pop("spacing", None)
-    if (thinking := fields.pop("thinking", None)) and dialect.takes_template_args:
+    if (thinking := fields.pop("thinking", None)) and dialect.takes_past_reasoning:
         fields["reasoning_content"] = thinking
     return fields
 

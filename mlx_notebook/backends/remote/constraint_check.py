@@ -2,11 +2,14 @@
 
 import functools
 import json
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any, NoReturn
 
 from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
+from jsonschema.exceptions import ValidationError, best_match
+from jsonschema.validators import extend
 from llguidance import LLMatcher, LLTokenizer
 from referencing import Registry
 
@@ -18,19 +21,24 @@ from mlx_notebook.protocol.grammar import grammar, unenforceable
 Check = Callable[[str, bool], None]
 
 
-@functools.lru_cache(maxsize=64)
+_compiling = threading.Lock()  # The rows of a sweep would otherwise all compile their one constraint at once.
+
+
 def check_for(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> Check:
     """Raises ChatError for a constraint that the local engine would refuse. That can take a second."""
+    with _compiling:
+        return _check_for(schema, regex, choice)
+
+
+@functools.lru_cache(maxsize=64)
+def _check_for(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> Check:
     source = grammar(schema, regex, choice)
     # A server chooses its own white space and order of properties, so the grammar of a schema is too strict for it.
     start = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema("{}") if schema else source, log_level=0)
     if start.is_error():
         raise unenforceable(schema, regex, start.get_error())
     flag = "--schema" if schema else "--choice" if choice else "--regex"
-    # With a registry of its own, the validator fetches no schema that a `$ref` names.
-    validator = schema and Draft202012Validator(
-        json.loads(schema), registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
-    )
+    validator = _validator(schema) if schema else None
 
     def check(text: str, is_whole: bool) -> None:
         def fail(problem: str) -> NoReturn:
@@ -53,6 +61,35 @@ def check_for(schema: str | None, regex: str | None, choice: tuple[str, ...]) ->
             fail("is not JSON" if schema else "does not fit")
 
     return check
+
+
+def _validator(schema: str) -> Any:
+    kind = extend(Draft202012Validator, {"pattern": _pattern, "multipleOf": _multiple_of})
+    # A `$schema` would bring back the standard keywords. With a registry of its own, no `$ref` is fetched.
+    root = {key: value for key, value in json.loads(schema).items() if key != "$schema"}
+    return kind(root, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER)
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+    """Python's `re` lacks some of llguidance's syntax, and can take exponential time on a reply that does not fit."""
+    if isinstance(value, str):
+        matcher = _matcher_of_pattern(pattern).deep_copy()
+        if not (
+            matcher.consume_tokens(list(json.dumps(value, ensure_ascii=False).encode())) and matcher.is_accepting()
+        ):
+            yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+@functools.lru_cache(maxsize=256)
+def _matcher_of_pattern(pattern: str) -> LLMatcher:
+    source = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
+    return LLMatcher(LLTokenizer("byte"), source, log_level=0)
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:
+    """In binary floating point, 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _not_json(name: str) -> Any:

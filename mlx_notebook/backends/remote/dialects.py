@@ -23,7 +23,9 @@ class Dialect:
     regex: Callable[[str], Json] | None = None
     choice: Callable[[tuple[str, ...]], Json] | None = None
     prefill: Json | None = None  # the fields that have it continue a last message from the assistant
-    takes_template_args: bool = True  # and past reasoning, for the template to show or leave out
+    continues_unasked: bool = False  # It takes any last message from the assistant as a prefill.
+    takes_template_args: bool = True
+    takes_past_reasoning: bool = True
     takes_constraint_with_tools: bool = False
     streams_logprobs: bool = True
     max_seed: int = 2**63 - 1
@@ -33,12 +35,12 @@ class Dialect:
 
 
 @dataclass
-class Profile:
+class ServerFacts:
     """What has been learned of one running server."""
 
     dialect: Dialect
     model_names: tuple[str, ...] = ()
-    # Each of these is a model's name, and whether the request had tools.
+    # It has refused log probabilities for these pairs of a model's name and whether the request had tools.
     without_logprobs: set[tuple[str, bool]] = field(default_factory=set)
     showing_tools: set[str] = field(default_factory=set)  # the models whose prompts are known to hold their tools
 
@@ -75,7 +77,9 @@ def _gbnf(texts: tuple[str, ...]) -> str:
 
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
-UNKNOWN = Dialect("a server of unknown kind", takes_template_args=False, may_drop_tools=False)
+UNKNOWN = Dialect(
+    "a server of unknown kind", takes_template_args=False, takes_past_reasoning=False, may_drop_tools=False
+)
 MLX_LM = Dialect("mlx_lm.server", _sampling, streams_logprobs=False)
 # The keys are the `owned_by` of each server's /models.
 _BY_OWNER = {
@@ -94,6 +98,7 @@ _BY_OWNER = {
         _llama_sampling,
         choice=lambda texts: {"grammar": _gbnf(texts)},
         prefill={},
+        continues_unasked=True,
         max_seed=2**32 - 2,
         answers_to_any_name=True,
         merges_tokens=True,
@@ -110,10 +115,10 @@ _BY_OWNER = {
 }
 
 
-def profile_from(listing: Any) -> Profile:
+def facts_from(listing: Any) -> ServerFacts:
     """What a server's answer to /models says of it. The answer may be any JSON."""
     models = listing.get("data") if isinstance(listing, Mapping) else None
     models = [model for model in models if isinstance(model, Mapping)] if isinstance(models, list) else []
     dialect = _BY_OWNER.get(str(models[0].get("owned_by")), UNKNOWN) if models else UNKNOWN
     names = [name for model in models for name in (model.get("id"), *(model.get("aliases") or ()))]
-    return Profile(dialect, tuple(map(str, names)))
+    return ServerFacts(dialect, tuple(map(str, names)))

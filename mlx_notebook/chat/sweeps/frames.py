@@ -28,6 +28,8 @@ def to_frame(run: SweepRun, details: bool = False, expand: bool = False) -> Any:
     more = [[_details(row) for row in run.rows]] if details else []
     if any(row.reply.dropped_messages for row in run.rows):
         more.append([{"dropped_messages": row.reply.dropped_messages} for row in run.rows])
+    if any(row.other_model for row in run.rows):
+        more.append([{"answered_by": row.other_model or row.reply.model} for row in run.rows])
     if any(row.conversation.tool_names for row in run.rows):
         more.append([{"tool_calls": [use for _, use in row.feed.tool_uses]} for row in run.rows])
     results = [*RESULT_COLUMNS, *run.score_names]

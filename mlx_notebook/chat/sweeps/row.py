@@ -44,6 +44,11 @@ class SweepRow:
         return self.turn.messages[0].images if self.turn else []
 
     @property
+    def other_model(self) -> str | None:
+        """What a server answered with, if it had no model of the name that was asked."""
+        return self.feed.ending.other_model if isinstance(self.feed.ending, Finished) else None
+
+    @property
     def stopped(self) -> bool:
         return self.grading_stopped or isinstance(self.feed.ending, Cancelled)
 

@@ -70,7 +70,6 @@ class RowWriter:
             "options": self._share(options),
             "messages": [self._share(to_openai(message)) for message in conversation.messages(None)],
             **({"remote": True} if is_remote(settings) else {}),
-            **({"usage": list(astuple(row.feed.usage))} if row.feed.reported else {}),
             **({"tools": names} if (names := conversation.tool_names) else {}),
             **({"tool_calls": [use for _, use in row.feed.tool_uses]} if row.feed.tool_uses else {}),
         }
@@ -94,6 +93,7 @@ class RowWriter:
             "seconds": [first - feed.began_at, feed.last_token_at - first - feed.seconds_between_steps]
             if feed.last_token_at or feed.tokens
             else [0, 0],
+            **({"usage": list(astuple(feed.usage)), "timed_deltas": feed.timed_deltas} if feed.is_remote else {}),
             "cached_tokens": feed.cached_tokens,
             "prompt_ids": {"as_row_above": same, "then": ids[same:]},
             "tokens": encode(tokens, self.lost_types),
@@ -159,7 +159,7 @@ class RowReader:
         )
 
     def _feed(self, record: Json) -> Feed:
-        feed, ids = Feed(), record["prompt_ids"]
+        feed, ids = Feed(is_remote="usage" in record), record["prompt_ids"]
         feed.text = list(filter(None, [typed(record, "text", str)]))
         feed.thinking = list(filter(None, [typed(record, "thinking", str)]))
         feed.tokens = [
@@ -171,6 +171,7 @@ class RowReader:
         feed.cached_tokens = typed(record, "cached_tokens", int)
         if "usage" in record:
             feed.reported = [Usage(*(typed({"usage": count}, "usage", int | None) for count in record["usage"]))]
+            feed.timed_deltas = typed(record, "timed_deltas", int)
         to_first_token, after_it = map(float, record["seconds"])
         feed.began_at, feed.first_token_at, feed.last_token_at = 0.0, to_first_token, to_first_token + after_it
         feed.tool_uses = [(0, ToolUse(**use)) for use in record.get("tool_calls", [])]

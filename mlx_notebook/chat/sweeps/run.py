@@ -19,9 +19,9 @@ from mlx_notebook.chat.sweeps.grid import PREVIOUS, IndexLevel
 from mlx_notebook.chat.sweeps.memory import RowMemory
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.formatting import clip, inert
+from mlx_notebook.formatting import clip, inert, plural
 from mlx_notebook.interrupts import interrupt_is_held, uninterrupted
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.errors import ChatError, ServerLostError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.storage.model_folders import is_named, signature
 
@@ -59,7 +59,7 @@ class SweepRun:
         self.all_graded = Feed()  # ends when every row is graded
         self._grader = grader
         self._is_starting = False
-        self._other_models: dict[str, None] = {}  # a warning for each name that a server answered with another model
+        self._server_warnings: list[str] = []
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
         self.first_sent = self._unsent[0] if self._unsent else rows[0]
         self._files = {model: signature(model) for model in {row.turn.model for row in rows if row.turn}}
@@ -73,7 +73,7 @@ class SweepRun:
     @property
     def warnings(self) -> list[str]:
         """Reasons to doubt the figures, as sentences. The list is complete once the sweep is done."""
-        return self.outline.warnings + (self._grader.warnings if self._grader else []) + list(self._other_models)
+        return self.outline.warnings + (self._grader.warnings if self._grader else []) + self._server_warnings
 
     @property
     def runs_tools(self) -> bool:
@@ -199,12 +199,11 @@ class SweepRun:
             row = self._ended.get()
             if self.has_previous:
                 row.inputs.labels[PREVIOUS] = row.inputs.row[PREVIOUS].partial_text
-            if isinstance(ending := row.feed.ending, Finished) and ending.other_model:
-                self._other_models[f"For {row.reply.model}: {other_model_note(ending.other_model)}"] = None
             grader.grade(row)
             self.graded.append(row)
             self.on_graded()
         grader.close()
+        self._server_warnings = _server_warnings(self.rows)
         self._report_to_ci()
         self._earlier = RowMemory()
         self.memory.trim(len(self.rows))
@@ -222,6 +221,14 @@ def follow(feed: Feed, earlier: Feed) -> None:
         feed.push(Failed(type(error)(f"The row that this one follows failed: {error}")))
     elif earlier.lost:
         feed.cancel("the row that it follows was stopped")
+
+
+def _server_warnings(rows: list[SweepRow]) -> list[str]:
+    others = {row.reply.model: row.other_model for row in rows if row.other_model}
+    warnings = [f"For {name}: {other_model_note(other)}" for name, other in others.items()]
+    if lost := [row.feed.error for row in rows if isinstance(row.feed.error, ServerLostError)]:
+        warnings.append(f"{len(lost):,} of {plural(len(rows), 'row')} got no reply, and count as errors. {lost[0]}")
+    return warnings
 
 
 def _prefix_order(row: SweepRow) -> tuple[str, ...]:

@@ -85,7 +85,7 @@ def _as_text(run: SweepRun) -> str:
     rows = ",\n".join(dumps(writer.write(row)) for row in run.rows)
     about = {
         "rows": len(run.rows),
-        "source": run.outline.source,
+        "source": {name: texts for name, texts in run.outline.source.items() if name != "base_url"},
         "columns": run.columns,
         "variant_columns": list(run.rows[0].inputs.variant),
         "used_columns": [column for column in run.columns if column in run.used_columns],

@@ -27,7 +27,7 @@ class StepFeed(Feed):
     """One step's own feed, which passes what the model says on to the feed of the whole turn."""
 
     def __init__(self, whole: Feed) -> None:
-        super().__init__()
+        super().__init__(whole.is_remote)
         self._whole = whole
 
     def push(self, event: Event | ToolUse) -> None:

@@ -17,6 +17,7 @@ from mlx_notebook.notebook.views.code import render_code
 from mlx_notebook.notebook.views.markdown import render_markdown
 from mlx_notebook.notebook.views.thumbnails import thumbnails
 from mlx_notebook.notebook.views.tool_panels import calls_html
+from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.messages import Message, to_json
 from mlx_notebook.protocol.request import Options
 
@@ -44,6 +45,8 @@ def final_text(feed: Feed, render: Callable[[str], str]) -> str:
 def tone_of(feed: Feed) -> str:
     if feed.lost:
         return "failed" if feed.error else "stopped"
+    if isinstance(feed.ending, Finished) and feed.ending.other_model:
+        return "notice"
     return "cut" if wording.ending(feed) else "plain"
 
 

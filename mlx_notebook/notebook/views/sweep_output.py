@@ -26,6 +26,7 @@ class SweepOutput:
         numbers = "/".join(map(str, sorted({turn.reply.turn for turn in turns})[:3]))
         size = plural(len(run.rows), "row")
         self.heading = f"{session} · turn {numbers} · sweep of {size} · {clip(', '.join(models), 200)}"
+        self.heading += " · on a server" if any(turn.model.base_url for turn in turns) else ""
 
     def bundle(self) -> html.Bundle:
         """The output of a sweep that has ended. It does not depend on the order in which the rows ended."""

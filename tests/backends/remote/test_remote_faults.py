@@ -3,17 +3,19 @@
 import gc
 import logging
 import os
+import signal
 
 import pytest
 from aiohttp import web
-from support.mock_server import CUT, HANG, MockServer, busy, chunk, echo, error, says
+from support.mock_server import CUT, HANG, busy, chunk, echo, error, says
 from support.waiting import eventually
 
 import mlx_notebook as mn
-from mlx_notebook.backends.remote import server as client
+from mlx_notebook.backends.remote import connection, liveness
 from mlx_notebook.backends.remote.api_key import KEY_VARIABLE
 
 KEY = "sk-very-secret"
+pytestmark = pytest.mark.filterwarnings("ignore:.*got no reply")
 
 
 def sweep(session, rows):
@@ -35,13 +37,52 @@ def test_a_sweep_keeps_max_batch_rows_in_flight_and_a_chat_does_not_wait_for_the
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_rows_wait_for_a_busy_server_for_as_long_as_it_answers_any(server, status, monkeypatch):
-    monkeypatch.setattr(client, "BUSY_SECONDS", 1)
-    server.answer = lambda body: busy(status) if server.open else [0.05, *echo(body)]
-    assert list(sweep(mn.Session(), 30).reply) == list(map(str, range(30))) and len(server.bodies) > 200
+    monkeypatch.setattr(connection, "BUSY_SECONDS", 1)
+    steady = [*[chunk(content=""), 0.05] * 30, *says("long")]
+    server.answer = lambda body: busy(status) if server.open else steady if len(server.bodies) == 1 else echo(body)
+    mn.configure(max_batch=3)
+    long = mn.Session().send("Hi")
+    eventually(lambda: server.open)
+    assert list(sweep(mn.Session(), 5).reply) == list("01234") and long.done and len(server.bodies) > 6
+
+
+def test_a_server_may_say_that_it_is_busy_within_a_stream(server):
+    server.answer = lambda body: echo(body) if len(server.bodies) > 1 else [{"error": {"code": 503, "message": "full"}}]
+    assert mn.Session().send("Hi").text == "Hi"
+
+
+@pytest.mark.parametrize("fault", ["a long wait", "a proxy with no server"])
+def test_a_fault_of_the_whole_server_ends_the_sweep_cleanly(server, fault):
+    def answer(body):
+        if len(server.bodies) != 10:
+            return [0.01, *echo(body)]
+        server.list_models = lambda path: error(502)
+        return error(429, **{"retry-after": "300"}) if fault == "a long wait" else error(502)
+
+    server.answer = answer
+    with pytest.warns(Warning, match="of 500 rows got no reply, and count as errors"):
+        (cause,) = set(sweep(mn.Session(), 500).error.dropna())
+    assert ("two minutes" if fault == "a long wait" else "does not answer (502)") in cause and len(server.bodies) < 150
+
+
+def test_a_passing_fault_or_a_missing_v1_does_not_make_a_known_server_unknown(server):
+    server.owner, listing = "vllm", server.list_models
+    server.list_models = lambda path: error(500)
+    assert "500" in str(mn.Session().send("Hi").error)
+    server.list_models = lambda path: listing(path) if path == "/v1/models" else error(404)
+    assert "lacks its /v1" in str(mn.Session(base_url=server.url.removesuffix("/v1")).send("Hi").error)
+    assert mn.Session().send("Hi").text and [body["top_k"] for body in server.bodies] == [-1]
+
+
+def test_rows_that_were_never_sent_have_no_counts(server):
+    server.answer = lambda body: [HANG]
+    runs = mn.Session().sweep("{{ n }}", {"n": range(100)})
+    runs.cancel()
+    assert {reply.usage.prompt_tokens for reply in runs} == {None}
 
 
 def test_a_server_that_stays_busy_fails_the_whole_sweep_with_one_cause(server, monkeypatch):
-    monkeypatch.setattr(client, "BUSY_SECONDS", 0.1)
+    monkeypatch.setattr(connection, "BUSY_SECONDS", 0.1)
     server.answer = lambda body: busy()
     (cause,) = set(sweep(mn.Session(), 500).error)
     assert "has been busy" in cause and len({body["messages"][0]["content"] for body in server.bodies}) <= 32
@@ -66,10 +107,10 @@ def test_when_the_server_dies_finished_rows_stay_and_a_new_run_asks_only_for_the
 
 
 def test_a_server_that_falls_silent_is_given_up_but_a_slow_one_is_not(server, monkeypatch):
-    monkeypatch.setattr(client, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(liveness, "QUIET_SECONDS", 0.05)
     server.answer = lambda body: [0.3, *says("slow")]
     assert mn.Session().send("Hi").text == "slow"
-    monkeypatch.setattr(client, "PROBE_SECONDS", 0.1)
+    monkeypatch.setattr(liveness, "PROBE_SECONDS", 0.1)
     server.answer = lambda body: [chunk(content="a"), HANG]
     reply = mn.Session().send("Hi")
     server.is_frozen = bool(next(reply.stream()))
@@ -131,16 +172,20 @@ def test_a_wrong_key_ends_a_sweep_at_once_and_a_new_one_is_picked_up(server, mon
     assert sweep(mn.Session(), 3).error.isna().all()
 
 
-def test_a_redirect_takes_neither_the_key_nor_the_prompt_elsewhere(server):
-    other = MockServer()
+def test_neither_a_redirect_nor_a_proxy_takes_a_prompt_for_this_machine_elsewhere(server, other, monkeypatch):
+    monkeypatch.setenv("http_proxy", other.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
     server.answer = lambda body: error(307, Location=f"{other.url}/chat/completions")
     assert "307" in str(mn.Session().send("Hi").error) and not other.headers
-    other.close()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_asks_the_server_by_itself_and_the_parent_goes_on(server):
     assert mn.Session().send("before").text
     if not (pid := os.fork()):
-        os._exit(mn.Session().send("child").error is not None)
+        try:
+            signal.alarm(30)
+            os._exit(mn.Session().send("child").text != "child")
+        finally:
+            os._exit(1)
     assert os.waitpid(pid, 0)[1] == 0 and mn.Session().send("after").text == "after"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from PIL import Image
-from support.mock_server import chunk, says
+from support.mock_server import chunk, echo, says, usage
 
 import mlx_notebook as mn
 
@@ -143,11 +143,15 @@ def test_a_saved_session_never_chooses_where_prompts_go(server, engine, tmp_path
 
 
 def test_a_saved_sweep_keeps_what_was_not_reported_and_chooses_no_server(server, tmp_path):
-    runs = mn.Session().sweep("{{ n }}", {"n": ["a", "b"]})
+    counted = [*[chunk(content="a"), 0.01] * 6, chunk("stop"), usage(None, 7)]
+    server.answer = lambda body: counted if body["messages"][-1]["content"] == "a" else echo(body)
+    runs = mn.Session().sweep("{{ n }}", {"n": ["a", "b"]}, base_url=server.url)
     runs.save(path := tmp_path / "sweep.json")
+    assert "127.0.0.1" not in path.read_text()
     mn.configure(base_url=None)
     loaded = mn.Sweep.load(path)
     assert loaded.to_pandas(details=True).round(3).equals(runs.to_pandas(details=True).round(3))
     assert loaded.to_pandas(details=True).prompt_tokens.isna().all() and json.loads(path.read_text())["version"] == 2
+    assert [reply.timing.tokens_per_second is None for reply in loaded] == [False, True]
     pytest.raises(mn.ChatError, loaded.then, "More").match("never chooses where prompts go")
     assert list(loaded.then("More", base_url=server.url).to_pandas().reply) == ["More"] * 2

@@ -1,13 +1,11 @@
-import json
 from dataclasses import astuple
 from pathlib import Path
 
 import pytest
-from support.kernels import run_python
-from support.mock_server import MockServer, chunk, says, usage
+from support.kernels import nbval, run_module, run_python, write_notebook
+from support.mock_server import chunk, says, usage
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording import environment
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "recording-v2-server.jsonl"
 LOGPROBS = {"content": [{"token": "A", "logprob": -0.123456789, "top_logprobs": [{"token": "B", "logprob": -3}]}]}
@@ -48,16 +46,18 @@ def test_a_committed_recording_replays_without_openai_or_mlx(server, mode):
     assert replayed == "A R 7 None -0.123456789" and "mlx-notebook[remote]" in refused and not server.headers
 
 
-def test_verify_counts_a_servers_reply_as_unchecked(server, tmp_path, monkeypatch):
-    monkeypatch.setenv(environment.JOURNAL, str(journal := tmp_path / "journal"))
-    journal.touch()
-    mn.record(FIXTURE, "verify")
-    assert mn.Session().send("Hi").text == "A"
-    assert [json.loads(line)["event"] for line in journal.read_text().splitlines()] == ["opened", "unchecked"]
+def test_a_notebook_passes_verify_once_its_server_has_gone_and_its_replies_count_as_unchecked(server, tmp_path):
+    cells = f"%%chat -m m --base-url {server.url}\nHi", "%%chat --each n=[1, 2]\n{{ n }}"
+    path = write_notebook(tmp_path / "n.ipynb", "%load_ext mlx_notebook\n%chat record replies.jsonl", *cells)
+    assert "3 generated" in run_module("mlx_notebook", "refresh", path).stdout
+    assert path.read_text().count("m · on a server") >= 2
+    server.kill()
+    result = nbval(path, "--chat-mode", "verify")
+    assert result.returncode == 0 and "0 verified, 3 unchecked (a server's" in result.stdout
 
 
-def test_two_servers_and_the_local_engine_never_share_an_entry(server, engine, tmp_path):
-    other, path = MockServer(lambda body: says("other")), tmp_path / "replies.jsonl"
+def test_two_servers_and_the_local_engine_never_share_an_entry(server, other, engine, tmp_path):
+    path = tmp_path / "replies.jsonl"
     server.answer = lambda body: says("first")
     for mode in ("auto", "replay"):
         mn.record(path, mode)
@@ -65,7 +65,22 @@ def test_two_servers_and_the_local_engine_never_share_an_entry(server, engine, t
         assert texts == ["first", "other", "Hi"]
     # With two to choose from, a replay does not guess which one a new address stands for.
     assert isinstance(mn.Session().send("Hi", base_url=f"{other.url}/moved").error, mn.RecordingError)
-    other.close()
+
+
+def test_a_replay_takes_a_new_address_but_not_another_recorded_server(server, other, tmp_path):
+    mn.record(path := tmp_path / "replies.jsonl", "auto")
+    assert mn.Session().send("Hi").text and mn.Session().send("Ho", base_url=other.url).text
+    mn.record(path, "replay")
+    assert mn.Session().send("Hi", base_url=f"{other.url}/moved").text == "Hi"
+    assert isinstance(mn.Session().send("Hi", base_url=other.url).error, mn.RecordingError)
+
+
+def test_two_folders_on_a_server_never_share_an_entry(server, tmp_path):
+    server.answer = lambda body: says(body["model"][1])
+    for run in "AB":
+        mn.record(None)
+        mn.record(tmp_path / "replies.jsonl", "auto")
+        assert mn.Session(f"/{run}/final").send("Hi").text == run
 
 
 def test_a_reply_that_failed_its_constraint_is_not_recorded(server, tmp_path):

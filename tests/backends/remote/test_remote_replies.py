@@ -63,6 +63,20 @@ def test_tokens_that_llama_server_has_merged_are_not_passed_off_as_whole(server,
     assert (reply.tokens is not None) == kept
 
 
+def test_log_probabilities_for_part_of_a_reply_are_not_passed_off_as_whole(server):
+    assert (
+        ask(server, [chunk(None, logprobs("Hel"), content="Hel"), chunk("stop", content="lo"), usage()]).tokens is None
+    )
+
+
+def test_neither_a_prefill_nor_a_buffered_stream_makes_up_a_timing(server):
+    server.owner = "vllm"
+    reply = ask(server, [0.2, chunk(content="a"), chunk("stop", content="b"), usage(completion=500)], prefill="So ")
+    assert reply.text == "So ab" and reply.timing.time_to_first_token > 0.2 and reply.timing.tokens_per_second is None
+    assert ask(server, says(), prefill="So ").text == "So "
+    assert ask(server, [chunk(content="a"), 0.01, chunk("stop", content="b"), usage()]).timing.tokens_per_second > 0
+
+
 def test_a_server_that_refuses_log_probabilities_is_asked_without_them(server):
     server.answer = lambda body: error(400, "logprobs is not supported") if "logprobs" in body else says("a")
     assert [mn.Session().send("Hi").text for _ in range(2)] == ["a", "a"]
@@ -93,6 +107,8 @@ def test_ending_a_reply_early_hangs_up(server, how):
         (["[DONE]"], "cut the reply off"),
         (['{"choices": [{"del'], "not JSON"),
         ([{"error": {"message": "out of memory"}}], "out of memory"),
+        ([{"object": "error", "message": "out of memory"}, chunk("stop")], "out of memory"),
+        (calls("double", "{}"), "no tool was given"),
         ([chunk("abort")], "ended the reply early"),
         ([chunk("content_filter")], "content_filter"),
         ([chunk("stop", refusal="I won't")], "refused to answer"),
@@ -125,6 +141,11 @@ def test_a_reply_that_is_cut_short_names_whose_limit_it_was(server, limit, note)
         ({"schema": PERSON}, "Sure", "length", False),
         ({"schema": {"type": "number"}}, "NaN", "stop", False),
         ({"schema": {"type": "string", "format": "date"}}, '"soon"', "stop", False),
+        ({"schema": {"type": "number", "multipleOf": 0.01}}, "19.99", "stop", True),
+        ({"schema": {"type": "number", "multipleOf": 0.01}}, "19.995", "stop", False),
+        ({"schema": {"type": "string", "pattern": r"^\p{L}+\n$"}}, r'"\u00e9\n"', "stop", True),
+        ({"schema": {"type": "string", "pattern": "b"}}, '"abc"', "stop", True),
+        ({"schema": {"type": "string", "pattern": "^([a-z]+ ?)*$"}}, f'"{"a" * 80}!"', "stop", False),
         ({"regex": "[a-é]{2}"}, "aé", "stop", True),
         ({"regex": "[a-é]{2}"}, "aé\n", "stop", False),
         ({"regex": "[a-é]{2}"}, "a", "stop", False),
@@ -170,7 +191,7 @@ def test_a_server_that_answers_with_another_model_says_so_on_the_reply_and_the_s
     assert "answered with m." in wording.ending(feed_of(reply))
     runs = mn.Session().sweep("Hi", {"name": ["m", "big"]}, model="{{ name }}")
     with pytest.warns(Warning) as warned:
-        runs.to_pandas()
+        assert list(runs.to_pandas().answered_by) == ["m", "m"]
     assert [str(warning.message)[:26] for warning in warned] == ["For big: The server has no"]
 
 

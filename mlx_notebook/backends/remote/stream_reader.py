@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from mlx_notebook.backends.remote.api_key import without_key
 from mlx_notebook.backends.remote.dialects import Dialect, Json
 from mlx_notebook.formatting import clip, encodable
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Alternative, Delta, Token, Usage
+from mlx_notebook.protocol.events import UNREPORTED, Alternative, Delta, Token, Usage
 from mlx_notebook.protocol.messages import ToolCall, checked_call
 from mlx_notebook.protocol.request import Cause, Request
 from mlx_notebook.protocol.stops import StopFilter
@@ -16,7 +18,13 @@ from mlx_notebook.protocol.tools import call_id
 _ENDS = ("stop", "tool_calls", "eos")  # These are the finish reasons of a reply that the model itself ended.
 
 
-class Reading:
+@dataclass
+class _PartialCall:
+    name: str = ""
+    arguments: str = ""
+
+
+class StreamReader:
     """One reply so far. A chunk that is not in OpenAI's shape raises TypeError, LookupError or AttributeError."""
 
     def __init__(self, request: Request, dialect: Dialect) -> None:
@@ -24,10 +32,10 @@ class Reading:
         self._stops = StopFilter(request.options.stop)
         self._answer: list[str] = []
         self._has_thought = False
-        self._calls: dict[Any, list[str]] = {}  # the name and the arguments so far, by the call's index
+        self._calls: dict[Any, _PartialCall] = {}  # by their index
         self._tokens: list[Token] = []
         self._finish_reason: str | None = None
-        self.usage = Usage(None, None, None)
+        self.usage = UNREPORTED
 
     @property
     def met_stop_string(self) -> bool:
@@ -42,6 +50,9 @@ class Reading:
         return "".join(self._answer)
 
     def read(self, chunk: Json) -> Iterator[Delta]:
+        if chunk.get("object") == "error":
+            said = clip(without_key(str(chunk.get("message"))), 300)
+            raise ChatError(f"The server failed during the reply ({said}). See its log, and run this again.")
         if usage := chunk.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
             self.usage = Usage(*map(_count, (usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))))
@@ -53,8 +64,9 @@ class Reading:
                 raise ChatError(f"The model refused to answer ({clip(refusal, 80)!r}). Change the prompt.")
             for fragment in (fragments := delta.get("tool_calls") or ()):
                 function = fragment.get("function") or {}
-                call = self._calls.setdefault(fragment.get("index", len(self._calls)), ["", ""])
-                call[:] = call[0] or _text(function.get("name")), call[1] + _text(function.get("arguments"))
+                call = self._calls.setdefault(fragment.get("index", len(self._calls)), _PartialCall())
+                call.name = call.name or _text(function.get("name"))
+                call.arguments += _text(function.get("arguments"))
             self._tokens += _tokens_in(choice.get("logprobs") or {})
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
             self._has_thought |= bool(thinking)
@@ -67,10 +79,7 @@ class Reading:
         if held := self._stops.flush():
             self._answer.append(held)
             yield Delta(held)
-        # The token that ends a reply is counted, and may not be listed.
-        unlisted = (self.usage.completion_tokens or math.inf) - len(self._tokens)
-        is_whole = not self._dialect.merges_tokens or unlisted == (self._finish_reason != "length")
-        if is_whole and all(math.isfinite(token.logprob) for token in self._tokens):
+        if self._has_every_token() and all(math.isfinite(token.logprob) for token in self._tokens):
             yield from (Delta(token=token) for token in self._tokens)
 
     def cause(self) -> Cause:
@@ -86,18 +95,28 @@ class Reading:
 
     def calls(self) -> tuple[ToolCall, ...]:
         """The calls of a reply that the model ended. Raises ChatError if they are damaged or missing."""
+        if self._calls and not self._request.tools:
+            raise ChatError("The server read the reply as a tool call, but no tool was given. Add one with --tool.")
         if self._finish_reason == "tool_calls" and not self._calls:
             raise ChatError("The server says that the model called a tool, but gave no call. See its log.")
         # The server's ids are random, and would change the key of the next request in a recording.
         first = 1 + sum(len(message.calls) for message in self._request.messages)
+        calls = self._calls.values()
         try:
-            return tuple(checked_call(call_id(at), *call) for at, call in enumerate(self._calls.values(), first))
+            return tuple(checked_call(call_id(at), call.name, call.arguments) for at, call in enumerate(calls, first))
         except ChatError:
-            given = clip(", ".join(f"{name}({arguments})" for name, arguments in self._calls.values()), 120)
+            given = clip(", ".join(f"{call.name}({call.arguments})" for call in calls), 120)
             raise ChatError(
                 f"The server gave a call with no name, or whose arguments are no JSON object: {given}. "
                 "Check that its tool parser suits the model."
             ) from None
+
+    def _has_every_token(self) -> bool:
+        listed, counted = len(self._tokens), self.usage.completion_tokens
+        if self._dialect.merges_tokens:
+            # The token that ends a reply is counted, but not listed.
+            return counted == (listed if self._finish_reason == "length" else listed + 1)
+        return counted == listed or self.answer in "".join(token.text for token in self._tokens)
 
     def _pass_on(self, text: str) -> str:
         # The white space between reasoning and the answer belongs to neither.

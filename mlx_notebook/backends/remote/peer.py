@@ -1,0 +1,59 @@
+"""One server, with what has been learned of its kind and its models."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+import httpx2
+
+from mlx_notebook.backends.remote.connection import Connection, OnBusy, RefusedError
+from mlx_notebook.backends.remote.dialects import MLX_LM, UNKNOWN, ServerFacts, facts_from
+from mlx_notebook.protocol.errors import ChatError
+
+FACTS_SECONDS = 3  # A server that has been left alone for longer may have been restarted with another model.
+
+
+class Peer:
+    def __init__(self, url: str) -> None:
+        self.connection = Connection(url)
+        self._facts: asyncio.Task[ServerFacts] | None = None
+        self._asked_at = 0.0
+
+    async def facts(self, on_busy: OnBusy) -> ServerFacts:
+        """Requests that arrive together share one enquiry. Raises ChatError if that fails."""
+        task, liveness = self._facts, self.connection.liveness
+        may_have_changed = liveness.idle_seconds > FACTS_SECONDS or liveness.loss_since(self._asked_at)
+        if task is None or (task.done() and (may_have_changed or task.exception())):
+            task = self._facts = asyncio.create_task(self._identify(on_busy))
+            self._asked_at = time.monotonic()
+            # If every request that waits for it is stopped, asyncio would log its error as never read.
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(task)
+
+    async def _identify(self, on_busy: OnBusy) -> ServerFacts:
+        url = self.connection.url
+        if (listing := await self._get_if_there(f"{url}/models", on_busy)) is None:
+            if not url.endswith("/v1") and _json_in(await self._get_if_there(f"{url}/v1/models", on_busy)):
+                raise ChatError(f"--base-url lacks its /v1. Give {url}/v1.")
+            return ServerFacts(UNKNOWN)
+        facts = facts_from(_json_in(listing))
+        # mlx_lm.server does not name itself. It is the one on Python's own HTTP server that has this route.
+        if facts.dialect is UNKNOWN and listing.headers.get("server", "").startswith("BaseHTTP"):
+            health = await self._get_if_there(f"{url.removesuffix('/v1')}/health", on_busy)
+            facts.dialect = MLX_LM if _json_in(health) == {"status": "ok"} else UNKNOWN
+        return facts
+
+    async def _get_if_there(self, url: str, on_busy: OnBusy) -> httpx2.Response | None:
+        """None if the server has no such route. A passing fault is raised, or it would be taken for another kind."""
+        try:
+            return await self.connection.get(url, on_busy)
+        except RefusedError as error:
+            if error.status < 500 or error.status == 501:
+                return None
+            raise
+
+
+def _json_in(response: httpx2.Response | None) -> Any:
+    with suppress(ValueError):
+        return response.json() if response is not None else None
