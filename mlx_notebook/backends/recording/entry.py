@@ -30,7 +30,7 @@ def describe(request: Request, model: str, adapter: str | None) -> Json:
     if request.requires_call:
         options["require_tool"] = True
     named = {"model": model, "revision": request.model.revision, "adapter": adapter}
-    # A hash tells two servers apart, and can neither give away an address nor send a prompt to one.
+    # A hash tells two servers apart, and leaves the file with no address that a prompt could be sent to.
     if url := request.model.base_url:
         named["server"] = hashlib.sha256(url.encode()).hexdigest()[:12]
     given = {key: value for key, value in named.items() if value is not None}

@@ -100,7 +100,7 @@ def _as_text(run: SweepRun) -> str:
     lost = [f"Values of type {name} were saved as text." for name in sorted(writer.lost_types)]
     about["warnings"] = run.warnings + lost
     shared = ",\n".join(writer.shared)
-    is_plain = '{"$image": [' not in rows and '"remote": true' not in rows
+    is_plain = '{"$image": [' not in rows and not any(row.feed.is_remote for row in run.rows)
     is_plain = is_plain and all(_is_plain(row.conversation) for row in run.rows)
     return (
         f'{{"format": "{FORMAT}", "version": {1 if is_plain else VERSION},\n"sweep": {dumps(about)},\n'
