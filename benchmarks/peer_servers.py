@@ -1,7 +1,6 @@
 """Starting llama-server on loopback, and timing the reference workloads on it."""
 
 import json
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from support.real_servers import free_port
 
 from benchmarks import workloads
 from benchmarks.common import require
@@ -68,9 +69,7 @@ class Server:
 @contextmanager
 def serving(program: str, gguf: Path, threads: int, setting: Setting) -> Iterator[Server]:
     """A new server that has given one short reply. It is killed afterwards, with any work that it still has."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = f"{setting} -c {setting.slots * SLOT_TOKENS} -t {threads} --spec-type none --host 127.0.0.1 --port {port}"
     with (
         tempfile.NamedTemporaryFile() as log,

@@ -1,15 +1,13 @@
 """A large sweep against a mock server that answers each row after 100 ms."""
 
 import gc
-import os
 import subprocess
 import sys
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-import support
+from support.kernels import child_environment
 
 import mlx_notebook as mn
 from benchmarks.common import report, require, seconds, warn_if_busy
@@ -21,7 +19,7 @@ ROWS, IN_FLIGHT = 10_000, 256
 @contextmanager
 def mock_server() -> Iterator[None]:
     """Send requests to a mock in a process of its own, and check that it never had too many open."""
-    environment = os.environ | {"PYTHONPATH": str(Path(support.__file__).parents[1])}
+    environment = child_environment()
     command = [sys.executable, "-m", "support.mock_server"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as mock:
         mn.configure(model="mock", base_url=mock.stdout.readline().strip(), max_batch=IN_FLIGHT)

@@ -71,7 +71,7 @@ class Feed:
         self.ending: Ending | None = None
         self.began_at = time.perf_counter()
         self.first_token_at = self.last_token_at = 0.0
-        self.timed_deltas = 0
+        self.timed_deltas = 0  # one for each token, or for each piece that a server sends
         self.seconds_between_steps = 0.0
         self._is_between_steps = False
         self._watchers: list[Callback] = []

@@ -41,10 +41,10 @@ def measure(feed: Feed) -> Timing:
     generated = not isinstance(feed.ending, Finished) or feed.ending.source == "generated"
     count = feed.usage.completion_tokens
     # A server that holds its tokens back and sends them in a few pieces does not show how fast it made them.
-    if feed.is_remote and count and count > 4 * feed.timed_deltas:
+    if count and count > 4 * feed.timed_deltas:
         count = None
     return Timing(
-        feed.first_token_at - feed.began_at if feed.last_token_at or feed.tokens else None,
+        feed.first_token_at - feed.began_at if feed.timed_deltas else None,
         (count - 1) / span if count and span > 0 and generated else None,
     )
 

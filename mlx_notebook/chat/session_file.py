@@ -30,13 +30,14 @@ MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since 
 def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a conversation, once its pending turns have ended. It replaces only a file that `load` reads whole."""
     context = context.settled()
-    settings = {key: value for key, value in context.settings(defaults).items() if key in SAVED}
+    in_force = context.settings(defaults)
+    settings = {key: value for key, value in in_force.items() if key in SAVED}
     if "model" not in settings and context.last_turn:
         # The default model differs between machines, so the file names the one that was used.
         settings["model"] = context.last_turn.model.name
     turns = [{"messages": list(map(to_openai, entry.all_messages))} for entry in context.entries if entry.messages]
     added: dict[str, Any] = {"tools": names} if (names := context.tool_names) else {}
-    added |= {"remote": True} if is_remote(context.settings(defaults)) else {}
+    added |= {"remote": True} if is_remote(in_force) else {}
     version = VERSION if added or not all(message.is_plain for message in context.messages(None)) else 1
     document = {"format": FORMAT, "version": version, "settings": settings, **added, "turns": turns}
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"

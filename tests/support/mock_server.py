@@ -47,7 +47,7 @@ class MockServer:
     An item is a chunk, raw text, a number of seconds to wait, CUT to drop the connection, or HANG to keep it open.
     """
 
-    def __init__(self, answer=echo, owner="someone", port=0):
+    def __init__(self, answer=echo, owner="someone"):
         self.answer, self.owner = answer, owner
         self.bodies, self.headers = [], []  # The headers are those of every request, also for the list of models.
         self.open = self.most_open = 0
@@ -58,7 +58,7 @@ class MockServer:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self.port = port
+        self.port = 0  # After the first start it stays the same, so a killed server can come back.
         self.start()
         self.url = f"http://127.0.0.1:{self.port}/v1"
 

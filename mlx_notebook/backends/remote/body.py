@@ -9,6 +9,7 @@ from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.request import NO_REASONING, Options, Request
 
 TOP_LOGPROBS = 5
+_DEFAULTS = Options()
 
 
 def path_of(request: Request) -> str:
@@ -74,7 +75,7 @@ def _sampling(options: Options, dialect: Dialect) -> Json:
     if dialect.sampling:
         return fields | dialect.sampling(options)
     for name in ("top_k", "min_p", "repetition_penalty"):
-        if getattr(options, name) != getattr(Options(), name):
+        if getattr(options, name) != getattr(_DEFAULTS, name):
             _refuse(f"--{name.replace('_', '-')}", dialect)
     return fields
 

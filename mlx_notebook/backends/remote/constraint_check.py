@@ -34,7 +34,7 @@ def check_for(schema: str | None, regex: str | None, choice: tuple[str, ...]) ->
 def _check_for(schema: str | None, regex: str | None, choice: tuple[str, ...]) -> Check:
     source = grammar(schema, regex, choice)
     # A server chooses its own white space and order of properties, so the grammar of a schema is too strict for it.
-    start = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema("{}") if schema else source, log_level=0)
+    start = _byte_matcher(LLMatcher.grammar_from_json_schema("{}") if schema else source)
     if start.is_error():
         raise unenforceable(schema, regex, start.get_error())
     flag = "--schema" if schema else "--choice" if choice else "--regex"
@@ -55,12 +55,19 @@ def _check_for(schema: str | None, regex: str | None, choice: tuple[str, ...]) -
             if error := best_match(validator.iter_errors(value)):
                 fail(f"does not fit at {error.json_path} ({clip(error.message, 100)})")
             return
-        matcher = start.deep_copy()
-        fits = matcher.consume_tokens(list((text.strip() if schema else text).encode()))
-        if not (fits and (matcher.is_accepting() or not is_whole)):
+        if not _fits(start, text.strip() if schema else text, is_whole):
             fail("is not JSON" if schema else "does not fit")
 
     return check
+
+
+def _byte_matcher(source: str) -> LLMatcher:
+    return LLMatcher(LLTokenizer("byte"), source, log_level=0)
+
+
+def _fits(start: LLMatcher, text: str, is_whole: bool = True) -> bool:
+    matcher = start.deep_copy()
+    return matcher.consume_tokens(list(text.encode())) and (matcher.is_accepting() or not is_whole)
 
 
 def _validator(schema: str) -> Any:
@@ -72,18 +79,13 @@ def _validator(schema: str) -> Any:
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
     """Python's `re` lacks some of llguidance's syntax, and can take exponential time on a reply that does not fit."""
-    if isinstance(value, str):
-        matcher = _matcher_of_pattern(pattern).deep_copy()
-        if not (
-            matcher.consume_tokens(list(json.dumps(value, ensure_ascii=False).encode())) and matcher.is_accepting()
-        ):
-            yield ValidationError(f"{value!r} does not match {pattern!r}")
+    if isinstance(value, str) and not _fits(_matcher_of_pattern(pattern), json.dumps(value, ensure_ascii=False)):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 @functools.lru_cache(maxsize=256)
 def _matcher_of_pattern(pattern: str) -> LLMatcher:
-    source = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern})
-    return LLMatcher(LLTokenizer("byte"), source, log_level=0)
+    return _byte_matcher(LLMatcher.grammar_from_json_schema({"type": "string", "pattern": pattern}))
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:

@@ -91,7 +91,7 @@ class RowWriter:
             "thinking": "".join(feed.thinking),
             "ending": encode(_ending_json(feed.wait()), self.lost_types),
             "seconds": [first - feed.began_at, feed.last_token_at - first - feed.seconds_between_steps]
-            if feed.last_token_at or feed.tokens
+            if feed.timed_deltas
             else [0, 0],
             **({"usage": list(astuple(feed.usage)), "timed_deltas": feed.timed_deltas} if feed.is_remote else {}),
             "cached_tokens": feed.cached_tokens,
@@ -169,11 +169,12 @@ class RowReader:
         self._last_prompt = self._last_prompt[: ids["as_row_above"]] + array("I", ids["then"])
         feed.prompt_ids = shared_ids(self._last_prompt)
         feed.cached_tokens = typed(record, "cached_tokens", int)
-        if "usage" in record:
+        if feed.is_remote:
             feed.reported = [Usage(*(typed({"usage": count}, "usage", int | None) for count in record["usage"]))]
-            feed.timed_deltas = typed(record, "timed_deltas", int)
+        feed.timed_deltas = typed(record, "timed_deltas", int) if feed.is_remote else len(feed.tokens)
+        # The clock is set so that the first token came at 0.
         to_first_token, after_it = map(float, record["seconds"])
-        feed.began_at, feed.first_token_at, feed.last_token_at = 0.0, to_first_token, to_first_token + after_it
+        feed.began_at, feed.last_token_at = -to_first_token, after_it
         feed.tool_uses = [(0, ToolUse(**use)) for use in record.get("tool_calls", [])]
         feed.push(_ending_from(record["ending"]))
         return feed

@@ -60,7 +60,7 @@ def status_of(feed: Feed) -> dict[str, Any]:
     if progress := feed.progress:
         share = {"share": round(progress.done / progress.total, 3)} if progress.total else {}
         return {"phase": progress.stage, "label": wording.waiting(progress), **share}
-    return {"phase": "writing" if feed.last_token_at else "load", "label": wording.statistics(feed) or "Starting"}
+    return {"phase": "writing" if feed.timed_deltas else "load", "label": wording.statistics(feed) or "Starting"}
 
 
 class ReplyStream:
