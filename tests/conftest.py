@@ -53,7 +53,7 @@ def pinned_hub(request):
     """Keep every test off the Hub. Only slow tests use the real models, so a quick run downloads nothing."""
     folders = {}
     if any(item.get_closest_marker("slow") for item in request.session.items):
-        for name in (hub_models.SMOL, hub_models.SMOL_VLM):
+        for name in (hub_models.SMOL, hub_models.SMOL_VLM, hub_models.GRANITE):
             try:
                 folders[name] = hub_models.model_folder(name)
             except OSError as error:

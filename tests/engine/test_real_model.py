@@ -12,13 +12,13 @@ import pydantic
 import pytest
 from PIL import Image, ImageDraw
 from support import needs
-from support.hub_models import SMOL_VLM, model_folder
+from support.hub_models import GRANITE, SMOL_VLM, model_folder
 from support.tiny import assert_matches_cold, cold_logprobs
 
 import mlx_notebook as mn
 from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.engine.runners.building.lazy_network import load_lazily
 from mlx_notebook.engine.runners.cpu.tuning import tuning
-from mlx_notebook.engine.runners.lazy_network import load_lazily
 from mlx_notebook.engine.runners.mlx_lm import weights
 
 
@@ -27,9 +27,9 @@ def theirs():
     """mlx-lm's network and tokenizer. Both sides compute in float32, since a GPU's bfloat16 would flip near ties."""
 
     def load_in_float32(files):
-        network, config = load_lazily(files)
+        network = load_lazily(files)
         network.set_dtype(mx.float32)
-        return network, config
+        return network
 
     network, tokenizer = mlx_lm.load(needs.SMOL)
     network.set_dtype(mx.float32)
@@ -178,6 +178,20 @@ def test_a_required_call_is_valid_and_the_next_step_reuses_it(smol):
         "What is the weather in Oslo?", tools=[weather], require_tool=True, choice=["sun", "rain"]
     )
     assert len(labelled.tool_calls) == 1 and labelled.value in ("sun", "rain")
+
+
+@pytest.mark.slow
+def test_granite_calls_tools_unprompted_in_its_own_format_and_uses_their_results():
+    def temperature(city: str) -> int:
+        """Get the temperature in a city, in degrees Celsius."""
+        return {"Oslo": 3, "Cairo": 31}[city]
+
+    reply = mn.Session(GRANITE).send(
+        "What is the temperature in Oslo, and in Cairo?", tools=[temperature], max_tokens=60
+    )
+    calls = [(call.name, call.arguments, call.result) for call in reply.tool_calls]
+    assert calls == [("temperature", {"city": "Oslo"}, "3"), ("temperature", {"city": "Cairo"}, "31")]
+    assert "Oslo is 3 degrees" in reply.text and reply.finish_reason == "stop"
 
 
 @pytest.mark.slow

@@ -12,7 +12,9 @@ from huggingface_hub.file_download import repo_folder_name
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 COMMITS = {
+    GRANITE: "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2",
     SMOL_VLM: "d039ab0d4b9311b617e8ffec1d06c8464364aeb3",
     SMOL: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     SMOL_360M: "a10cc1512eabd3dde888204e902eca88bddb4951",

@@ -24,6 +24,7 @@ LLAMA = {
     "num_hidden_layers": 2,
     "rms_norm_eps": 1e-6,
     "max_position_embeddings": 4096,
+    "rope_theta": 1e4,
     "tie_word_embeddings": False,
 }
 SLIDING = LLAMA | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}

@@ -20,11 +20,25 @@ from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.text.candidates import Candidate
 from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
-from mlx_notebook.protocol.events import Alternative, Called, Delta, Ending, Failed, Finished, Notice, Progress, Token
+from mlx_notebook.protocol.events import (
+    Alternative,
+    Called,
+    Cancelled,
+    Delta,
+    Ending,
+    Failed,
+    Finished,
+    Notice,
+    Progress,
+    Token,
+)
 from mlx_notebook.protocol.request import Cause, Expected
 from mlx_notebook.protocol.scores import Scores
 
 CALL_CUT_SHORT = Notice("The reply was cut short within a tool call, so no call was run.")
+# No listener hears of this ending. It takes a row out of its pass, and the scheduler then starts the row again.
+OUTGREW_SHORT_ROPE = Cancelled("its keys must be computed again")
+LONG_ROPE_KEYS = 2**32  # This is added to the key of each token, to keep apart the KV of longrope's two frequencies.
 
 
 def fails_alone(method: Callable[..., None]) -> Callable[..., None]:
@@ -55,6 +69,7 @@ class Row:
         self.marks = set(prepared.branch_points)  # positions at which its cache should be stored during prefill
         self.leader: tuple[Row, int] | None = None  # a row that is computing its prefix, and that prefix's length
         self.held_since: float | None = None  # when it first had to wait for room in the budget
+        self.has_long_rope = self._needs_long_rope
         self.started = False
         self.ending: Ending | None = None
         self._sampler = Sampler(self.request.options, self.request.turn)
@@ -71,6 +86,8 @@ class Row:
         A text token's id says all that there is to say about it, so it is its own key. Every image has the same
         tokens, so theirs stand for its pixels.
         """
+        if self.has_long_rope:
+            return [id + LONG_ROPE_KEYS for id in self.tokens]
         if not self.prepared.images:
             return self.tokens
         keys = list(self.tokens)
@@ -79,6 +96,15 @@ class Row:
             for at in placed.positions:
                 keys[at] = key
         return keys
+
+    @property
+    def _needs_long_rope(self) -> bool:
+        """Past its original context, Phi's longrope turns every position at other frequencies, the first ones too."""
+        most, scoring = self.files.meaning.short_rope_tokens, self.prepared.scoring
+        return most is not None and len(self.tokens) + (scoring.longest - 1 if scoring else 0) > most
+
+    def can_share_a_pass(self, other: "Row") -> bool:
+        return self.files is other.files and self.has_long_rope == other.has_long_rope
 
     @property
     def has_image_to_read(self) -> bool:
@@ -165,7 +191,8 @@ class Row:
                 raise verification.drift_error(vocabulary, before, id, preferred, margin, expected.tolerance)
             self._margin = max(self._margin, margin)
         self._accept(host_choice(logits, id))
-        if not isinstance(self.ending, Failed) and bool(self.ending) != (self.generated == len(expected.token_ids)):
+        is_last = self.generated == len(expected.token_ids)
+        if not isinstance(self.ending, Failed) and isinstance(self.ending, Finished) != is_last:
             self.ending = None
             raise RecordingError(f"The recorded reply does not end where it should, at token {self.generated}.")
 
@@ -216,6 +243,8 @@ class Row:
             self._finish("end")
         elif prepared.detokenizer.stops.stopped or self.generated == prepared.limit:
             self._finish(prepared.limit_cause)
+        elif self._needs_long_rope and not self.has_long_rope:
+            self.ending = OUTGREW_SHORT_ROPE
 
     def _token(self, choice: Choice, text: str) -> Token:
         logprob, likeliest = choice.log_probabilities()

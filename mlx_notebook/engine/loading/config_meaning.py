@@ -1,53 +1,94 @@
-"""Where mlx-lm would read a llama-shaped model's config otherwise than transformers, which wrote it, does."""
+"""What a config.json means. transformers decides that, since the model's authors trained and tested with it."""
 
-from collections.abc import Collection
+import copy
+import dataclasses
+import logging
+from collections.abc import Mapping
 from typing import Any
 
-LLAMA_SHAPED = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-# mlx-lm computes as if these settings had these values, whatever the config says.
-ASSUMED = {
-    "hidden_act": "silu",
-    "partial_rotary_factor": 1,
-    "rope_interleaved": False,
-    "use_sliding_window": False,
-    "attention_factor": None,
-    "truncate": True,
-}
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+logger = logging.getLogger(__name__)
+
+RopeSettings = dict[str, Any]  # in the shape of transformers' `rope_parameters`
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
+UNSTATED_CONTEXT = 131_072
 
 
-def corrections(config: dict[str, Any], tensor_names: Collection[str]) -> dict[str, Any]:
-    """The settings to lay over a config, so that mlx-lm builds the model that it means."""
-    if config.get("model_type") not in LLAMA_SHAPED:
-        return {}
-    settings: dict[str, Any] = {}
-    if rope := _rope_settings(config):
-        # mlx-lm looks for these only where transformers kept them before its version 5.
-        settings["rope_scaling"] = rope
-        if rope.get("rope_theta") is not None:
-            settings["rope_theta"] = rope["rope_theta"]
-        if "yarn" in (rope.get("rope_type"), rope.get("type")) and (length := config.get("max_position_embeddings")):
-            rope.setdefault("original_max_position_embeddings", length)
-    if "tie_word_embeddings" not in config and "lm_head.weight" in tensor_names:
-        # mlx-lm would assume that they are tied, and throw the model's own output matrix away.
-        settings["tie_word_embeddings"] = False
-    return settings
+class ConfigMeaning:
+    """The settings of a model's language part, whichever version of transformers wrote them."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+        self.written: dict[str, Any] = dict(config.get("text_config") or config)
+        # This is None for a family that transformers lacks, whose config can only be taken as it is written.
+        self.parsed = _parse(config)
+        # These have the family's defaults filled in, and each setting under all of its names.
+        self.settings = _with_aliases(self.parsed) if self.parsed else self.written
+        self.rope = _rope_settings(self.settings)
+        self.context = _context_length({**config, **self.written}, self.rope)
+
+    @property
+    def has_rope_by_layer_type(self) -> bool:
+        return any(isinstance(value, dict) for value in self.rope.values())
+
+    @property
+    def short_rope_tokens(self) -> int | None:
+        """With Phi's longrope, the most tokens that a sequence has before all of it takes the long frequencies."""
+        return self.rope["original_max_position_embeddings"] if self.rope.get("rope_type") == "longrope" else None
+
+    @property
+    def family_settings(self) -> list[str]:
+        """The names of the written settings that transformers defines for this family in particular."""
+        shared = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+        defined = [field.name for field in dataclasses.fields(self.parsed)] if self.parsed else []
+        return [name for name in defined if name in self.written and name not in shared]
+
+    def is_default(self, name: str) -> bool:
+        """Whether leaving a setting out would change nothing. Some defaults follow from other settings."""
+        rest = {key: value for key, value in self.written.items() if key != name}
+        without = _parse({**self._config, "text_config": rest} if self._config.get("text_config") else rest)
+        return without is not None and _as_in_json(without.to_dict().get(name)) == _as_in_json(self.settings.get(name))
 
 
-def window_of_every_layer(config: dict[str, Any]) -> int | None:
-    """Mistral's sliding window, if a prompt can outgrow it. mlx-lm uses a window only where `layer_types` says so."""
-    window = config.get("sliding_window")
-    if config.get("model_type") != "mistral" or config.get("layer_types") or not window:
+def _parse(config: Mapping[str, Any]) -> Any:
+    if config.get("model_file") or config.get("model_type") not in CONFIG_MAPPING:
         return None
-    return window if window < config.get("max_position_embeddings", float("inf")) else None
+    try:
+        kind, settings = CONFIG_MAPPING[config["model_type"]], copy.deepcopy(dict(config))
+        if "text_config" in kind.sub_configs and not settings.get("text_config"):
+            # mlx-lm takes the text's settings from the top level, where transformers would see none of them.
+            del settings["model_type"]
+            kind = type(kind().get_text_config())
+        return kind(**settings).get_text_config()
+    except Exception:
+        # Some repositories reuse the name of one of transformers' families for code and settings of their own.
+        logger.info("transformers cannot read this config, so it is taken as it is written", exc_info=True)
+        return None
 
 
-def ignored_settings(config: dict[str, Any]) -> list[str]:
-    """Each setting that changes this model's results and that mlx-lm does not implement, as "name = value"."""
-    if config.get("model_type") not in LLAMA_SHAPED or config.get("model_file"):
-        return []
-    settings = config | _rope_settings(config)
-    return [f"{key} = {settings[key]}" for key, value in ASSUMED.items() if settings.get(key) not in (None, value)]
+def _as_in_json(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
 
 
-def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    return dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+def _with_aliases(parsed: Any) -> dict[str, Any]:
+    settings = parsed.to_dict()
+    return {alias: settings[name] for alias, name in parsed.attribute_map.items() if name in settings} | settings
+
+
+def _rope_settings(settings: Mapping[str, Any]) -> RopeSettings:
+    """Before its version 5, transformers kept the base apart from the scaling, and named the type otherwise."""
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if not rope or any(isinstance(value, dict) for value in rope.values()):
+        return dict(rope)
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    beside = {key: settings[key] for key in ("rope_theta", "original_max_position_embeddings") if settings.get(key)}
+    return beside | rope | {"rope_type": "longrope" if kind == "su" else kind}
+
+
+def _context_length(written: Mapping[str, Any], rope: RopeSettings) -> int:
+    stated = next((written[key] for key in CONTEXT_KEYS if written.get(key)), UNSTATED_CONTEXT)
+    if rope.get("rope_type") == "yarn":
+        # YaRN stretches the context by a factor, and some configs state only the length before stretching.
+        return max(stated, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", 0)))
+    return int(stated)

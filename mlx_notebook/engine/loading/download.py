@@ -1,6 +1,7 @@
 """Finding a model's files: a folder, the Hugging Face cache, or a download."""
 
 import io
+import json
 import os
 import re
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
+from mlx_notebook.engine.loading.model_types import check_model_type
 from mlx_notebook.engine.loading.other_formats import no_weights_error
 from mlx_notebook.engine.loading.weight_files import WEIGHTS, DamagedFileError, check_weights, find_weights
 from mlx_notebook.protocol.errors import ChatError, MissingRevisionError, one_line
@@ -38,7 +40,7 @@ def fetch(model: ModelSpec, with_code: bool, on_bytes: OnBytes) -> Path:
     try:
         if not ((folder := _cached(model, patterns)) or model.may_download):
             raise ChatError(f"{model.name} is not wholly downloaded. Use it in a cell first, or make it the default.")
-        return folder or _download(model, patterns, on_bytes)
+        return folder or _download(model, patterns, with_code, on_bytes)
     except ChatError:
         raise
     except Exception as error:
@@ -68,7 +70,7 @@ def _cached(model: ModelSpec, patterns: list[str]) -> Path | None:
     return None
 
 
-def _download(model: ModelSpec, patterns: list[str], on_bytes: OnBytes) -> Path:
+def _download(model: ModelSpec, patterns: list[str], with_code: bool, on_bytes: OnBytes) -> Path:
     """Fetch the files one by one, on this thread.
 
     `snapshot_download` would use a pool of threads, for which Python waits at exit. It also answers with whatever
@@ -83,6 +85,9 @@ def _download(model: ModelSpec, patterns: list[str], on_bytes: OnBytes) -> Path:
     sizes = {entry.path: entry.size for entry in listing if isinstance(entry, huggingface_hub.RepoFile)}
     if not any(fnmatch(path, WEIGHTS) for path in sizes):
         raise no_weights_error(model.name, sizes)
+    if "config.json" in sizes:
+        config = huggingface_hub.hf_hub_download(model.name, "config.json", revision=folder.name, tqdm_class=quiet)
+        check_model_type(model.name, json.loads(Path(config).read_bytes()), with_code)
     wanted = {path: size for path, size in sizes.items() if any(fnmatch(path, pattern) for pattern in patterns)}
     done, total = 0, sum(wanted.values())
     reporter = _reporter(lambda file_bytes: on_bytes(done + file_bytes, total))

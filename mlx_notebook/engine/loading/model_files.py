@@ -8,6 +8,8 @@ from typing import Any
 from mlx_lm.utils import load_config, load_tokenizer
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from mlx_notebook.engine.loading.config_meaning import ConfigMeaning
+from mlx_notebook.engine.loading.model_types import OPT_IN, check_model_type
 from mlx_notebook.engine.loading.other_formats import no_weights_error
 from mlx_notebook.engine.loading.weight_files import (
     DamagedFileError,
@@ -25,10 +27,7 @@ from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.fingerprint import fingerprint
 from mlx_notebook.storage.model_folders import local_folder, signature
 
-CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
-UNSTATED_CONTEXT = 131_072
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
-OPT_IN = "If you trust it, run mn.configure(trust_remote_code=True) first."
 
 
 class ModelFiles:
@@ -50,7 +49,8 @@ class ModelFiles:
         config, wrapper = self._read()
         self.config = config
         self.tokenizer = wrapper._tokenizer
-        self.context = _context_length(config)
+        self.meaning = ConfigMeaning(config)
+        self.context = self.meaning.context
         self.sight = Sight(spec.name, folder, config) if config.get("model_type") in FAMILIES else None
         self.template = ChatTemplate(wrapper, spec.name, self.context, self.sight)
         model_size = (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")
@@ -90,6 +90,7 @@ class ModelFiles:
         name = self.spec.name
         try:
             config = load_config(self.folder)
+            check_model_type(name, config, self.trust_remote_code)
             wrapper = self._load_tokenizer(config)
             if not wrapper.has_chat_template and (template := self._processor_template()):
                 wrapper = self._load_tokenizer(config, chat_template=template)
@@ -97,8 +98,6 @@ class ModelFiles:
             raise
         except Exception as error:
             raise ChatError(f"{name} cannot be read: {one_line(error)}. Check its files.") from None
-        if config.get("model_file") and not self.trust_remote_code:
-            raise ChatError(f"{name} runs code from its repository. {OPT_IN}")
         return config, wrapper
 
     def _processor_template(self) -> Any:
@@ -143,13 +142,3 @@ def _code_digest(folder: Path) -> str:
     return hashlib.sha256(
         repr([(path.name, path.read_bytes()) for path in sorted(folder.glob("*.py"))]).encode()
     ).hexdigest()
-
-
-def _context_length(config: dict[str, Any]) -> int:
-    text = {**config, **(config.get("text_config") or {})}
-    stated = next((text[key] for key in CONTEXT_KEYS if text.get(key)), UNSTATED_CONTEXT)
-    scaling = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    if scaling.get("rope_type", scaling.get("type")) == "yarn":
-        # YaRN stretches the context by a factor, and some configs state only the length before stretching.
-        return max(stated, int(scaling.get("factor", 1) * scaling.get("original_max_position_embeddings", 0)))
-    return int(stated)

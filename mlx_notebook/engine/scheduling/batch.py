@@ -32,7 +32,7 @@ class Batch:
         return self.cache.reserved_bytes([*self.members, *newcomers])
 
     def suits(self, row: Row) -> bool:
-        return row.files is self.model.files and self.cache.suits(self.members, row)
+        return row.can_share_a_pass(self.members[0]) and self.cache.suits(self.members, row)
 
     def add(self, row: Row) -> None:
         """The row starts decoding after the next `seat_newcomers`."""

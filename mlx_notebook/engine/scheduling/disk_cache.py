@@ -89,6 +89,10 @@ class DiskCache:
             self.read.reader.stop()
             self.read = None
 
+    def forget_progress(self, row: Row) -> None:
+        """Call it when the row's keys change, since the names of its files follow from them."""
+        self._rows.pop(row, None)
+
     def close(self) -> None:
         """Stop reading, and finish writing."""
         self.drop_read()

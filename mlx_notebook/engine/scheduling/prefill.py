@@ -60,7 +60,7 @@ def group(first: Row, rows: list[Row], model: LoadedModel, room: int) -> list[Ro
     """The rows that will finish their prompts in one pass with `first`, or nothing if it goes alone."""
     if not _may_join_a_group(first):
         return []
-    others = [row for row in rows if row is not first and row.files is first.files and _may_join_a_group(row)]
+    others = [row for row in rows if row is not first and row.can_share_a_pass(first) and _may_join_a_group(row)]
     return model.runner.prefill_group(first, others, room)
 
 

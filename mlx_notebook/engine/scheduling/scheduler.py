@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from mlx_notebook.engine.decoding.row import Row
+from mlx_notebook.engine.decoding.row import OUTGREW_SHORT_ROPE, Row
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.scheduling import prefill, reuse
@@ -39,7 +39,8 @@ class Scheduler(SchedulerState):
 
     def cancel(self, row: Row, note: str = "") -> None:
         """End a row at the next step. What it has computed is kept."""
-        row.ending = row.ending or Cancelled(note)
+        if row.ending is None or row.ending is OUTGREW_SHORT_ROPE:
+            row.ending = Cancelled(note)
 
     def step(self) -> bool:
         """Admit rows, spend a while on prompts, and decode each batch once. Returns False if nothing could run."""
@@ -196,7 +197,12 @@ class Scheduler(SchedulerState):
 
     def _end(self, row: Row) -> None:
         self._store_and_release(row)
-        row.emit(row.ending or Cancelled(""))
+        if row.ending is OUTGREW_SHORT_ROPE:
+            self.disk.forget_progress(row)
+            row.ending, row.has_long_rope = None, True
+            self.waiting.insert(0, row)
+        else:
+            row.emit(row.ending or Cancelled(""))
 
     def _store_and_release(self, row: Row) -> None:
         if row.cache and not isinstance(row.ending, Failed):

@@ -1,4 +1,4 @@
-"""A config means here what it means to transformers, which wrote it, or the user is told that it does not."""
+"""A config means here what it means to transformers, which wrote it, or the model is refused."""
 
 import json
 from pathlib import Path
@@ -51,24 +51,48 @@ def test_mistrals_sliding_window_applies_to_every_layer(tmp_path, family, sees_t
     assert (abs(one - other) > 1e-3) == sees_the_start
 
 
+KLEAR = {
+    **LLAMA, "model_type": "Klear", "attention_bias": False, "mlp_only_layers": [0, 1], "num_experts": 2,
+    "num_experts_per_tok": 1, "decoder_sparse_step": 1, "n_shared_experts": 1, "moe_intermediate_size": 32,
+    "norm_topk_prob": True, "rope_theta": 500.0,
+}  # fmt: skip
+GEMMA3 = LLAMA | {"model_type": "gemma3_text", "head_dim": 16, "sliding_window": 8, "sliding_window_pattern": 2}
+
+
 @pytest.mark.parametrize(
-    ("setting", "named"),
+    ("config", "written", "named"),
     [
-        ({"hidden_act": "gelu"}, "hidden_act = gelu"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
-        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
-        ({"rope_scaling": YARN_ROPE | {"attention_factor": 2.0}}, "attention_factor = 2.0"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}, "use_sliding_window = True"),
+        (LLAMA, {"hidden_act": "gelu"}, "hidden_act = gelu"),
+        (LLAMA, {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        (LLAMA, {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
+        (LLAMA | {"model_type": "starcoder2"}, {"rope_parameters": {"rope_type": "next_years"}}, "rope_type = next_years"),
+        (LLAMA | {"model_type": "starcoder2"}, {"hidden_act": "relu"}, "hidden_act = relu"),
+        (GEMMA3, {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
+        (GEMMA3, {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = "),
+        (KLEAR, {"rope_scaling": LINEAR}, "rope_scaling = .*linear"),
     ],
-)
-def test_a_setting_that_no_runner_implements_is_reported(tmp_path, setting, named):
-    session = mn.Session(write_model(tmp_path, LLAMA | setting))
-    with pytest.warns(RuntimeWarning, match=f"Replies may be wrong: .* sets {named}"):
-        assert session.send("Hi", choice=["ok"]).text == "ok"
-    assert named in mn.status().notice
+)  # fmt: skip
+def test_a_setting_that_mlx_lm_would_ignore_is_refused_by_name(tmp_path, config, written, named):
+    rewrite_config(folder := write_model(tmp_path, config), written)
+    with pytest.raises(mn.ChatError, match=f"sets {named}.* which mlx-lm does not implement"):
+        _ = mn.Session(folder).send("Hi", choice=["ok"]).text
 
 
-def test_ordinary_settings_are_not(tmp_path):
-    ordinary = {"hidden_act": "silu", "use_sliding_window": False, "rope_scaling": YARN_ROPE | {"truncate": True}}
+def test_a_family_that_transformers_lacks_keeps_its_rope_base(tmp_path):
+    old, new = (write_model(tmp_path / name, KLEAR) for name in "ab")
+    rewrite_config(new, {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}})
+    feed = ByHand().ask(new, "A prompt of some length", regex="[a-z]{9}")
+    assert_matches_cold(reference(old), feed.prompt_ids, feed.tokens)
+
+
+def test_plamo3_gives_the_same_with_a_cache_as_without_past_its_window(tmp_path):
+    config = LLAMA | {"model_type": "plamo3", "head_dim": 16, "window_size": 8, "sliding_window_pattern": 2}
+    folder = write_model(tmp_path, config)
+    feed = ByHand().ask(folder, "A prompt that is longer than the window", regex="[a-z]{9}")
+    assert_matches_cold(reference(folder), feed.prompt_ids, feed.tokens)
+
+
+def test_settings_at_their_defaults_or_for_training_are_accepted(tmp_path):
+    ordinary = {"hidden_act": "silu", "use_sliding_window": False, "attention_dropout": 0.1, "initializer_range": 0.5}
     assert mn.Session(write_model(tmp_path, LLAMA | ordinary)).send("Hi", choice=["ok"]).text == "ok"
     assert not mn.status().notice

@@ -39,6 +39,16 @@ def test_a_download_reports_its_bytes_prints_nothing_and_then_needs_no_network(h
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"model_type": "bert"}, "model_type 'bert', which mlx-lm cannot run"), ({"model_file": "own.py"}, "runs code")],
+)
+def test_a_model_that_cannot_be_run_is_refused_before_its_weights_are_fetched(hub, config, cause):
+    hub.commits[COMMIT]["config.json"] = json.dumps(config).encode()
+    assert cause in failure(NAME)
+    assert [path.rpartition("/")[2] for path in set(hub.requests) if "/resolve/" in path] == ["config.json"]
+
+
 def test_without_a_network_the_error_is_one_line(hub):
     hub.offline = True
     assert "cannot be reached" in failure(NAME) and "\n" not in failure(NAME)

@@ -58,7 +58,7 @@ def test_a_sliding_cache_is_trimmed_below_its_window(tmp_path):
 
 
 def test_a_model_that_cannot_batch_is_interleaved_and_status_says_so(tmp_path):
-    folder = write_model(tmp_path, LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}})
+    folder = write_model(tmp_path, GEMMA2)
     engine = ByHand()
     feeds = [engine.send(folder, prompt, **WORDS) for prompt in ("one", "two")]
     engine.step(4)

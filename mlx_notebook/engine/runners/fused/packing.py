@@ -10,9 +10,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.rope_utils import Llama3RoPE, YarnRoPE
 from mlx_lm.models.smollm3 import NoPE
 
+from mlx_notebook.engine.runners.building.rope import Rope
 from mlx_notebook.engine.runners.fused import structs
 from mlx_notebook.engine.runners.fused.network import Network
 from mlx_notebook.engine.runners.fused.support import UnsupportedError
@@ -155,13 +155,10 @@ def _float_type(values: mx.array) -> int:
 
 def _rope(packer: _Packer, ropes: list[Any], head_size: int) -> structs.Rope:
     """The rotation that these families give to every layer that has one."""
-    rope = next((rope for rope in ropes if not isinstance(rope, NoPE)), nn.RoPE(head_size))
-    if type(rope) is nn.RoPE:
-        frequencies = rope.scale * float(rope.base) ** (-np.arange(0, head_size, 2) / head_size)
-    elif type(rope) in (Llama3RoPE, YarnRoPE):
-        frequencies = 1 / np.array(rope._freqs)
-    else:
-        raise UnsupportedError(type(rope).__name__)
     if head_size % 2:
         raise UnsupportedError("heads of an odd size")
-    return structs.Rope(packer.floats(frequencies, head_size // 2), getattr(rope, "mscale", 1.0), rope.traditional)
+    if (rope := next((rope for rope in ropes if not isinstance(rope, NoPE)), None)) is None:
+        return structs.Rope(packer.floats(np.zeros(head_size // 2), head_size // 2), 1.0, False)
+    if not isinstance(rope, Rope):
+        raise UnsupportedError("a config that transformers cannot read")
+    return structs.Rope(packer.floats(rope.frequencies, head_size // 2), rope.gain, rope.traditional)

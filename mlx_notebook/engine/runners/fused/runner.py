@@ -7,11 +7,11 @@ import numpy as np
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.row_cache import Arrays
 from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.runners.building.lazy_network import load_lazily
 from mlx_notebook.engine.runners.cpu.kernels import Kernels
 from mlx_notebook.engine.runners.fused import packing, structs, support
 from mlx_notebook.engine.runners.fused.network import CacheSpan
 from mlx_notebook.engine.runners.fused.pages import PagedBlock, PagedCache, PageShape
-from mlx_notebook.engine.runners.lazy_network import load_lazily
 from mlx_notebook.engine.runners.protocol import MAX_GROUPED_TOKENS, Span
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.backend import ModelStatus
@@ -26,8 +26,8 @@ class FusedRunner:
         if files.adapter:
             raise support.UnsupportedError("adapters")
         support.check_family(files.config)
-        source, config = load_lazily(files)
-        support.check_settings(config, source.args)
+        source = load_lazily(files)
+        support.check_settings(files.meaning, source)
         precision = packing.precision(source)
         self._network = packing.pack(structs.declare(kernels.library), source)
         self.notices: list[str] = []

@@ -6,9 +6,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_notebook.engine.decoding.logits import Logits, to_host
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.row_cache import Arrays
-from mlx_notebook.engine.loading.config_meaning import ignored_settings
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.runners.building.rope import ropes_of
 from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm import forking, joint_prefill, numpy_trees
 from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
@@ -27,9 +27,10 @@ class MlxLmRunner:
     def __init__(self, files: ModelFiles, reason: str = "") -> None:
         """`reason` says why the model is not on the fused runner."""
         self._network, notice = load_weights(files)
+        self._has_long_rope = False
         self._images = ImageReader(self._network, files) if files.sight else None
         self._traits = traits = CacheTraits(self._network)
-        self.notices = [text for text in (tuning().notice, notice, _wrongness_notice(files)) if text]
+        self.notices = [text for text in (tuning().notice, notice) if text]
         self.vocabulary_size, self.trims = traits.vocabulary_size, traits.trims
         weights = weight_bytes(self._network), precision(self._network)
         self.status = ModelStatus(files.spec.name, *weights, traits.batches, traits.reuse, self.name, reason)
@@ -57,6 +58,7 @@ class MlxLmRunner:
         return joint_prefill.choose_group(first, others, room) if self._traits.is_plain else []
 
     def forward(self, spans: list[Span]) -> list[Logits]:
+        self._choose_rope(spans[0].row)
         layers = cache_of(spans[0].row).layers
         if cache_of(spans[-1].row).layers is not layers:
             # Rows that do not share a merged cache can only be a prefill group.
@@ -82,6 +84,7 @@ class MlxLmRunner:
         return [wanted[index] for index in range(len(spans))]
 
     def forward_branches(self, row: Row, branches: list[list[int]]) -> list[Logits]:
+        self._choose_rope(row)
         batches, results = self._traits.batches, []
         for together in [branches] if batches else [[branch] for branch in branches]:
             # Padding on the right changes nothing before it, in any kind of layer, and the forked cache is dropped.
@@ -100,6 +103,12 @@ class MlxLmRunner:
         with tuning().fast_operations():
             return self._network(tokens, cache=layers)
 
+    def _choose_rope(self, row: Row) -> None:
+        if row.has_long_rope != self._has_long_rope:
+            self._has_long_rope = row.has_long_rope
+            for rope in ropes_of(self._network):
+                rope.use_long_factors(row.has_long_rope)
+
 
 def _start(logits: mx.array, *also: object) -> Logits:
     """Start computing the logits. A CPU's are finished and go to the host, where NumPy decodes faster than MLX."""
@@ -114,13 +123,4 @@ def _stack(spans: list[Span]) -> mx.array:
         return mx.array([span.tokens for span in spans])
     return mx.stack(
         [mx.array(span.tokens, mx.uint32) if span.pending is None else span.pending[None] for span in spans]
-    )
-
-
-def _wrongness_notice(files: ModelFiles) -> str:
-    if not (ignored := ignored_settings(files.config)):
-        return ""
-    return (
-        f"Replies may be wrong: {files.spec.name} sets {' and '.join(ignored)} in its config.json, "
-        "which mlx-lm ignores. Use another model."
     )

@@ -8,6 +8,7 @@ import mlx.nn as nn
 
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.runners.building.lazy_network import conform
 from mlx_notebook.engine.text.sight import PlacedImage, Sight
 from mlx_notebook.protocol.errors import ChatError
 
@@ -23,6 +24,7 @@ class SeeingNetwork(nn.Module):
             raise ChatError(f"{files.spec.name} reads images, and cannot take an adapter. Merge the adapter into it.")
         super().__init__()
         self.model = load_model(files.folder, lazy=True)
+        conform(self.model.language_model, files)
 
     @property
     def layers(self) -> Any:

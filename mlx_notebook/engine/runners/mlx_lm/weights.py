@@ -9,8 +9,8 @@ from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters
 
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
+from mlx_notebook.engine.runners.building.lazy_network import load_lazily
 from mlx_notebook.engine.runners.cpu.tuning import tuning
-from mlx_notebook.engine.runners.lazy_network import load_lazily
 from mlx_notebook.engine.runners.mlx_lm.vision import SeeingNetwork
 from mlx_notebook.formatting import size
 
@@ -21,7 +21,7 @@ FLOAT32_SHARE = 0.6
 def load_weights(files: ModelFiles) -> tuple[Any, str]:
     """The network, and a notice for the user, which is empty unless it will be slower than it could be."""
     wants_float32 = tuning().is_on  # Only float32 products reach the tuned kernels.
-    network = SeeingNetwork(files) if files.sight else load_lazily(files)[0]
+    network = SeeingNetwork(files) if files.sight else load_lazily(files)
     tuning().patch_mlx_for(network)
     notice = ""
     if wants_float32:

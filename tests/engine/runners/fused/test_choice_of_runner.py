@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.by_hand import ByHand, files_of
-from support.fused import YARN_ROPE, on_linux_cpus, write_fused_model
+from support.fused import on_linux_cpus, write_fused_model
 from support.tiny import LLAMA, SLIDING, write_model
 
 import mlx_notebook as mn
@@ -26,12 +26,9 @@ def status_of(folder):
         ({"model_type": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0,
           "residual_multiplier": 0.5, "attention_bias": False, "mlp_bias": False, "rope_theta": 1e4}, "the granite architecture"),
         (SLIDING, "layer_types"),
-        ({"sliding_window": 64}, "sliding_window = 64"),
-        ({"hidden_act": "gelu"}, "hidden_act = gelu"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling"),
-        ({"rope_scaling": YARN_ROPE | {"attention_factor": 2.0}}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1, "sliding_window": 64}, "sliding_window = 64"),
+        ({"original_max_position_embeddings": 64, "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 8,
+          "long_factor": [2.0] * 8, "original_max_position_embeddings": 64}}, "longrope"),
         ({"a_setting_from_next_year": 3}, "a_setting_from_next_year = 3"),
     ],
 )  # fmt: skip
