@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         Sweep,
         complete,
         configure,
+        forget,
         record,
         serve,
         sessions,
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
         unload,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "ChatError",
     "RecordingError",
@@ -30,6 +31,7 @@ __all__ = [
     "Sweep",
     "complete",
     "configure",
+    "forget",
     "record",
     "serve",
     "sessions",

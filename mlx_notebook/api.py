@@ -79,6 +79,11 @@ def unload(model: str | os.PathLike[str] | None = None) -> None:
     default_runtime.unload(None if model is None else os.fspath(model))
 
 
+def forget() -> None:
+    """Delete the disk cache, from which prompts and their replies could be recovered."""
+    default_runtime.router.engine().forget()
+
+
 def serve(port: int = 0) -> "Server":
     """Start an OpenAI-compatible endpoint on loopback, or give the one that is running. Port 0 takes any that is free.
 

@@ -4,7 +4,7 @@ For this package's outputs that is their text/plain, so their markup is free to 
 can say more in its metadata, under "mlx_notebook":
 
 - `"compared": false` leaves the output out, whether or not the other side has one like it.
-- `"aside": TEXT` says that text/plain ends with TEXT, which is not compared.
+- `"aside": TEXT` says that text/plain holds TEXT, which is not compared.
 - `"ran_tools": true` has it compared after the cell's other outputs. It stands above what its tools
   display in a live front end, and below that in a headless run.
 - `"format": N` numbers the layout of text/plain, and is 1 if absent. Under nbval a running output
@@ -66,7 +66,9 @@ def _compared(outputs: list[Output]) -> list[Output]:
 
 def _keep_only_content(output: Output, format: int | None = None) -> None:
     metadata = _metadata(output)
-    text = output["data"].get("text/plain", "").removesuffix(metadata.get("aside", ""))
+    text = output["data"].get("text/plain", "")
+    if aside := metadata.get("aside"):
+        text = "".join(text.rsplit(aside, 1))
     output["data"] = {"text/plain": metadata.get("text_in_format", {}).get(str(format), text)}
 
 

@@ -50,11 +50,11 @@ def test_a_sweeps_warning_is_dropped_but_no_other():
     assert not agree([printed(warned.format("UserWarning"))], [])
 
 
-def test_an_aside_is_dropped_from_either_side_and_only_from_the_end():
+def test_an_aside_is_dropped_from_either_side_and_only_once():
     noted = ours("a\n[Note]", aside="\n[Note]")
     assert agree([noted], [ours("a")]) and agree([ours("a")], [noted])
     assert not agree([noted], [ours("b")])
-    assert not agree([ours("a\n[Note]b", aside="\n[Note]")], [ours("ab")])
+    assert not agree([ours("a\n[Note]\n[Note]", aside="\n[Note]")], [ours("a")])
 
 
 @pytest.mark.parametrize("notice", ["", "Replies will be slow, as the tuned CPU path is off: no compiler.\n"])
@@ -151,13 +151,10 @@ def test_nbval_fails_a_reply_saved_while_streaming_or_stopped_or_stale(tmp_path)
 
 @pytest.mark.slow
 def test_a_sweeps_warning_reaches_cis_output_and_fails_no_notebook(tmp_path):
-    in_python = "import mlx_notebook as mn\nmn.Session('m').sweep('Python', expect=lambda reply, row: 0.5).pass_rate"
-    path = write_notebook(tmp_path / "n.ipynb", SETUP, "%%chat --expect reply.text\nA cell", in_python)
+    in_python = "import mlx_notebook as mn\nmn.Session('m').sweep('Python', expect=lambda reply, row: None).pass_rate"
+    path = write_notebook(tmp_path / "n.ipynb", SETUP, "%%chat --expect None\nA cell", in_python)
     refreshed = run_module("mlx_notebook", "refresh", path)
     result = nbval(path)
     for each in (refreshed, result):
         assert each.returncode == 0, each.stdout
-        assert (
-            "begins 'A cell': The check gave text" in each.stdout
-            and "'Python': The check gave a fraction" in each.stdout
-        )
+        assert "begins 'A cell': The check gave None" in each.stdout and "'Python': The check gave None" in each.stdout

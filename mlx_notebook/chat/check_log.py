@@ -4,6 +4,7 @@ import threading
 from contextvars import ContextVar
 
 from mlx_notebook.chat.feed import Feed
+from mlx_notebook.protocol.errors import FaultError
 from mlx_notebook.protocol.events import Cancelled
 
 
@@ -11,8 +12,7 @@ class CheckLog:
     """Replies and turns report to it through `current_check`, since a check may reach them by any route."""
 
     def __init__(self, sweep_stopped: threading.Event) -> None:
-        self.identity_comparisons = 0  # of a reply with another, or as a key
-        self.unequal_kinds: set[str] = set()  # what a reply was compared with that it can never equal
+        self.fault: FaultError | None = None  # of a reply that was read
         self.read_stopped_reply = False
         self._sweep_stopped = sweep_stopped
         self._requests: list[Feed] = []

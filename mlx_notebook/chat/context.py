@@ -13,7 +13,7 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
 
-_OF_THE_MODEL = ("model", "revision", "adapter_path", "base_url", "was_remote")
+_OF_THE_MODEL = ("model", "revision", "adapter_path", "base_url", "api_key_env", "was_remote")
 
 
 @dataclass(frozen=True, eq=False)

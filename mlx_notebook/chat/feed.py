@@ -16,7 +16,7 @@ from mlx_notebook.chat.shared_sequence import shared_ids
 from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.backend import Cancel
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import (
     UNREPORTED,
     Called,
@@ -244,7 +244,7 @@ def _fail_inherited_feeds() -> None:
     global _lock
     _lock = threading.RLock()
     for feed in list(_unended):
-        feed._apply(Failed(ChatError(LEFT_TO_THE_PARENT)))
+        feed._apply(Failed(FaultError(LEFT_TO_THE_PARENT)))
 
 
 os.register_at_fork(after_in_child=_fail_inherited_feeds)

@@ -1,4 +1,4 @@
-"""Noticing that a reply has fallen into a loop. Nothing here changes or ends the reply."""
+"""Noticing that a reply has fallen into a loop. Only `protocol/loop_cut.py` ends one, and much later."""
 
 import re
 from collections.abc import Callable
@@ -41,9 +41,8 @@ class LoopWatch:
             return None
         self._watching = False
         text = (
-            f"The reply seems to have fallen into a loop, repeating {clip(repeated, 50)!r}, and a loop can run to the "
-            "end of the model's context. To get out of it, stop the reply and set --max-tokens, or try "
-            "--repetition-penalty 1.1 or a higher --temp."
+            f"The reply seems to have fallen into a loop, repeating {clip(repeated, 50)!r}. To get out of it, stop the "
+            "reply and set --max-tokens, or try --repetition-penalty 1.1 or a higher --temp."
         )
         opening = clip(" ".join(self._request.messages[-1].text.split()), 60)
         for_log = inert(f"At the prompt that begins {opening!r}: {text}")

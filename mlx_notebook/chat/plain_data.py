@@ -38,10 +38,10 @@ def as_python(value: Any) -> Any:
 def fields_of(value: Any, hidden: bool = True) -> dict[str, Any] | None:
     """The fields of a pydantic, dataclass or SimpleNamespace instance, or None for any other value.
 
-    `hidden` includes those that a dataclass leaves out of its `repr`.
+    `hidden` includes those that the class leaves out of its `repr`.
     """
     if is_from(value, "pydantic", "BaseModel"):
-        return dict(value)
+        return dict(value) if hidden else dict(value.__repr_args__())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hidden or field.repr}
     return dict(vars(value)) if isinstance(value, SimpleNamespace) else None

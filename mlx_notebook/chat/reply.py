@@ -1,6 +1,7 @@
 """A model's reply, as users hold it."""
 
 import json
+import sys
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from mlx_notebook.chat.streaming import Pieces, until
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.formatting import clip
-from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token, Usage
 from mlx_notebook.protocol.request import Options
 from mlx_notebook.protocol.scores import softmax
@@ -183,18 +184,22 @@ class Reply:
             if not has_schema:
                 raise ChatError(f"A reply is text, so it cannot equal {other!r:.40}. Convert its .text first.")
             return is_same_data(self.value, other)
-        if (check := current_check.get()) and other is not self:
-            if isinstance(other, Reply):
-                check.identity_comparisons += 1
-            elif type(other).__eq__(other, self) is NotImplemented:
-                name = getattr(other, "__name__", None)
-                check.unequal_kinds.add(f"`{name}`" if name else f"a value of type {type(other).__name__}")
+        if not current_check.get() or other is self:
+            return NotImplemented
+        # Python would go on to compare by identity, which in a check is a verdict that nobody meant.
+        if isinstance(other, Reply):
+            both_have_values = has_schema and other._resolved.options.schema is not None
+            return is_same_data(self.value, other.value) if both_have_values else self.text == other.text
+        if type(other).__eq__(other, self) is NotImplemented:
+            kind = f"`{name}`" if (name := getattr(other, "__name__", None)) else f"a {type(other).__name__}"
+            raise ChatError(f"A reply never equals {kind}. Check that name, or compare the reply's .text or .value.")
         return NotImplemented
 
     def __hash__(self) -> int:
         """By identity, so that a reply can be a key while it is still running."""
-        if check := current_check.get():
-            check.identity_comparisons += 1
+        # In a check that would make `reply in {"a", "b"}` false. asyncio.gather does mean the reply's identity.
+        if current_check.get() and not sys._getframe(1).f_globals.get("__name__", "").startswith("asyncio"):
+            raise ChatError("In a check, a reply cannot be looked up in a set or a dict. Look up its .text or .value.")
         return id(self)
 
     def _has_value(self, expected: object) -> bool:
@@ -224,6 +229,8 @@ class Reply:
         if isinstance(self._feed.wait(), Cancelled) and (check := current_check.get()):
             check.read_stopped_reply = True
             raise ChatError(f"The check uses {self!r}, which was stopped. Run it again.")
+        if isinstance(error := self._feed.error, FaultError) and (check := current_check.get()):
+            check.fault = error
         return self._feed
 
 

@@ -11,7 +11,7 @@ from mlx_notebook.backends.recording.recorder import DEFAULT_TOLERANCE
 from mlx_notebook.backends.router import Router
 from mlx_notebook.chat.options import checks
 from mlx_notebook.chat.options.declarations import OPTIONS, SETTINGS, Group
-from mlx_notebook.chat.options.resolution import checked, main_name
+from mlx_notebook.chat.options.resolution import checked, main_name, origin
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.interrupts import StateLock, uninterrupted
 from mlx_notebook.protocol.backend import EngineSettings
@@ -35,6 +35,9 @@ class Runtime:
     def configure(self, changes: Mapping[str, Any]) -> None:
         """Change defaults and the engine's settings. None restores a setting's default."""
         values, named = checked(changes, SETTINGS), set(map(main_name, changes))
+        # A key that was set before any address belongs to the first one.
+        if "base_url" in named and origin(self.defaults.get("base_url")) not in (None, origin(values.get("base_url"))):
+            named.add("api_key_env")
         self.defaults = {name: value for name, value in self.defaults.items() if name not in named}
         self.defaults |= {name: value for name, value in values.items() if OPTIONS[name].group is not Group.ENGINE}
         for_engine = {f.name: values.get(f.name, f.default) for f in fields(EngineSettings) if f.name in named}

@@ -10,6 +10,15 @@ from mlx_notebook.storage.files import read_text, write_atomically
 _BLANK_BYTES = 1000  # An editor may leave a byte order mark or blank lines in a file that is meant to be empty.
 
 
+def has_content(path: str | os.PathLike[str]) -> bool:
+    """Whether saving there would replace something."""
+    file = Path(path).expanduser()
+    try:
+        return file.is_file() and (file.stat().st_size > _BLANK_BYTES or bool(read_text(file).strip()))
+    except (OSError, ChatError):
+        return True
+
+
 def save_text(path: str | os.PathLike[str], text: str, kind: str, load: Callable[[Path], object]) -> None:
     """Write atomically. A file that is already there must be empty, or be one that `load` accepts."""
     file = Path(path).expanduser()
@@ -18,7 +27,7 @@ def save_text(path: str | os.PathLike[str], text: str, kind: str, load: Callable
             raise ChatError(f"{path} is a folder, so it was left alone. Name a file to save to.")
         if file.exists() and not (file.is_file() and _may_replace(file, load)):
             raise ChatError(
-                f"{path} is not a {kind} that this release can load whole, so it was left alone. Choose another name."
+                f"{path} is not a {kind} that this package can load whole, so it was left alone. Choose another name."
             )
         write_atomically(file, text)
     except OSError as error:
@@ -27,7 +36,7 @@ def save_text(path: str | os.PathLike[str], text: str, kind: str, load: Callable
 
 def _may_replace(file: Path, load: Callable[[Path], object]) -> bool:
     try:
-        if file.stat().st_size > _BLANK_BYTES or read_text(file).strip():
+        if has_content(file):
             load(file)
     except ChatError:
         return False

@@ -9,7 +9,7 @@ from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
-from mlx_notebook.chat.options.resolution import checked
+from mlx_notebook.chat.options.resolution import checked, with_key_tied
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.chat.sweeps.from_python import start_sweep
@@ -35,9 +35,11 @@ class Session:
         revision: str | None = None,
         adapter_path: Path | None = None,
         base_url: str | None = None,
+        api_key_env: str | None = None,
     ) -> None:
         given = {"model": model, "system": system, "revision": revision, "adapter_path": adapter_path}
-        self._history = History(default_runtime, Context(checked(given | {"base_url": base_url})))
+        given = checked(given | {"base_url": base_url, "api_key_env": api_key_env})
+        self._history = History(default_runtime, Context(with_key_tied(given, default_runtime.defaults)))
         self._row_memory = RowMemory()
 
     @property

@@ -28,7 +28,7 @@ MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since 
 
 
 def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write a conversation, once its pending turns have ended. It replaces only a file that `load` reads whole."""
+    """Write a conversation, once its pending turns have ended. It replaces only a session that was saved so."""
     context = context.settled()
     in_force = context.settings(defaults)
     settings = {key: value for key, value in in_force.items() if key in SAVED}
@@ -43,14 +43,14 @@ def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
     if len(text.encode(errors="backslashreplace")) > MAX_OWN_BYTES:
         raise ChatError(f"The session is over the limit of {size(MAX_OWN_BYTES)} for a file. Undo some of its images.")
-    save_text(path, text, "session", lambda file: load(file, notify=_refuse))
+    save_text(path, text, "saved session", lambda file: load(file, _refuse, only_own=True))
 
 
 def _refuse(note: str) -> None:
     raise ChatError(note)
 
 
-def load(path: str | os.PathLike[str], notify: Notify | None = None) -> Context:
+def load(path: str | os.PathLike[str], notify: Notify | None = None, only_own: bool = False) -> Context:
     """Read a saved session or a transcript. Raises ChatError, with the line, if the file is damaged.
 
     `notify`, or else the runtime's own, is told once of each kind of thing that had to be left out.
@@ -61,6 +61,8 @@ def load(path: str | os.PathLike[str], notify: Notify | None = None) -> Context:
         if not values:
             raise ChatError(f"{path} is empty. Give a saved session or a list of messages.")
         is_own = len(values) == 1 and values[0].get("format") == FORMAT
+        if only_own and not is_own:
+            raise ChatError(f"{path} is another tool's transcript.")
         context = _read_own(values[0], notes.append) if is_own else read_transcript(values, notes.append)
     except RecursionError:
         raise ChatError(f"{path} is nested too deeply to be a session. Check the name.") from None

@@ -8,7 +8,7 @@ from typing import Any
 from mlx_notebook.chat.check_log import current_check
 from mlx_notebook.chat.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
 from mlx_notebook.chat.options.declarations import LASTING
-from mlx_notebook.chat.options.resolution import Resolved, for_turn, is_remote, resolve, server_of
+from mlx_notebook.chat.options.resolution import Resolved, for_turn, is_remote, resolve, server_of, with_key_tied
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
@@ -75,6 +75,7 @@ class Turn:
         session: str | None = None,
         background: bool = False,
     ) -> None:
+        given = with_key_tied(given, past.settings)
         settings = for_turn(past.settings, given)
         self.resolved = resolved = resolve(settings)
         if resolved.options.schema == "{}":
@@ -82,7 +83,8 @@ class Turn:
         if not (server := server_of(settings)) and is_remote(settings):
             raise ChatError(SAVED_FROM_A_SERVER)
         name = settings.get("model") or runtime.router.default_model(server)
-        self.model = ModelSpec(name, settings.get("revision"), settings.get("adapter_path"), server)
+        revision, adapter_path, key = (settings.get(each) for each in ("revision", "adapter_path", "api_key_env"))
+        self.model = ModelSpec(name, revision, adapter_path, server, key)
         self._backend = runtime.router.route(_needs(self.model, resolved), server)
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages

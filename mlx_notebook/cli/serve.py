@@ -2,7 +2,7 @@
 
 import signal
 
-from mlx_notebook.backends.remote.api_key import KEY_VARIABLE, api_key
+from mlx_notebook.backends.remote.api_key import KEY_VARIABLE, ApiKey
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.server.server import Server
 
@@ -10,7 +10,7 @@ from mlx_notebook.server.server import Server
 def serve(port: int, model: str | None) -> None:
     """Answer requests until the process is interrupted or terminated."""
     default_runtime.configure({"model": model})
-    given_key = api_key()
+    given_key = ApiKey(KEY_VARIABLE).read()
     server = Server(default_runtime, port, given_key)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -12,7 +12,7 @@ from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_thread import ModelThread
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress, Token
 from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
 from mlx_notebook.serial_executor import SerialExecutor
@@ -60,7 +60,7 @@ class Engine:
         with self._lock:
             # Sweeps are exempt, because each limits how many of its own rows are open.
             if not request.background and sum(not other.request.background for other in self._open) >= MAX_QUEUE:
-                raise ChatError(f"{MAX_QUEUE} requests are already queued. Wait for some, or use a sweep.")
+                raise FaultError(f"{MAX_QUEUE} requests are already queued. Wait for some, or use a sweep.")
             model = self._model_thread(request.model)
             opened = _OpenRequest(request, emit, model)
             self._open[opened] = None
@@ -114,6 +114,16 @@ class Engine:
         self._events.drain()
         return was_loaded
 
+    def forget(self) -> int:
+        from mlx_notebook.engine.kv.disk.folder import forget
+
+        if thread := self._engine_thread:
+            thread.call(lambda scheduler: scheduler.disk.writer.flush())
+        try:
+            return forget()
+        except OSError as error:
+            raise ChatError(f"Cannot delete {error.filename}: {error.strerror}. Delete its folder yourself.") from None
+
     def _drop_models(self, name: str | None) -> bool:
         """Stop the named models and cancel their requests. Returns whether there were any such models."""
         note = "its model was unloaded"
@@ -147,7 +157,7 @@ class Engine:
     def _model_thread(self, spec: ModelSpec) -> ModelThread:
         """The model's thread, or a new one if its last load failed or its files have changed. Needs the lock."""
         if self._closed:
-            raise ChatError(CLOSED)
+            raise FaultError(CLOSED)
         key = local_folder(spec.name) or spec.name, spec.revision, local_folder(spec.adapter_path) or spec.adapter_path
         old, files = self._models.get(key), signature(spec)
         if old and not old.stopping:
@@ -166,7 +176,7 @@ class Engine:
     def _report_loading(self, model: ModelThread, progress: Progress) -> None:
         with self._lock:
             if self._closed:
-                raise ChatError(CLOSED)
+                raise FaultError(CLOSED)
             for opened in self._open:
                 if opened.model is model:
                     self._emit(opened, progress)

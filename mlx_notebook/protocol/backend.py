@@ -63,7 +63,7 @@ class EngineSettings:
     max_batch: int = 32
     trust_remote_code: bool = False
     drafts: bool = True
-    wire_memory: bool = True
+    wire_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,9 @@ class LocalBackend(Backend, Protocol):
 
     def unload(self, name: str | None) -> bool:
         """Cancel a model's requests and free it, or every model. Returns whether one was loaded."""
+
+    def forget(self) -> int:
+        """Delete the prompts that are cached on disk. Returns the bytes that they took."""
 
     def close(self) -> None:
         """Cancel every request and end every thread."""

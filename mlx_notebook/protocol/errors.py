@@ -16,15 +16,23 @@ class ChatError(Exception):
         return [f"{type(self).__name__}: {self}"]
 
 
-class RecordingError(ChatError):
+class FaultError(ChatError):
+    """The cause lies with this package, the machine, a model's files or a server, and says nothing of the prompt."""
+
+
+# Users know it only as a ChatError, and nbval compares the name of a saved error.
+FaultError.__name__ = ChatError.__name__
+
+
+class RecordingError(FaultError):
     """A recording is damaged, lacks a request, or no longer agrees with the model."""
 
 
-class MissingRevisionError(ChatError):
+class MissingRevisionError(FaultError):
     """The model is on the Hub, but the commit, branch or tag that was asked for is not."""
 
 
-class ServerLostError(ChatError):
+class ServerLostError(FaultError):
     """No request to a server would succeed now, so the rest of a sweep need not be tried."""
 
 
@@ -38,7 +46,13 @@ def as_chat_error(error: BaseException, doing: str, remedy: str = "Run it again.
     """Describe any error as a new ChatError. It has no traceback, whose frames would keep MLX arrays alive."""
     if isinstance(error, ChatError):
         return type(error)(str(error))
-    return ChatError(f"{doing} failed ({type(error).__name__}: {one_line(error)}). {remedy}")
+    return FaultError(f"{doing} failed ({type(error).__name__}: {one_line(error)}). {remedy}")
+
+
+def as_fault(error: BaseException, doing: str, remedy: str) -> FaultError:
+    """As `as_chat_error`, for work that does not depend on the prompt."""
+    described = as_chat_error(error, doing, remedy)
+    return described if isinstance(described, FaultError) else FaultError(str(described))
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -21,6 +21,7 @@ class ModelSpec:
     revision: str | None = None
     adapter_path: str | None = None
     base_url: str | None = None  # the server that has it; None for the local engine
+    api_key_env: str | None = field(default=None, compare=False)  # the variable that holds that server's key
     may_download: bool = field(default=True, compare=False)
 
 
@@ -62,6 +63,7 @@ class Expected:
     token_ids: tuple[int, ...]
     tolerance: float
     scores: Scores = ()
+    ends_in_loop: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,4 +87,4 @@ class Request:
 
 
 # Only a whole turn ends with the last of these.
-Cause = Literal["end", "stop", "max_tokens", "context", "server_limit", "max_steps"]
+Cause = Literal["end", "stop", "max_tokens", "context", "server_limit", "loop", "max_steps"]

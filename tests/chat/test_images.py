@@ -1,13 +1,16 @@
 """Images as people have them, in messages, files, sweeps and recordings."""
 
+import base64
 import io
 import json
 import re
 import sys
 
+import datasets
 import IPython.display
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
@@ -42,6 +45,37 @@ def test_each_kind_of_picture_gives_the_same_pixels(engine, tmp_path):
     ]
     assert all((seen(engine, kind) == np.asarray(RED)).all() for kind in kinds)
     assert len({call.request.messages for call in engine.calls}) == 1
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
+def test_a_files_content_is_an_image_in_each_form_that_a_table_has_it(engine, tmp_path, format):
+    (path := tmp_path / f"red.{format}").write_bytes(data := encoded(RED, format))
+    url = f"data:image/{format.lower()};base64,{base64.b64encode(data).decode()}"
+    forms = [
+        data,
+        bytearray(data),
+        io.BytesIO(data),
+        {"bytes": data, "path": None},
+        {"bytes": None, "path": str(path)},
+        url,
+    ]
+    for template, options in (("{{ photo }}?", {}), ("?", {"images": "{{ photo }}"})):
+        assert mn.Session().sweep(template, {"photo": forms}, **options).to_pandas().error.isna().all()
+    assert mn.Session().sweep("{% include path %}?", {"path": [path]})[0].text
+    assert {call.request.messages[0].shown for call in engine.calls} == {"[image, 6 × 4]?"}
+
+
+def test_a_dataset_that_went_through_parquet_still_sends_its_images(engine, tmp_path):
+    dataset = datasets.Dataset.from_dict({"photo": [RED, BLUE]})
+    dataset.to_parquet(tmp_path / "photos.parquet")
+    tables = [dataset, *(read(tmp_path / "photos.parquet") for read in (pd.read_parquet, pl.read_parquet))]
+    for table in tables:
+        assert mn.Session().sweep("{{ photo }}", table).to_pandas().error.isna().all()
+        whole = mn.Session().sweep("{{ get()['photo'] }}?", {"get": [lambda table=table: table]})
+        assert whole[0].text and len(engine.calls[-1].request.messages[0].images) == 2
+    assert len({call.request.messages for call in engine.calls}) == 3
+    with pytest.raises(mn.ChatError, match="has images among its cells"):
+        mn.Session().sweep("{{ get() }}", {"get": [lambda: tables[1]]})
 
 
 def test_a_figure_or_its_axes_is_drawn_as_it_is_now(engine):

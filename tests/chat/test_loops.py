@@ -1,4 +1,4 @@
-"""A reply that falls into a loop is reported, and is otherwise left alone."""
+"""A reply that falls into a loop is reported."""
 
 import json
 from pathlib import Path

@@ -42,7 +42,6 @@ def test_a_reply_with_no_schema_refuses_data_that_is_not_text(engine, label):
         _ = mn.Session("m").send("2020-01-02") == label
 
 
-def test_a_check_that_compares_its_reply_with_anything_else_is_warned_of(engine):
-    runs = mn.Session("m").sweep("{{ x }}", {"x": ["a", "b"]}, expect=lambda reply, row: reply in [type, "a"])
-    with pytest.warns(match="For 2 rows, a reply was compared with `type`"):
-        assert runs.pass_rate == 0.5
+def test_a_check_that_compares_its_reply_with_anything_else_has_an_error(engine):
+    runs = mn.Session("m").sweep("{{ x }}", {"x": ["a"]}, expect=lambda reply, row: reply not in [type])
+    assert runs.pass_rate == 0 and "never equals `type`" in runs.to_pandas().error[0]

@@ -93,17 +93,20 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "f").write_text(LINES[0])
+    (tmp_path / "f").write_text(V1.read_text())
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(mn.ChatError, match="No space"):
         mn.Session("m").save(tmp_path / "f")
-    assert [path.read_text() for path in tmp_path.iterdir()] == [LINES[0]]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [V1.read_text()]
 
 
 @pytest.mark.parametrize(
     "data",
     [
         json.dumps({"cells": [], "metadata": {}, "nbformat": 4}).encode(),
+        b'{"model": "gpt", "temperature": 0.3, "messages": [{"role": "user", "content": "Hi"}]}',
+        b'{"prompt": "Hi", "completion": "Hello"}\n',
+        b'[{"role": "user", "content": "Hi"}]',
         b"a,b\n1,2\n",
         b"\x89PNG\r\n",
         b"1" * 5000,
@@ -116,6 +119,9 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     ],
     ids=[
         "notebook",
+        "request",
+        "training row",
+        "transcript",
         "table",
         "image",
         "number",

@@ -164,11 +164,13 @@ def test_a_full_queue_and_a_huge_message_are_refused_at_once(tiny, monkeypatch):
 def test_shutting_down_leaves_no_thread(tiny):
     from mlx_notebook.chat.runtime import default_runtime as runtime
 
+    runtime.shut_down()
+    before = set(threading.enumerate())  # An earlier test's async tools have a loop that lasts.
     reply = mn.Session(tiny).send("Go", **LETTERS)
     next(reply.stream())
     runtime.shut_down()
     assert reply.finish_reason == "cancelled"
-    assert not [thread.name for thread in threading.enumerate() if "mlx_notebook" in thread.name]
+    assert not [thread.name for thread in set(threading.enumerate()) - before if "mlx_notebook" in thread.name]
 
 
 def test_exit_during_generation_is_clean(tiny):

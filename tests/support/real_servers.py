@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import string
 import subprocess
@@ -16,6 +17,7 @@ from mlx_notebook.protocol.request import ModelSpec
 from support import needs
 
 KINDS = ["llama-server", "mlx_lm.server", "mlx-notebook serve"]
+OLLAMA_CONTEXT = 512
 TEMPLATE = (
     "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
     "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
@@ -76,21 +78,43 @@ class Servers(ExitStack):
             write_gguf(self._model, gguf := self._folder / "reciter.gguf")
             command = [program, "-m", gguf, "--alias", name, "--api-key", self.key, "--host", "127.0.0.1"]
             command += ["-t", "1", "-c", "16384", "-np", "4", "--offline"]
+        elif kind == "Ollama":
+            return self._start_ollama(port)
         elif kind == "mlx_lm.server":
             command = [sys.executable, "-m", "mlx_lm", "server", "--model", name, "--host", "127.0.0.1"]
         else:
             command = [sys.executable, "-c", "from mlx_notebook.cli.main import main; main()", "serve", "-m", name]
         # mlx_lm.server fails to list its models unless the folder of the Hub's cache exists.
         environment = os.environ | {"MLX_NOTEBOOK_API_KEY": self.key, "HF_HUB_CACHE": str(self._folder)}
+        self._run(kind, [*command, "--port", str(port)], environment, port)
+        return ModelSpec(name, base_url=f"http://127.0.0.1:{port}/v1")
+
+    def _start_ollama(self, port):
+        from benchmarks.to_gguf import write_gguf
+
+        program, home = needs.program("ollama"), self._folder / "ollama"
+        home.mkdir()
+        write_gguf(self._model, home / "reciter.gguf")
+        template = "{{ range .Messages }}<|go|>{{ .Role }}\n{{ .Content }}<|done|>{{ end }}<|go|>assistant\n"
+        (home / "Modelfile").write_text(f'FROM ./reciter.gguf\nTEMPLATE """{template}"""\nPARAMETER repeat_penalty 1\n')
+        settings = {"HOST": f"127.0.0.1:{port}", "NO_CLOUD": 1, "MODELS": home, "CONTEXT_LENGTH": OLLAMA_CONTEXT}
+        environment = (
+            os.environ | {"HOME": str(home)} | {f"OLLAMA_{key}": str(value) for key, value in settings.items()}
+        )
+        self._run("Ollama", [program, "serve"], environment, port)
+        subprocess.run([program, "create", "reciter"], cwd=home, env=environment, check=True, capture_output=True)
+        return ModelSpec("reciter", base_url=f"http://127.0.0.1:{port}/v1")
+
+    def _run(self, kind, command, environment, port):
         log = self.enter_context((self._folder / f"{kind}.log").open("w+"))
-        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, env=environment)
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, process_group=0)
         self.enter_context(process)
-        self.callback(process.kill)
+        # Ollama runs each model in a child process.
+        self.callback(os.killpg, process.pid, signal.SIGKILL)
         deadline = time.monotonic() + 120
         while not _is_listening(port):
             assert process.poll() is None and time.monotonic() < deadline, (log.seek(0), log.read()[-2000:])
             time.sleep(0.1)
-        return ModelSpec(name, base_url=f"http://127.0.0.1:{port}/v1")
 
 
 def free_port():

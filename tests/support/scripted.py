@@ -150,6 +150,9 @@ class ScriptedEngine:
     def status(self):
         return Status("scripted")
 
+    def forget(self):
+        return 0
+
     def configure(self, settings):
         pass
 

@@ -35,7 +35,8 @@ def verify(
     """
     model = at_commit(request.model, recorded["weights"].get("revision"))
     token_ids = tuple(token[0] for token in recorded["tokens"])
-    expected = Expected(tuple(recorded["prompt_ids"]), token_ids, tolerance, entry.scores_of(recorded))
+    scores, ends_in_loop = entry.scores_of(recorded), recorded["finish"] == "loop"
+    expected = Expected(tuple(recorded["prompt_ids"]), token_ids, tolerance, scores, ends_in_loop)
     events: list[Event] = []
 
     def fail(problem: object, remedy: str = "If that is intended") -> None:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mlx_notebook.backends.remote.api_key import without_key
+from mlx_notebook.backends.remote.api_key import ApiKey
 from mlx_notebook.backends.remote.collector import CollectorPace
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, Feature
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Started, Token
 from mlx_notebook.protocol.request import Request
 
@@ -49,7 +49,7 @@ class RemoteBackend:
         with self._lock:
             if not self._running:
                 if not all(map(importlib.util.find_spec, ("openai", "aiohttp"))):
-                    raise ChatError('--base-url needs the remote extra. Run `pip install "mlx-notebook[remote]"`.')
+                    raise FaultError('--base-url needs the remote extra. Run `pip install "mlx-notebook[remote]"`.')
                 self._running = _Loop()
             return self._running.submit(request, emit, self.max_open)
 
@@ -74,7 +74,7 @@ class _Loop:
         self._stopping = asyncio.Event()
         self._tasks: dict[object, asyncio.Task[Ending]] = {}
         self._collector = CollectorPace()
-        self._peers: dict[str, Peer] = {}
+        self._peers: dict[tuple[str, ApiKey], Peer] = {}
         self._slots: dict[tuple[str, bool, int], asyncio.Semaphore] = {}
         self._thread = threading.Thread(target=self._run, name="mlx_notebook remote", daemon=True)
         self._thread.start()
@@ -123,13 +123,13 @@ class _Loop:
             await peer.connection.close()
 
     async def _answer(self, request: Request, emit: Emit, max_open: int) -> Ending:
-        url = str(request.model.base_url)
+        url, key = str(request.model.base_url), ApiKey.for_model(request.model)
         try:
             # The import waits until now because replaying a recording must work without openai.
             from mlx_notebook.backends.remote.exchange import Exchange
             from mlx_notebook.backends.remote.peer import Peer
 
-            peer = self._peers[url] = self._peers.get(url) or Peer(url)
+            peer = self._peers[url, key] = self._peers.get((url, key)) or Peer(url, key)
             async with self._slots.setdefault((url, request.background, max_open), asyncio.Semaphore(max_open)):
                 # The rest of a sweep fails at once with a server that it has lost. A new run tries the server again.
                 if request.background and (lost := peer.connection.liveness.loss_since(request.planned_at)):
@@ -137,4 +137,4 @@ class _Loop:
                 return await Exchange(peer, request, emit).run()
         except Exception as error:
             failure = as_chat_error(error, f"Asking {url}")
-            return Failed(type(failure)(without_key(str(failure))))
+            return Failed(type(failure)(key.hidden_in(str(failure))))

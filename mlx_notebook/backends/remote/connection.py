@@ -14,14 +14,15 @@ from typing import Any
 import httpx2
 import openai
 
-from mlx_notebook.backends.remote.api_key import KEY_VARIABLE, api_key, without_key
+from mlx_notebook.backends.remote.api_key import ApiKey
 from mlx_notebook.backends.remote.client import BUSY, make_client
 from mlx_notebook.backends.remote.dialects import Json
 from mlx_notebook.backends.remote.liveness import NO_UPSTREAM, Liveness
-from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
 
 BUSY_SECONDS = 60  # A request gives up once the server has been busy, and has answered nobody, for this long.
 CONNECTION_ATTEMPTS = 3
+BAD_REQUEST = (400, 413, 422)
 OnBusy = Callable[[], None]
 # The client calls one function before every retry. This leads from there to the request that is being retried.
 _before_retry: ContextVar[Callable[[int | None], None]] = ContextVar("before_retry")
@@ -33,12 +34,16 @@ class RefusedError(ChatError):
     status: int
 
 
+class ServerFaultError(RefusedError, FaultError):
+    """It did so for a reason other than what the request holds."""
+
+
 class Connection:
     """Every failure of the server is raised as a ChatError."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self._client = make_client(url, lambda status: _before_retry.get()(status))
+    def __init__(self, url: str, key: ApiKey) -> None:
+        self.url, self.key = url, key
+        self._client = make_client(url, key, lambda status: _before_retry.get()(status))
         self.liveness = Liveness(url, self._client)
 
     async def close(self) -> None:
@@ -47,6 +52,10 @@ class Connection:
     async def get(self, url: str, on_busy: OnBusy) -> httpx2.Response:
         async with self._explaining(), self._retrying(on_busy):
             return await self._client.get(url, cast_to=httpx2.Response)
+
+    async def post(self, path: str, body: Json, on_busy: OnBusy) -> Any:
+        async with self._explaining(), self._retrying(on_busy):
+            return await self._client.post(f"{self.url}/{path}", body=body, cast_to=object)
 
     @asynccontextmanager
     async def stream(self, path: str, body: Json, on_busy: OnBusy) -> AsyncIterator[AsyncIterator[Json]]:
@@ -66,7 +75,7 @@ class Connection:
 
     async def explain_cut(self, problem: str) -> ChatError:
         """Why a reply broke off. If the server has died, every reply is given that one cause."""
-        own = ChatError(f"The server at {self.url} {problem}. See its log, and run this again.")
+        own = FaultError(f"The server at {self.url} {problem}. See its log, and run this again.")
         return await self.liveness.probe() or own
 
     async def _open(self, path: str, body: Json) -> tuple[openai.AsyncStream[Any], Json | None]:
@@ -116,7 +125,7 @@ class Connection:
         except openai.APIStatusError as error:
             raise await self._explain_status(error) from None
         except openai.APIError as error:
-            raise await self.explain_cut(f"failed during the reply ({_words(error)})") from None
+            raise await self.explain_cut(f"failed during the reply ({self._words(error)})") from None
         except ValueError:
             raise await self.explain_cut("cut the reply off, or sent something that is not JSON") from None
 
@@ -124,18 +133,20 @@ class Connection:
         status = error.status_code
         if status == 401:
             # Its own words are left out, since some servers quote a part of the key.
-            fault = "does not accept the key" if api_key() else "needs a key"
-            return self.liveness.lose(f"{fault} (401)", f"Put the right one in {KEY_VARIABLE}")
+            fault = "does not accept the key" if self.key.read() else "needs a key"
+            return self.liveness.lose(f"{fault} (401)", self.key.remedy)
         if status in BUSY:
             return self.liveness.lose(f"is busy, and asks for a wait of over two minutes ({status})", "Wait for it")
         if status in NO_UPSTREAM and (lost := await self.liveness.probe()):
             return lost
-        remedy = f"Check {KEY_VARIABLE}." if status == 403 else "See its log, and check --base-url and --model."
-        refusal = RefusedError(f"The server at {self.url} refused the request ({status}: {_words(error)}). {remedy}")
+        remedy = "See its log, and check --base-url and --model."
+        if status == 403:
+            remedy = f"It may want another key. {self.key.remedy}."
+        kind = RefusedError if status in BAD_REQUEST else ServerFaultError
+        refusal = kind(f"The server at {self.url} refused the request ({status}: {self._words(error)}). {remedy}")
         refusal.status = status
         return refusal
 
-
-def _words(error: openai.APIError) -> str:
-    said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-    return one_line(ValueError(without_key(str(said or error.message))))
+    def _words(self, error: openai.APIError) -> str:
+        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
+        return one_line(ValueError(self.key.hidden_in(str(said or error.message))))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from mlx_notebook.backends.remote.api_key import check_api_key
+from mlx_notebook.backends.remote import shortening
 from mlx_notebook.backends.remote.body import body_of, logprob_fields, path_of
 from mlx_notebook.backends.remote.connection import RefusedError
 from mlx_notebook.backends.remote.constraint_check import Check, check_for
@@ -12,8 +12,8 @@ from mlx_notebook.backends.remote.dialects import Json, ServerFacts
 from mlx_notebook.backends.remote.peer import Peer
 from mlx_notebook.backends.remote.stream_reader import StreamReader
 from mlx_notebook.protocol.backend import Emit
-from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Called, Counted, Delta, Finished, Progress
+from mlx_notebook.protocol.errors import ChatError, FaultError
+from mlx_notebook.protocol.events import Called, Counted, Delta, Finished, Progress, Usage
 from mlx_notebook.protocol.request import Request
 
 
@@ -26,18 +26,21 @@ class Exchange:
     async def run(self) -> Finished:
         """Emit every event after `Started` but the ending, which is returned. Raises ChatError for a failure."""
         request, options = self._request, self._request.options
-        check_api_key()
+        self._connection.key.check()
         check = await self._constraint_check()
         facts = await self._peer.facts(self._on_busy)
         body = body_of(request, facts.dialect)
         other_model = self._other_model(facts)
         self._emit(Progress("queue", "the server"))
         if options.task == "count":
-            if (usage := (await self._read(request, body, facts, lambda _: None)).usage).prompt_tokens is None:
+            reader = await self._read(request, body, facts, lambda _: None)
+            if reader.usage.prompt_tokens is None:
                 raise ChatError("The server does not report a prompt's size. Count with --base-url local.")
-            self._emit(Counted(usage))
+            await self._check_prompt_was_whole(facts, reader)
+            self._emit(Counted(reader.usage))
             return Finished("end")
         reader = await self._generate(body, facts)
+        await self._check_prompt_was_whole(facts, reader)
         if self._unsent_prefill:
             self._emit_delta(Delta())
         for delta in reader.last_deltas():
@@ -89,32 +92,41 @@ class Exchange:
                 async for chunk in chunks:
                     for delta in reader.read(chunk):
                         emit(delta)
-                    if reader.met_stop_string:
+                    if reader.is_cut:
                         break
         except (TypeError, LookupError, AttributeError):
-            raise ChatError(
+            raise FaultError(
                 f"The server at {self._connection.url} does not answer in OpenAI's shape. Check --base-url."
             ) from None
         if not reader.has_ended:
             raise await self._connection.explain_cut("cut the reply off before its end, or does not stream")
         return reader
 
+    async def _count(self, request: Request, facts: ServerFacts) -> Usage:
+        """What the server reports for this prompt and a reply of one token."""
+        options = replace(request.options, stop=(), max_tokens=1)
+        options = options if options.task == "continue" else replace(options, task="count")
+        request = replace(request, options=options, requires_call=False)
+        return (await self._read(request, body_of(request, facts.dialect), facts, lambda _: None)).usage
+
+    async def _check_prompt_was_whole(self, facts: ServerFacts, reader: StreamReader) -> None:
+        usage = reader.usage
+        if reader.fingerprint == shortening.OLLAMA_FINGERPRINT:
+            # A reply that was cut here has no counts.
+            usage = usage if usage.prompt_tokens else await self._count(self._request, facts)
+            await shortening.check_ollama(self._peer, self._request, facts.dialect, usage, self._on_busy)
+        shortening.check_prompt_count(self._request, usage)
+
     async def _check_tools_were_shown(self, facts: ServerFacts, reader: StreamReader) -> None:
         """After a reply with no call, raise ChatError if the prompt is no shorter without its tools."""
         request, name = self._request, self._request.model.name
         if not (request.tools and facts.dialect.may_drop_tools) or name in facts.showing_tools:
             return
-
-        async def prompt_size(request: Request) -> int | None:
-            request = replace(request, options=replace(request.options, task="count", stop=()), requires_call=False)
-            counted = await self._read(request, body_of(request, facts.dialect), facts, lambda _: None)
-            return counted.usage.prompt_tokens
-
-        with_tools = reader.usage.prompt_tokens or await prompt_size(request)
+        with_tools = reader.usage.prompt_tokens or (await self._count(request, facts)).prompt_tokens
         if with_tools is None:
             return
-        if with_tools == await prompt_size(replace(request, tools=())):
-            raise ChatError(
+        if with_tools == (await self._count(replace(request, tools=()), facts)).prompt_tokens:
+            raise FaultError(
                 f"--tool cannot be used here: {facts.dialect.name} left the tools out of the prompt, since the chat "
                 f"template of {name} ignores them. Use another model or template, or --base-url local."
             )

@@ -7,16 +7,17 @@ from typing import Any
 
 import httpx2
 
+from mlx_notebook.backends.remote.api_key import ApiKey
 from mlx_notebook.backends.remote.connection import Connection, OnBusy, RefusedError
 from mlx_notebook.backends.remote.dialects import MLX_LM, UNKNOWN, ServerFacts, facts_from
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import FaultError
 
 FACTS_SECONDS = 3  # A server that has been left alone for longer may have been restarted with another model.
 
 
 class Peer:
-    def __init__(self, url: str) -> None:
-        self.connection = Connection(url)
+    def __init__(self, url: str, key: ApiKey) -> None:
+        self.connection = Connection(url, key)
         self._facts: asyncio.Task[ServerFacts] | None = None
         self._asked_at = 0.0
 
@@ -31,17 +32,21 @@ class Peer:
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(task)
 
+    async def get_json(self, url: str, on_busy: OnBusy) -> Any:
+        """None if the server has no such route, or does not answer it with JSON."""
+        return _json_in(await self._get_if_there(url, on_busy))
+
     async def _identify(self, on_busy: OnBusy) -> ServerFacts:
         url = self.connection.url
         if (listing := await self._get_if_there(f"{url}/models", on_busy)) is None:
-            if not url.endswith("/v1") and _json_in(await self._get_if_there(f"{url}/v1/models", on_busy)):
-                raise ChatError(f"--base-url lacks its /v1. Give {url}/v1.")
+            if not url.endswith("/v1") and await self.get_json(f"{url}/v1/models", on_busy):
+                raise FaultError(f"--base-url lacks its /v1. Give {url}/v1.")
             return ServerFacts(UNKNOWN)
         facts = facts_from(_json_in(listing))
         # mlx_lm.server does not name itself. It is the one on Python's own HTTP server that has this route.
         if facts.dialect is UNKNOWN and listing.headers.get("server", "").startswith("BaseHTTP"):
-            health = await self._get_if_there(f"{url.removesuffix('/v1')}/health", on_busy)
-            facts.dialect = MLX_LM if _json_in(health) == {"status": "ok"} else UNKNOWN
+            health = await self.get_json(f"{url.removesuffix('/v1')}/health", on_busy)
+            facts.dialect = MLX_LM if health == {"status": "ok"} else UNKNOWN
         return facts
 
     async def _get_if_there(self, url: str, on_busy: OnBusy) -> httpx2.Response | None:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_notebook.backends.remote.api_key import without_key
+from mlx_notebook.backends.remote.api_key import ApiKey
 from mlx_notebook.backends.remote.dialects import Dialect, Json
 from mlx_notebook.formatting import clip, encodable
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import UNREPORTED, Alternative, Delta, Token, Usage
+from mlx_notebook.protocol.loop_cut import LoopCut
 from mlx_notebook.protocol.messages import ToolCall, checked_call
 from mlx_notebook.protocol.request import Cause, Request
 from mlx_notebook.protocol.stops import StopFilter
@@ -30,20 +31,23 @@ class StreamReader:
     def __init__(self, request: Request, dialect: Dialect) -> None:
         self._request, self._dialect = request, dialect
         self._stops = StopFilter(request.options.stop)
+        self._loop = LoopCut(request)
         self._answer: list[str] = []
         self._has_thought = False
         self._calls: dict[Any, _PartialCall] = {}  # by their index
         self._tokens: list[Token] = []
         self._finish_reason: str | None = None
         self.usage = UNREPORTED
+        self.fingerprint: str | None = None  # what the server calls its own build
 
     @property
-    def met_stop_string(self) -> bool:
-        return self._stops.stopped
+    def is_cut(self) -> bool:
+        """Whether a stop string or a loop has ended it here, while the server may be going on."""
+        return self._stops.stopped or self._loop.has_cut
 
     @property
     def has_ended(self) -> bool:
-        return self.met_stop_string or self._finish_reason is not None
+        return self.is_cut or self._finish_reason is not None
 
     @property
     def answer(self) -> str:
@@ -51,22 +55,23 @@ class StreamReader:
 
     def read(self, chunk: Json) -> Iterator[Delta]:
         if chunk.get("object") == "error":
-            said = clip(without_key(str(chunk.get("message"))), 300)
-            raise ChatError(f"The server failed during the reply ({said}). See its log, and run this again.")
+            said = clip(ApiKey.for_model(self._request.model).hidden_in(str(chunk.get("message"))), 300)
+            raise FaultError(f"The server failed during the reply ({said}). See its log, and run this again.")
+        self.fingerprint = chunk.get("system_fingerprint") or self.fingerprint
         if usage := chunk.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
             self.usage = Usage(*map(_count, (usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))))
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {}
             text = _text(delta.get("content") or choice.get("text"))
-            thinking = _text(delta.get("reasoning_content") or delta.get("reasoning"))
+            thinking = self._loop.feed(_text(delta.get("reasoning_content") or delta.get("reasoning")))
             if refusal := _text(delta.get("refusal")):
                 raise ChatError(f"The model refused to answer ({clip(refusal, 80)!r}). Change the prompt.")
             for fragment in (fragments := delta.get("tool_calls") or ()):
                 function = fragment.get("function") or {}
                 call = self._calls.setdefault(fragment.get("index", len(self._calls)), _PartialCall())
                 call.name = call.name or _text(function.get("name"))
-                call.arguments += _text(function.get("arguments"))
+                call.arguments += self._loop.feed(_text(function.get("arguments")))
             self._tokens += _tokens_in(choice.get("logprobs") or {})
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
             self._has_thought |= bool(thinking)
@@ -76,6 +81,8 @@ class StreamReader:
 
     def last_deltas(self) -> Iterator[Delta]:
         """Any text that was held back, and then the tokens, if the server gave a true account of them."""
+        if self._loop.has_cut:
+            return
         if held := self._stops.flush():
             self._answer.append(held)
             yield Delta(held)
@@ -84,12 +91,13 @@ class StreamReader:
 
     def cause(self) -> Cause:
         """Why it ended. Raises ChatError unless the model or a limit ended it."""
-        if self.met_stop_string:
-            return "stop"
+        if self.is_cut:
+            return "loop" if self._loop.has_cut else "stop"
         if self._finish_reason in _ENDS:
             return "end"
         if self._finish_reason != "length":
-            raise ChatError(f"The server ended the reply early ({self._finish_reason!r:.40}). See its log.")
+            kind = ChatError if self._finish_reason == "content_filter" else FaultError
+            raise kind(f"The server ended the reply early ({self._finish_reason!r:.40}). See its log.")
         limit, written = self._request.options.max_tokens, self.usage.completion_tokens
         return "max_tokens" if limit and (written is None or written >= limit) else "server_limit"
 
@@ -98,7 +106,7 @@ class StreamReader:
         if self._calls and not self._request.tools:
             raise ChatError("The server read the reply as a tool call, but no tool was given. Add one with --tool.")
         if self._finish_reason == "tool_calls" and not self._calls:
-            raise ChatError("The server says that the model called a tool, but gave no call. See its log.")
+            raise FaultError("The server says that the model called a tool, but gave no call. See its log.")
         # The server's ids are random, and would change the key of the next request in a recording.
         first = 1 + sum(len(message.calls) for message in self._request.messages)
         calls = self._calls.values()
@@ -121,6 +129,7 @@ class StreamReader:
     def _pass_on(self, text: str) -> str:
         # The white space between reasoning and the answer belongs to neither.
         text = self._stops.feed(text.lstrip() if self._has_thought and not self._answer else text)
+        text = self._loop.feed(text)
         self._answer += filter(None, [text])
         return text
 

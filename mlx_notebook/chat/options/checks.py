@@ -15,8 +15,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from mlx_notebook.backends.remote.api_key import KEY_VARIABLE
-from mlx_notebook.chat.pictures import is_picture, read_picture
+from mlx_notebook.chat.pictures import holds_picture, read_picture
 from mlx_notebook.chat.schemas.reading import is_type
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
@@ -91,12 +90,19 @@ def base_url(value: Any) -> str:
         return LOCAL
     url = value.strip().rstrip("/") if isinstance(value, str) else ""
     if not set("@?#").isdisjoint(url):
-        raise ChatError(f"base_url cannot hold a user, a password or a query. Put the key in {KEY_VARIABLE}.")
+        raise ChatError("base_url cannot hold a user, a password or a query. Give the key by --api-key-env.")
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.split() == [url]:
             return url
     raise ChatError(f"base_url must be an address such as http://localhost:8000/v1, or {LOCAL}.")
+
+
+def variable_name(value: Any) -> str:
+    """Raises a ChatError of its own, which does not quote the value, since that may be the key itself."""
+    if not (isinstance(value, str) and value.isascii() and value.isidentifier()):
+        raise ChatError("api_key_env takes the name of an environment variable, such as OPENAI_API_KEY, and not a key.")
+    return value
 
 
 def switch(value: Any) -> bool:
@@ -216,7 +222,7 @@ def tools(value: Any) -> tuple[Any, ...]:
 def images(value: Any) -> tuple[Image, ...]:
     def is_one(item: Any) -> bool:
         is_pixels = is_from(item, "numpy", "ndarray") and item.dtype != object
-        return is_picture(item) or is_pixels or isinstance(item, Mapping)
+        return holds_picture(item) or is_pixels or isinstance(item, Mapping)
 
     return tuple(map(read_picture, _flattened(value, is_one, MAX_IMAGES, "images")))
 

@@ -77,6 +77,7 @@ _DECLARED: tuple[Option, ...] = (
     _sticky("adapter_path", "DIR", "a LoRA adapter", checks.name_or_folder),
     _sticky("base_url", "URL", "ask this OpenAI-compatible server for the model; `local` goes back", checks.base_url,
             choices=(checks.LOCAL,)),
+    _sticky("api_key_env", "NAME", "the environment variable that holds that server's key", checks.variable_name),
     _sticky("system", "TEXT", "the system prompt", checks.text, escapes=True),
 
     _generation("temp", "T", "0, the default, always takes the likeliest token", number(0),
@@ -140,7 +141,7 @@ _DECLARED: tuple[Option, ...] = (
     _engine("max_batch", "N", "how many requests run at once, here or on each server; None is 32",
             number(1, 256, whole=True)),
     _engine("drafts", None, "False stops guessing tokens from the prompt and from a cell's last reply"),
-    _engine("wire_memory", None, "False leaves Metal's limit on wired memory alone"),
+    _engine("wire_memory", None, "True raises Metal's limit on wired memory while requests run"),
     _engine("trust_remote_code", None, "True lets a model's repository run its own code"),
 
     _recording("verify_tolerance", "X", "the largest margin that verify mode accepts; None is 1", number(0)),
@@ -155,8 +156,9 @@ def in_groups(*groups: Group) -> dict[str, Option]:
 
 
 STICKY = in_groups(Group.STICKY)
-# A file holds these. It never says where prompts go, as it may have come from anyone.
-SAVED = {name: option for name, option in STICKY.items() if name != "base_url"}
+# A file never says where prompts or keys go, as it may have come from anyone.
+OF_THE_SERVER = ("base_url", "api_key_env")
+SAVED = {name: option for name, option in STICKY.items() if name not in OF_THE_SERVER}
 # These hold for a session's later turns. A file cannot hold the tools.
 LASTING = (*STICKY, "tools")
 # These are the keywords of `Session.send`.

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
+from urllib.parse import urlsplit
 
 from mlx_notebook.chat.options.checks import LOCAL, check_value
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
@@ -54,11 +55,30 @@ def checked(given: Mapping[str, Any], allowed: Mapping[str, Option] = TURN_OPTIO
 
 
 def with_settings(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply changes. A new model drops what belonged to the old one, such as its revision and its adapter."""
+    """Apply changes. A new model drops what belonged to the old one, and a new server the old one's key."""
     if "model" in changes and changes["model"] != settings.get("model", changes["model"]):
         of_the_old = ("revision", "adapter_path", "was_remote")
         settings = {key: value for key, value in settings.items() if key not in of_the_old}
+    if "base_url" in changes and origin(changes["base_url"]) != origin(settings.get("base_url")):
+        settings = {key: value for key, value in settings.items() if key != "api_key_env"}
     return {**settings, **changes}
+
+
+def origin(base_url: str | None) -> tuple[str, str | None, int] | None:
+    """The scheme, host and port, which say who would get a key."""
+    if base_url in (None, LOCAL):
+        return None
+    parts = urlsplit(base_url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def with_key_tied(given: Mapping[str, Any], in_force: Mapping[str, Any]) -> dict[str, Any]:
+    """Options in which a key is beside its address, so that a later change of the default cannot send it elsewhere."""
+    if "api_key_env" not in given:
+        return dict(given)
+    if not (server := server_of({**in_force, **given})):
+        raise ChatError("api_key_env is the key of a server, and there is none. Give base_url with it.")
+    return {**given, "base_url": server}
 
 
 def server_of(settings: Mapping[str, Any]) -> str | None:

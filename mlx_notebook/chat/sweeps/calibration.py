@@ -18,7 +18,7 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import Cancelled, Delta, Failed, Finished, Notice, Progress, Started
 from mlx_notebook.protocol.scores import Scores, likeliest
 
@@ -102,7 +102,7 @@ def _release(turns: list[Turn]) -> None:
     }
     if len(scores) < MIN_ROWS:
         was_stopped = any(isinstance(turn.feed.ending, Cancelled) for turn in turns)
-        failure = ChatError(f"This row has no answer, as too many others failed: {_TOO_FEW}. Mend those rows.")
+        failure = FaultError(f"This row has no answer, as too many others failed: {_TOO_FEW}. Mend those rows.")
         for turn in scores:
             turn.feed.push(Cancelled(_TOO_FEW) if was_stopped else Failed(failure))
         return

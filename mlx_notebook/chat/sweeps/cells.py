@@ -16,6 +16,22 @@ from mlx_notebook.protocol.errors import ChatError
 Cells = dict[Any, Any]  # by column
 
 
+class WatchedCells(dict[Any, Any]):
+    """A row as a check is given it. It notes the columns that are read by name."""
+
+    def __init__(self, cells: Cells) -> None:
+        super().__init__(cells)
+        self.read: set[Any] = set()
+
+    def __getitem__(self, column: Any) -> Any:
+        self.read.add(column)
+        return super().__getitem__(column)
+
+    def get(self, column: Any, default: Any = None) -> Any:
+        self.read.add(column)
+        return super().get(column, default)
+
+
 def as_cell(value: Any) -> Any:
     """The value in Python's own types, or None for every kind of missing value."""
     value = as_python(value)

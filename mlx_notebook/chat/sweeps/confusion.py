@@ -9,7 +9,7 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.protocol.errors import ChatError
 
-MISSING, ERROR, STOPPED = "(missing)", "(error)", "(stopped)"
+MISSING, ERROR, STOPPED, NOT_RUN = "(missing)", "(error)", "(stopped)", "(not run)"
 MAX_CELLS = 10_000_000
 
 
@@ -51,6 +51,8 @@ def _as_class(value: Any) -> int | float | str:
 
 
 def _reply_of(row: SweepRow) -> str:
+    if row.met_fault:
+        return NOT_RUN
     return ERROR if row.feed.error or row.rejected else STOPPED if row.stopped else row.reply.partial_text
 
 
@@ -58,5 +60,5 @@ def _reply_order(classes: list[Any], replies: set[str]) -> list[str]:
     """Where replies name the classes, every class comes first, so that the right answers lie on the diagonal."""
     named = [str(value) for value in classes if value != MISSING]
     diagonal = named if replies.intersection(named) else []
-    others = sorted(replies, key=lambda reply: (reply in (ERROR, STOPPED), reply))
+    others = sorted(replies, key=lambda reply: (reply in (ERROR, STOPPED, NOT_RUN), reply))
     return list(dict.fromkeys([*diagonal, *others]))

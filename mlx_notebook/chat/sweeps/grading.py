@@ -5,38 +5,26 @@ import contextvars
 import inspect
 import math
 import numbers
-import re
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from copy import copy
 from typing import Any
 
 from mlx_notebook.chat.check_log import CheckLog, current_check
-from mlx_notebook.chat.plain_data import as_python
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.sweeps.cells import Cells, as_cell
+from mlx_notebook.chat.sweeps.cells import WatchedCells, as_cell
 from mlx_notebook.chat.sweeps.mentions import in_function
 from mlx_notebook.chat.sweeps.row import SweepRow
-from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.chat.sweeps.verdicts import passes, verdict_and_reason
 from mlx_notebook.formatting import plural
-from mlx_notebook.protocol.errors import ChatError, RecordingError, one_line
+from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
 
-RowFunction = Callable[[Reply, Cells], object]
+RowFunction = Callable[[Reply, WatchedCells], object]
 RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")
 
 # Each of these is a warning, in which {rows} is the number of rows that it concerns.
-_ALWAYS_TRUE = "The check gave {kind} for {{rows}}, which counts as passing whatever it holds. {remedy}."
 _ONLY_NONE = "The check gave None for {rows}, which counts as failing. If it only asserts, end it with `return True`."
-_BY_IDENTITY = (
-    "For {rows}, a reply was compared with another, or looked up in a set or a dict. "
-    "That goes by identity, not by text. Use its .text."
-)
-_NEVER_EQUAL = (
-    "For {{rows}}, a reply was compared with {kind}, which it never equals. "
-    "Check that name against the columns, or compare the reply's .text or .value."
-)
 _NOT_TEXT = (
     "No row passed, yet for {{rows}} the reply spells the value of {column}, which is not text. "
     "Convert one side before comparing."
@@ -58,11 +46,10 @@ class Grader:
         for name in self.scores:
             if not isinstance(name, str) or not name or name in RESULT_COLUMNS:
                 raise ChatError(f"{name!r} cannot name a score. Use text other than {', '.join(RESULT_COLUMNS)}.")
-        self._check_mentions = set() if expect is None else names_in(expect)
-        self.mentions = self._check_mentions.union(*map(names_in, self.scores.values()))
+        self.check_mentions = set() if expect is None else names_in(expect)
+        self.mentions = self.check_mentions.union(*map(names_in, self.scores.values()))
         self._stopped = threading.Event()
         self._log = CheckLog(self._stopped)  # This is the log of the row that is being graded.
-        self._doubts: Counter[str] = Counter()
         self._doubts_if_none_passes: Counter[str] = Counter()
         self._any_passed = False
         self._score_errors: dict[str, dict[int, ChatError]] = {name: {} for name in self.scores}
@@ -71,7 +58,7 @@ class Grader:
     @property
     def warnings(self) -> list[str]:
         """In an order and words that do not depend on which row ended first."""
-        doubts = dict(self._doubts) | ({} if self._any_passed else dict(self._doubts_if_none_passes))
+        doubts = {} if self._any_passed else dict(self._doubts_if_none_passes)
         found = [text.replace("{rows}", plural(count, "row")) for text, count in sorted(doubts.items())]
         for name, errors in self._score_errors.items():
             if errors := dict(errors):
@@ -91,7 +78,7 @@ class Grader:
             except BaseException as error:
                 row.error, row.rejected = _described(error, "The schema"), True
         row.end_validation()
-        if row.error and self.expect:
+        if row.error and self.expect and not row.met_fault:
             row.passed = False
         if row.error or not row.feed.finished:
             return
@@ -100,21 +87,19 @@ class Grader:
         verdict = self._check(row, self.expect) if self.expect else None
         problems = {name: self._score(row, name, function) for name, function in self.scores.items()}
         current_check.reset(marker)
-        if log.was_stopped:
-            row.grading_stopped, row.reason = True, "It could not be graded without a reply that was stopped."
-            row.passed, row.error, row.scores = None, None, dict.fromkeys(self.scores)
+        # A judge may have been stopped, or have met a fault. The row's grades then mean nothing.
+        errors = (log.fault, row.error, *problems.values())
+        fault = next((error for error in errors if isinstance(error, FaultError)), None)
+        if log.was_stopped or fault:
+            row.passed, row.reason, row.error, row.scores = None, None, fault, dict.fromkeys(self.scores)
+            if not fault:
+                row.grading_stopped, row.reason = True, "It could not be graded without a reply that was stopped."
             return
         if self.expect and not row.error:
-            with suppress(Exception):  # A verdict is the user's object, and looking into it may raise.
-                self._notice(verdict, row)
+            self._notice(verdict, row)
         for name, problem in problems.items():
             if problem:
                 self._score_errors[name][row.index] = problem
-            if isinstance(problem, RecordingError):  # A judge that misses its recording must fail the cell.
-                row.error = row.error or problem
-        self._doubts.update(_NEVER_EQUAL.format(kind=kind) for kind in log.unequal_kinds)
-        if log.identity_comparisons:
-            self._doubts[_BY_IDENTITY] += 1
 
     def stop(self) -> None:
         """From any thread: cancel what checks and scores have asked of a model, and whatever they ask later."""
@@ -127,7 +112,9 @@ class Grader:
     def _call(self, function: RowFunction, row: SweepRow) -> Any:
         # The variants of an input share its cells, so a function that changes a list must get its own.
         cells = {key: copy(cell) if type(cell) in (list, dict, set) else cell for key, cell in row.inputs.row.items()}
-        result = function(row.reply, cells)
+        result = function(row.reply, watched := WatchedCells(cells))
+        if function is self.expect:
+            row.checked_columns = watched.read
         # Awaiting a Reply would give its text, which would hide the mistake of returning one.
         if inspect.isawaitable(result) and not isinstance(result, Reply):
             result = self._runner.run(_awaited(result), context=contextvars.copy_context())
@@ -136,8 +123,8 @@ class Grader:
     def _check(self, row: SweepRow, expect: RowFunction) -> Any:
         """Give the row its result, and return the verdict as the check gave it."""
         try:
-            verdict, row.reason = _verdict_and_reason(self._call(expect, row))
-            row.passed = bool(verdict)
+            verdict, row.reason = verdict_and_reason(self._call(expect, row))
+            row.passed = passes(verdict)
             return verdict
         except BaseException as error:
             row.passed, row.error = False, _described(error, "expect")
@@ -148,11 +135,9 @@ class Grader:
     def _notice(self, verdict: Any, row: SweepRow) -> None:
         if row.passed:
             self._any_passed = True
-            if doubt := _doubt(verdict):
-                self._doubts[doubt] += 1
             return
         # None is also how a regular expression says that it found nothing.
-        names = self._check_mentions
+        names = self.check_mentions
         may_be_no_match = names & {"search", "match", "fullmatch"} and "AssertionError" not in names
         if verdict is None and not row.reason and not may_be_no_match:
             self._doubts_if_none_passes[_ONLY_NONE] += 1
@@ -181,49 +166,6 @@ def _described(error: BaseException, culprit: str) -> ChatError:
     if isinstance(error, ChatError):
         return type(error)(str(error))
     return ChatError(f"{culprit} raised {type(error).__name__}: {one_line(error)}")
-
-
-def _verdict_and_reason(result: Any) -> tuple[Any, str | None]:
-    reason = None
-    if isinstance(result, tuple | list) and len(result) == 2:
-        begins_with_bool, ends_with_bool = (isinstance(as_python(part), bool) for part in result)
-        # A list needs a boolean in front, so that two words found by re.findall are not taken for a pair.
-        begins_with_verdict = isinstance(as_python(result[0]), numbers.Number | re.Match | None)
-        ends_with_reason = isinstance(result, tuple) and (
-            isinstance(result[1], str | None)
-            or (begins_with_verdict and isinstance(result[1], list | tuple | set | Mapping | Exception))
-        )
-        if ends_with_reason or (begins_with_bool and not ends_with_bool):
-            result, reason = result[0], None if result[1] is None else str(result[1])
-    # These are always true, and never what was meant.
-    if isinstance(result, Reply) or callable(result):
-        raise ChatError(f"expect gave a {type(result).__name__}, not true or false. Call it, or compare its .text.")
-    if inspect.isawaitable(result):
-        raise ChatError(f"expect gave a {type(result).__name__} inside its result, not true or false. Await it.")
-    return result, reason or None
-
-
-def _doubt(verdict: Any) -> str | None:
-    """The warning for a true result that is unlikely to mean "passed". A count, a match or a list of finds may."""
-    # An array that is true has exactly one item.
-    verdict = verdict.item() if is_from(verdict, "numpy", "generic", "ndarray") else as_python(verdict)
-    if isinstance(verdict, str | bytes):
-        return _ALWAYS_TRUE.format(kind="text", remedy="Compare it with what you expect")
-    if isinstance(verdict, Mapping):
-        return _ALWAYS_TRUE.format(kind="a dict", remedy="Return the verdict, or a (verdict, reason) pair")
-    if isinstance(verdict, numbers.Number) and not (verdict == 1 or (isinstance(verdict, int) and verdict > 0)):
-        kind = "a negative number" if isinstance(verdict, int) else "a fraction"
-        return _ALWAYS_TRUE.format(kind=kind, remedy="Compare it with a threshold, or make it a score")
-    if isinstance(verdict, list | tuple | set) and any(map(_is_verdict, verdict)):
-        return _ALWAYS_TRUE.format(kind="several verdicts", remedy="Put all() or any() around them")
-    if not (hasattr(verdict, "__bool__") or hasattr(verdict, "__len__") or isinstance(verdict, re.Match)):
-        return _ALWAYS_TRUE.format(kind=f"an object of type {type(verdict).__name__}", remedy="Return True or False")
-    return None
-
-
-def _is_verdict(item: Any) -> bool:
-    """Whether an item of a list is a boolean or stands for "not found". The list's own truth would hide either."""
-    return isinstance(item, bool | None) or (isinstance(item, int | float | list) and not item)
 
 
 def _as_score(result: Any) -> float | None:

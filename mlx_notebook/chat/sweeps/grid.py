@@ -63,6 +63,7 @@ class Grid:
         if (rows := math.prod(len(axis.points) for axis in axes) * self.samples) > MAX_ROWS:
             raise ChatError(f"The sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
         self.has_prompts = any(axis.kind == "prompts" for axis in axes)
+        self.has_table_of_several = any(axis.kind == "table" and len(axis.points) > 1 for axis in axes)
         self.has_previous = any(axis.kind == "sweep" for axis in axes)
         self._row_is_named = any(axis.kind == "list" and axis.columns == ["row"] for axis in axes)
         self.renamed: dict[Any, Any] = {}  # the inputs that gave their name up, with the columns that show them

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mlx_notebook.chat.pictures import is_picture
+from mlx_notebook.chat.pictures import holds_picture, is_picture
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.formatting import clip
@@ -20,7 +20,9 @@ def as_text(value: Any) -> str:
         return ""
     if is_from(value, "PIL", "Image"):
         return f"[image, {value.width} × {value.height}]"
-    if isinstance(value, list | tuple) and any(callable(item) or is_picture(item) for item in value):
+    if holds_picture(value) and not is_picture(value):
+        return "[image]"
+    if isinstance(value, list | tuple) and any(callable(item) or holds_picture(item) for item in value):
         return f"[{', '.join(map(as_text, value))}]"
     text = value.__name__ if hasattr(value, "__qualname__") else str(value)
     return f"<{type(value).__name__}>" if " at 0x" in text and not isinstance(value, str) else text

@@ -27,11 +27,11 @@ class Pair:
 
 
 class PairedResult:
-    """The change in pass rate over the pairs in which neither row was stopped."""
+    """The change in pass rate over the pairs in which both rows ran."""
 
     def __init__(self, before: str, after: str, pairs: list[Pair], ignored_columns: Sequence[str] = ()) -> None:
         self.before, self.after = before, after  # what to call each side
-        self.pairs = [pair for pair in pairs if not (pair.before.stopped or pair.after.stopped)]
+        self.pairs = [pair for pair in pairs if pair.before.ran and pair.after.ran]
         if not self.pairs:
             raise ChatError("No input finished on both sides, so there is nothing to compare. Run the sweep again.")
         self._ignored_columns = ignored_columns
@@ -66,7 +66,7 @@ class PairedResult:
         if errors := sum(bool(pair.before.error or pair.after.error) for pair in self.changed):
             text += f" An error accounts for {errors:,} of the changes."
         if self.left_out:
-            text += f" This leaves out {plural(self.left_out, 'pair')} with a stopped row."
+            text += f" This leaves out {plural(self.left_out, 'pair')} with a row that was stopped or not run."
         if ignored := self._ignored_columns:
             text += f" Rows were paired without the column{'s' * (len(ignored) > 1)} {', '.join(ignored)}."
         return text

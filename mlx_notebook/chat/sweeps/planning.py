@@ -11,7 +11,7 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import question
 from mlx_notebook.chat.options.resolution import checked_value, resolve
-from mlx_notebook.chat.pictures import is_picture
+from mlx_notebook.chat.pictures import holds_picture
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps import mentions
 from mlx_notebook.chat.sweeps.calibration import Calibration
@@ -23,12 +23,13 @@ from mlx_notebook.chat.templating.pictured import Pictured
 from mlx_notebook.chat.templating.render import names_in, render_message
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.formatting import plural
+from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Failed
 
 Variables = Mapping[str, Any]
 ONLY_THE_PROMPT = "{{ prompt }}"  # the body that an empty one stands for, where there are prompts
+_CODE_FLAGS = ("tools", "images", "schema")  # In a cell, these take Python over a row's variables.
 _AXIS_FLAGS = ("each", "prompts", "then")  # These make the rows, so they cannot see a row's variables.
 
 
@@ -66,6 +67,10 @@ def plan_sweep(
     for row in rows:
         row.scores = dict.fromkeys(grader.scores)
     _refuse_if_hopeless(rows)
+    blind = _prompts_without_data(grid, recipe, combinations)
+    is_graded = grader.expect is not None or bool(grader.scores)
+    if is_graded and grid.has_table_of_several and not grid.has_previous and len(blind) == (len(wordings) or 1):
+        raise _unused_table_error([column for column in grid.columns if column not in combinations[0].variant])
     outline = Outline(
         columns=grid.columns,
         samples=grid.samples,
@@ -77,7 +82,7 @@ def plan_sweep(
         warnings=_expanded_too_soon(grid, recipe)
         + _unexpanded(grid, rows)
         + _missing_images(used, rows)
-        + _same_for_all(grid, recipe, combinations)
+        + [_same_for_all(label) for label in blind if wordings]
         + _hidden_column(grid, [*recipe.source.get("template", []), *wordings]),
         source=recipe.source | ({"prompts": wordings} if wordings else {}),
     )
@@ -192,7 +197,7 @@ def _missing_images(used_columns: set[Any], rows: list[SweepRow]) -> list[str]:
     warnings = []
     for column in sorted(used_columns, key=str) if any(row.images for row in rows) else ():
         cells = [row.inputs.row.get(column) for row in rows if row.turn]
-        if (count := sum(cell is None for cell in cells)) and any(map(is_picture, cells)):
+        if (count := sum(cell is None for cell in cells)) and any(map(holds_picture, cells)):
             warnings.append(f"In {plural(count, 'row')}, {column} is empty, so the model is asked without that image.")
     return warnings
 
@@ -208,23 +213,38 @@ def _hidden_column(grid: Grid, templates: list[str]) -> list[str]:
     return []
 
 
-def _same_for_all(grid: Grid, recipe: Recipe, combinations: list[Combination]) -> list[str]:
-    """Warnings of wordings that send none of the data. A row that continues a conversation has its data there."""
+def _prompts_without_data(grid: Grid, recipe: Recipe, combinations: list[Combination]) -> list[Any]:
+    """The label of each wording that sends none of the data. With no wordings, the body has the label None."""
     data = {column for column in grid.columns if column not in combinations[0].variant}
+    # A row that continues a conversation has its data there.
     if not (data and recipe.parent):
         return []
-    not_sent = (*_AXIS_FLAGS, "expect", "score")
-    shared = [text for name, texts in recipe.source.items() if name not in not_sent for text in texts]
+    not_sent = (*_AXIS_FLAGS, "expect", "score", *["template"] * ("raw" in recipe.source))
+    shared: set[Any] = set()
+    for name, texts in recipe.source.items():
+        for text in texts if name not in not_sent else ():
+            shared |= set(re.findall(r"\w+", text)) if name in _CODE_FLAGS else names_in(text)
 
-    def uses_data(wording: str) -> bool:
-        names = mentions.in_template(wording, grid.columns)
+    def uses_data(wording: str | None) -> bool:
+        names: set[Any] = names_in(wording or "")
         names |= {grid.renamed.get(PROMPT)} if PROMPT in names else set()
-        return not data.isdisjoint(names.union(*(mentions.in_template(text, grid.columns) for text in shared)))
+        return not (data | {"row"}).isdisjoint(names | shared)
 
-    labels = {inputs.template: inputs.labels[PROMPT] for inputs in combinations if inputs.template is not None}
-    return [
+    labels = {inputs.template: inputs.labels[PROMPT] if grid.has_prompts else None for inputs in combinations}
+    return [label for wording, label in labels.items() if not uses_data(wording)]
+
+
+def _same_for_all(label: Any) -> str:
+    return (
         f"The prompt {label!r:.60} uses none of the row's variables, so it asks the same of every row. "
         "An f-string turns {{ name }} into { name }, so build a wording with + instead."
-        for wording, label in labels.items()
-        if not uses_data(wording)
-    ]
+    )
+
+
+def _unused_table_error(columns: list[Any]) -> ChatError:
+    example = next((_spelt(column) for column in columns if isinstance(column, str)), f"row[{columns[0]!r}]")
+    return ChatError(
+        "Neither the prompt nor an option uses the table, so every row would be asked the same and the score would "
+        f"mean nothing. Its columns are {clip(', '.join(map(repr, columns)), 300)}. Put one in the message, in double "
+        f"braces, as in {{{{ {example} }}}}. An f-string leaves only single braces, so build a prompt with + instead."
+    )

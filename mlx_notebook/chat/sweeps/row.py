@@ -8,7 +8,7 @@ from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.reply import Reply, options_of
 from mlx_notebook.chat.sweeps.grid import Combination
 from mlx_notebook.chat.turn import Turn
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import Cancelled, Failed, Finished
 from mlx_notebook.protocol.images import Image
 
@@ -23,13 +23,14 @@ class SweepRow:
     prompt: str = ""  # the message as it was sent; empty if it could not be planned
     conversation: Context = field(default_factory=lambda: Context({}))  # what it continued, then its own turn
     # The rest is filled in when the row is graded.
-    passed: bool | None = None  # stays None if it was stopped, or with no check
+    passed: bool | None = None  # stays None if it was not run, or with no check
     reason: str | None = None  # what the check said of its verdict
     scores: dict[str, float | None] = field(default_factory=dict)
     value: Any = None  # the reply's, if it has one
     error: ChatError | None = None
     rejected: bool = False  # whether its error is only that the schema rejected its reply
     grading_stopped: bool = False  # whether its check or a score needed a reply that was stopped
+    checked_columns: set[Any] = field(default_factory=set)  # those that its check read
     reused: bool = False  # whether its reply came from an earlier run
     _validated: Feed = field(default_factory=Feed, init=False)
 
@@ -51,6 +52,16 @@ class SweepRow:
     @property
     def stopped(self) -> bool:
         return self.grading_stopped or isinstance(self.feed.ending, Cancelled)
+
+    @property
+    def met_fault(self) -> bool:
+        """Whether its error is one that says nothing of the prompt."""
+        return isinstance(self.error, FaultError) and self.passed is None
+
+    @property
+    def ran(self) -> bool:
+        """Whether it counts towards pass rates and scores, once it has been graded."""
+        return not (self.stopped or self.met_fault)
 
     @property
     def outcome(self) -> Feed:

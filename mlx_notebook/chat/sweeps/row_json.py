@@ -19,7 +19,7 @@ from mlx_notebook.chat.sweeps.grid import Combination
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.run import Outline
 from mlx_notebook.chat.tool_use import ToolUse
-from mlx_notebook.protocol.errors import ChatError, RecordingError
+from mlx_notebook.protocol.errors import ChatError, FaultError, RecordingError
 from mlx_notebook.protocol.events import Alternative, Cancelled, Ending, Failed, Finished, Token, Usage
 from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.request import Options
@@ -206,11 +206,15 @@ def typed(record: Json, key: str, kind: Any) -> Any:
 
 
 def _error_json(error: ChatError | None) -> Json | None:
-    return {"message": str(error), "in_recording": isinstance(error, RecordingError)} if error else None
+    fault = {"is_fault": True} if isinstance(error, FaultError) else {}
+    return {"message": str(error), "in_recording": isinstance(error, RecordingError), **fault} if error else None
 
 
 def _error_from(record: Json | None) -> ChatError | None:
-    return None if record is None else (RecordingError if record["in_recording"] else ChatError)(record["message"])
+    if record is None:
+        return None
+    kind = RecordingError if record["in_recording"] else FaultError if record.get("is_fault") else ChatError
+    return kind(record["message"])
 
 
 def _ending_json(ending: Ending) -> Json:

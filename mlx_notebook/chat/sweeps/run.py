@@ -18,10 +18,11 @@ from mlx_notebook.chat.sweeps.grading import Grader
 from mlx_notebook.chat.sweeps.grid import PREVIOUS, IndexLevel
 from mlx_notebook.chat.sweeps.memory import RowMemory
 from mlx_notebook.chat.sweeps.row import SweepRow
+from mlx_notebook.chat.sweeps.unreachable_labels import unreachable_label_warnings
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import clip, inert, plural
 from mlx_notebook.interrupts import interrupt_is_held, uninterrupted
-from mlx_notebook.protocol.errors import ChatError, ServerLostError, as_chat_error
+from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.storage.model_folders import is_named, signature
 
@@ -59,7 +60,8 @@ class SweepRun:
         self.all_graded = Feed()  # ends when every row is graded
         self._grader = grader
         self._is_starting = False
-        self._server_warnings: list[str] = []
+        self._final_warnings: list[str] = []
+        self.label_warnings: list[str] = []  # These are the last of `warnings`.
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
         self.first_sent = self._unsent[0] if self._unsent else rows[0]
         self._files = {model: signature(model) for model in {row.turn.model for row in rows if row.turn}}
@@ -73,7 +75,8 @@ class SweepRun:
     @property
     def warnings(self) -> list[str]:
         """Reasons to doubt the figures, as sentences. The list is complete once the sweep is done."""
-        return self.outline.warnings + (self._grader.warnings if self._grader else []) + self._server_warnings
+        of_grading = self._grader.warnings if self._grader else []
+        return self.outline.warnings + of_grading + self._final_warnings + self.label_warnings
 
     @property
     def runs_tools(self) -> bool:
@@ -151,6 +154,8 @@ class SweepRun:
                 f"The sweep was stopped after {total - stopped} of {total} rows, so its pass rate is unknown. "
                 "Run it again."
             )
+        if faults := _fault_warnings(self.rows):
+            raise ChatError(f"The pass rate is unknown. {faults[0]}")
         if passed / total < self.min_pass:
             raise ChatError(
                 f"{passed} of {total} rows passed ({passed / total:.1%}), below the minimum of "
@@ -203,7 +208,8 @@ class SweepRun:
             self.graded.append(row)
             self.on_graded()
         grader.close()
-        self._server_warnings = _server_warnings(self.rows)
+        self._final_warnings = _other_model_warnings(self.rows) + _fault_warnings(self.rows)
+        self.label_warnings = unreachable_label_warnings(self.rows, grader.check_mentions)
         self._report_to_ci()
         self._earlier = RowMemory()
         self.memory.trim(len(self.rows))
@@ -223,12 +229,15 @@ def follow(feed: Feed, earlier: Feed) -> None:
         feed.cancel("the row that it follows was stopped")
 
 
-def _server_warnings(rows: list[SweepRow]) -> list[str]:
+def _other_model_warnings(rows: list[SweepRow]) -> list[str]:
     others = {row.reply.model: row.other_model for row in rows if row.other_model}
-    warnings = [f"For {name}: {other_model_note(other)}" for name, other in others.items()]
-    if lost := [row.feed.error for row in rows if isinstance(row.feed.error, ServerLostError)]:
-        warnings.append(f"{len(lost):,} of {plural(len(rows), 'row')} got no reply, and count as errors. {lost[0]}")
-    return warnings
+    return [f"For {name}: {other_model_note(other)}" for name, other in others.items()]
+
+
+def _fault_warnings(rows: list[SweepRow]) -> list[str]:
+    if not (lost := [row for row in rows if row.met_fault]):
+        return []
+    return [f"{len(lost):,} of {plural(len(rows), 'row')} could not be run, and count for nothing. {lost[0].error}"]
 
 
 def _prefix_order(row: SweepRow) -> tuple[str, ...]:

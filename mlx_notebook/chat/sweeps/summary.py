@@ -17,11 +17,16 @@ NAN = float("nan")
 @dataclass(frozen=True)
 class VariantSummary:
     key: VariantKey
-    rows: int  # those that ended and were not stopped
+    rows: int  # those that have ended, and ran
     stopped: int
+    not_run: int  # those that met a fault
     inputs: int  # the number of different inputs among `rows`
     pass_rate: Estimate | None  # None if no row has a verdict
     scores: dict[str, Estimate | None]
+
+    @property
+    def ended(self) -> int:
+        return self.rows + self.stopped + self.not_run
 
 
 def has_one_input(rows: Iterable[SweepRow]) -> bool:
@@ -53,13 +58,14 @@ def summarise(run: SweepRun, variants: Variants, ended: Iterable[SweepRow]) -> l
         groups[row.inputs.variant_key].append(row)
     summaries = []
     for key, group in groups.items():
-        rows = [row for row in group if not row.stopped]
+        rows = [row for row in group if row.ran]
         rate = estimate(estimate_rate, rows, (row.passed for row in rows))
         scores = {
             name: estimate(estimate_mean, rows, [row.scores.get(name) for row in rows]) for name in run.score_names
         }
         inputs = len({row.inputs.content for row in rows})
-        summaries.append(VariantSummary(key, len(rows), len(group) - len(rows), inputs, rate, scores))
+        stopped, not_run = sum(row.stopped for row in group), sum(row.met_fault for row in group)
+        summaries.append(VariantSummary(key, len(rows), stopped, not_run, inputs, rate, scores))
     return summaries
 
 
@@ -72,6 +78,7 @@ def summary_frame(run: SweepRun) -> Any:
     columns: dict[str, Any] = {
         "rows": [summary.rows for summary in summaries],
         "stopped": [summary.stopped for summary in summaries],
+        **({"not_run": not_run} if any(not_run := [summary.not_run for summary in summaries]) else {}),
         **_estimate_columns("pass_rate", [summary.pass_rate for summary in summaries]),
     }
     for score in run.score_names:

@@ -60,11 +60,12 @@ class Sweep(Sequence[Reply]):
 
     @property
     def pass_rate(self) -> float | None:
-        """The share that passed, of the rows that were not stopped. None with no check. It waits."""
+        """The share that passed, of the rows that ran. None with no check. It waits."""
         run = self._finished()
-        rate, ran = _pass_rate(run), sum(not row.stopped for row in run.rows)
+        rate, ran = _pass_rate(run), sum(row.ran for row in run.rows)
         if rate is not None and ran < len(self):
-            text = f"The sweep was stopped, so its pass rate covers {ran:,} of its {len(self):,} rows."
+            why = "The sweep was stopped" if any(row.stopped for row in run.rows) else "Some rows could not be run"
+            text = f"{why}, so its pass rate covers {ran:,} of its {len(self):,} rows."
             warnings.warn(text, SweepWarning, stacklevel=2)
         return rate
 
@@ -117,11 +118,12 @@ class Sweep(Sequence[Reply]):
         run = self._run
         if not run.all_graded.finished:
             return f"<Sweep {plural(len(self), 'row')}, {len(run.graded)} done>"
-        rate, stopped = _pass_rate(run), sum(row.stopped for row in run.rows)
+        rate, ran = _pass_rate(run), sum(row.ran for row in run.rows)
         state = "done" if rate is None else f"{rate:.0%} passed"
-        if stopped:
-            ran = f"{len(self) - stopped:,}"
-            state = f"{stopped:,} stopped, " + (f"{ran} done" if rate is None else f"{state} of the other {ran}")
+        if ran < len(self):
+            why = "not run" if any(row.met_fault for row in run.rows) else "stopped"
+            rest = f"{ran:,} done" if rate is None else f"{state} of the other {ran:,}"
+            state = f"{len(self) - ran:,} {why}, {rest}"
         return f"<Sweep {plural(len(self), 'row')}, {state}>"
 
     def _finished(self) -> SweepRun:

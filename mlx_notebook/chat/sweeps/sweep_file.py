@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_notebook.chat.context import Context
+from mlx_notebook.chat.options.declarations import OF_THE_SERVER
 from mlx_notebook.chat.saving import save_text
 from mlx_notebook.chat.sweeps.cell_json import decode, encode
 from mlx_notebook.chat.sweeps.frames import import_pandas
@@ -85,7 +86,7 @@ def _as_text(run: SweepRun) -> str:
     rows = ",\n".join(dumps(writer.write(row)) for row in run.rows)
     about = {
         "rows": len(run.rows),
-        "source": {name: texts for name, texts in run.outline.source.items() if name != "base_url"},
+        "source": {name: texts for name, texts in run.outline.source.items() if name not in OF_THE_SERVER},
         "columns": run.columns,
         "variant_columns": list(run.rows[0].inputs.variant),
         "used_columns": [column for column in run.columns if column in run.used_columns],

@@ -11,7 +11,9 @@ from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 
+from mlx_notebook.chat.pictures import holds_picture
 from mlx_notebook.chat.templating import budget
+from mlx_notebook.chat.templating.values import as_data
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 from mlx_notebook.storage.files import decode_text
@@ -68,6 +70,8 @@ def _read(name: Any, is_optional: bool) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ChatError(f"Cannot include {name}: {error.strerror}. Check the file.") from None
+    if holds_picture(data):
+        return str(as_data(data))
     text = decode_text(data, Path(name), ChatError)
     if "\0" in text or text.startswith("%PDF-"):
         raise ChatError(f"Cannot include {name}: it is not a text file. Extract its text, and save that as UTF-8.")

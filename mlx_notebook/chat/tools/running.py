@@ -2,12 +2,14 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set, ValuesView
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.templating.values import NotData, as_data, is_missing
+from mlx_notebook.chat.pictures import holds_picture
+from mlx_notebook.chat.plain_data import fields_of
+from mlx_notebook.chat.templating.values import NotData, as_data, as_list, is_missing, is_table
 from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.chat.tools.async_calls import wait_for
 from mlx_notebook.formatting import encodable
@@ -46,14 +48,32 @@ def run_call(use: ToolUse, arguments: str, tools: Mapping[str, "Tool"], turn_fee
 
 
 def _as_text(value: Any) -> str:
-    from pydantic_core import to_jsonable_python
-
     try:
-        data = None if is_missing(value) else as_data(value)
-        data = data if type(data) is str else to_jsonable_python(data, fallback=str, inf_nan_mode="null")
+        data = _as_json(value)
     except (NotData, TypeError, ValueError, RecursionError):
         raise _NotText(type(value).__name__) from None
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def _as_json(value: Any) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    if is_missing(value):
+        return None
+    if holds_picture(value):
+        raise NotData(value, "is an image")
+    # pydantic alone knows which fields of its models are excluded, and how the rest are written.
+    if hasattr(type(value), "__pydantic_serializer__") or isinstance(value, bytes):
+        return to_jsonable_python(value, fallback=_as_json, inf_nan_mode="null")
+    if (fields := value if isinstance(value, Mapping) else fields_of(value)) is not None:
+        data: Any = {key: _as_json(item) for key, item in fields.items()}
+    elif isinstance(value, Sequence | Set | ValuesView) and not isinstance(value, str):
+        data = list(map(_as_json, sorted(value, key=repr) if isinstance(value, set | frozenset) else value))
+    elif not is_table(value) and isinstance(items := as_list(value), list):
+        data = _as_json(items)
+    else:
+        data = as_data(value)
+    return to_jsonable_python(data, fallback=str, inf_nan_mode="null")
 
 
 def _cut(text: str) -> str:

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_notebook.engine.decoding.logits import log_sum_exp
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import FaultError
 
 ALTERNATIVES = 5
 # Further decimals of a log probability would differ between runners, and would only lengthen recordings.
@@ -36,7 +36,7 @@ class Choice:
 
 def check_finite(number: float) -> None:
     if not math.isfinite(number):
-        raise ChatError(INVALID_NUMBERS)
+        raise FaultError(INVALID_NUMBERS)
 
 
 def host_choice(logits: np.ndarray, id: int) -> Choice:

@@ -32,6 +32,7 @@ from mlx_notebook.protocol.events import (
     Progress,
     Token,
 )
+from mlx_notebook.protocol.loop_cut import LoopCut
 from mlx_notebook.protocol.request import Cause, Expected
 from mlx_notebook.protocol.scores import Scores
 
@@ -73,6 +74,7 @@ class Row:
         self.started = False
         self.ending: Ending | None = None
         self._sampler = Sampler(self.request.options, self.request.turn)
+        self._loop = LoopCut(self.request)
         self._drawn_id: mx.array | None = None  # the token that the device is choosing
         self._drawn_in: tuple[DeviceChoices, int] | None = None  # where that choice will be read
         self._progress: Progress | None = None
@@ -238,8 +240,13 @@ class Row:
         self.tokens.append(prepared.end_stand_ins.get(id, id))
         if prepared.constraint:
             prepared.constraint.advance(id, prepared.detokenizer.reasoning)
+        thinking, text = self._loop.feed(thinking), self._loop.feed(text)
+        if (calls := prepared.detokenizer.calls) and calls.call_text is not None:
+            self._loop.feed(own_text)
         self.emit(Delta(text, thinking, token))
-        if id in vocabulary.end_ids or (prepared.detokenizer.calls and prepared.detokenizer.calls.has_ended):
+        if self._loop.has_cut:
+            self._finish("loop")
+        elif id in vocabulary.end_ids or (calls and calls.has_ended):
             self._finish("end")
         elif prepared.detokenizer.stops.stopped or self.generated == prepared.limit:
             self._finish(prepared.limit_cause)
@@ -254,14 +261,14 @@ class Row:
     def _finish(self, cause: Cause, scores: Scores = ()) -> None:
         detokenizer, files = self.prepared.detokenizer, self.files
         thinking, text = detokenizer.flush()
-        if thinking or text:
+        if (thinking or text) and cause != "loop":
             self.emit(Delta(text, thinking))
         if (splitter := detokenizer.calls) and splitter.call_text is not None and not detokenizer.stops.stopped:
             earlier = sum(len(message.calls) for message in self.request.messages)
             self.emit(Called(splitter.calls(self.request.tools, earlier + 1)) if cause == "end" else CALL_CUT_SHORT)
         spacing = detokenizer.reasoning.spacing
         self.ending = Finished(
-            "stop" if detokenizer.stops.stopped else cause,
+            "stop" if detokenizer.stops.stopped and cause != "loop" else cause,
             files.revision,
             tuple(spacing) if files.template.inlines_reasoning and any(spacing) else (),
             self._margin,

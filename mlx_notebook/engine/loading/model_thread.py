@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 
 from mlx_notebook.interrupts import interruptible, uninterrupted
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
+from mlx_notebook.protocol.errors import ChatError, as_fault
 from mlx_notebook.protocol.events import Progress
 from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.storage.model_folders import Signature
@@ -86,7 +86,7 @@ class ModelThread:
             self.files.set_result(self._load())
         except BaseException as error:
             self._on_failure(self)
-            self.files.set_exception(as_chat_error(error, f"Loading {self.spec.name}", "Check its files."))
+            self.files.set_exception(as_fault(error, f"Loading {self.spec.name}", "Check its files."))
         while task := self._tasks.get():
             task()
             # An idle thread should not keep the last request, with its whole prompt, alive.

@@ -11,7 +11,7 @@ from mlx_notebook.engine.scheduling import reuse
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.engine.scheduling.state import SchedulerState
 from mlx_notebook.formatting import plural, size
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import FaultError, as_fault
 from mlx_notebook.protocol.events import Failed, Notice, Progress
 
 STALL_SECONDS = 30.0
@@ -68,7 +68,7 @@ class Admission:
             self._stalled_since = self._clock()
             newest = waiting[-1]
             newest.ending = Failed(
-                ChatError(
+                FaultError(
                     f"For {STALL_SECONDS:.0f} s there was no free memory for this prompt's "
                     f"{plural(len(newest.tokens), 'token')}. Close other programs, unload a model, or shorten it."
                 )
@@ -90,6 +90,8 @@ class Admission:
         counted = min(match.usable, _shared_with_the_latest(row, state.unbatched_rows(row.files)))
         to_reserve = state.row_bytes(row) - runner.uncopied_bytes(counted)
         needed = state.row_bytes(row) - runner.uncopied_bytes(match.usable)
+        # A row that was paused must leave the others room to grow, or it would only be paused again.
+        needed += state.bytes_to_grow() if row.started else 0
         # The stored prefix must fit too, or this row would evict what the rows behind it are about to share.
         if not alone and state.reserved_bytes() + to_reserve + match.nbytes > state.budget:
             row.report(Progress("queue", "room in the cache"))
@@ -141,8 +143,9 @@ class Admission:
         try:
             model = state.load(row.files)
         except Exception as error:
+            failure = Failed(as_fault(error, f"Loading {name}", "Check that mlx-lm supports it."))
             for other in wanting:
-                other.fail(error, f"Loading {name}", "Check that mlx-lm supports it.")
+                other.ending = other.ending or failure
             return None
         for notice in model.runner.notices:
             if notice not in self.notices_given:

@@ -1,6 +1,8 @@
 """Deciding what rows read from disk and write to it. Whatever fails here costs only reuse."""
 
 import logging
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -24,6 +26,7 @@ DISK_SPEED = 500e6  # the bytes a second that we expect to read, when deciding w
 QUESTION_TOKENS = 32
 # States on one prompt are at least this share of its length apart, so that a conversation writes few of them.
 STATE_SPACING = 1 / 16
+SECONDS_BETWEEN_EXPIRIES = 3600
 
 
 @dataclass
@@ -42,12 +45,17 @@ class DiskCache:
         self.writer = Writer()
         self.read: DiskRead | None = None  # One row reads at a time, so rows that share a prefix read it once.
         self._rows: WeakKeyDictionary[Row, _Progress] = WeakKeyDictionary()
+        self._next_expiry = 0.0
         software_id()  # It must describe the code that is running, and an upgrade may yet replace the files.
 
     def request_read(self, row: Row, model: LoadedModel, in_memory: Match) -> bool:
         """Start or queue a read if the disk has more of the prompt. Returns whether the row must wait for that."""
         if not (folder := self._folder_for(row, model)):
             return False
+        if time.time() >= self._next_expiry:
+            self._next_expiry = time.time() + SECONDS_BETWEEN_EXPIRIES
+            with suppress(OSError):
+                folder.delete_unused()
         progress = self._progress(row, model)
         progress.reused = in_memory.usable
         if len(row.tokens) <= max(in_memory.usable + CHUNK, MIN_SAVED_TOKENS):

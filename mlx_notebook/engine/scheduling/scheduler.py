@@ -15,8 +15,9 @@ from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.engine.scheduling.scoring_pass import score_some
 from mlx_notebook.engine.scheduling.state import SchedulerState
+from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.backend import EngineSettings, Status
-from mlx_notebook.protocol.errors import as_chat_error
+from mlx_notebook.protocol.errors import FaultError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Failed
 from mlx_notebook.storage.model_folders import is_named
 
@@ -24,6 +25,7 @@ from mlx_notebook.storage.model_folders import is_named
 SHARED_PREFILL_SECONDS, LONE_PREFILL_SECONDS = 0.5, 3.0
 # MLX keeps freed buffers for reuse, and they pile up as caches change shape.
 STEPS_BETWEEN_CLEARING_BUFFERS = 256
+STEPS_BETWEEN_MEMORY_CHECKS = 16
 
 
 class Scheduler(SchedulerState):
@@ -56,6 +58,8 @@ class Scheduler(SchedulerState):
                 batch.decode(self.settings.drafts)
         self._retire()
         self._make_room()
+        if self._steps % STEPS_BETWEEN_MEMORY_CHECKS == 0:
+            self._stay_within_free_memory()
         if self._admission.fail_if_stalled(self.waiting, busy):
             self._retire()
         self._free_outdated()
@@ -219,6 +223,23 @@ class Scheduler(SchedulerState):
             if self.batches:
                 self._pause_last_row(self.batches[-1])
         self.store.resize(room)
+
+    def _stay_within_free_memory(self) -> None:
+        """The budget does not bind a lone reply, and other programs may have taken memory since it was set."""
+        if not (growing := self.growing) or (shortfall := self.bytes_to_grow() - device().free_bytes()) <= 0:
+            return
+        self._finish_passes()
+        if shortfall <= self.store.nbytes:
+            self.store.resize(self.store.nbytes - shortfall)
+        elif self.batches and len(self.running) > 1:
+            self._pause_last_row(self.batches[-1])
+        else:
+            growing[0].ending = growing[0].ending or Failed(
+                FaultError(
+                    f"The reply was ended after {plural(growing[0].generated, 'token')}, as free memory was about to "
+                    "run out. Set --max-tokens, close other programs, or use a smaller model."
+                )
+            )
 
     def _pause_last_row(self, batch: Batch) -> None:
         """Store what it has computed and send it back to wait. It resumes later."""

@@ -9,6 +9,9 @@ from mlx_notebook.engine.scheduling.disk_cache import DiskCache
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.protocol.backend import EngineSettings
 
+# Free memory must hold this many more tokens of each reply, and a share of its cache, which is copied as it grows.
+TOKENS_AHEAD, COPIED_SHARE = 1024, 1 / 8
+
 
 class SchedulerState:
     """A row goes from `waiting` to `prefilling`, `ready` and a batch, and can end anywhere on the way."""
@@ -27,6 +30,11 @@ class SchedulerState:
     def running(self) -> list[Row]:
         """The rows that have a cache."""
         return [*self.prefilling, *self.ready, *(row for batch in self.batches for row in batch.members)]
+
+    @property
+    def growing(self) -> list[Row]:
+        """The rows that are writing their replies."""
+        return [row for batch in self.batches for row in batch.rows if not row.ending]
 
     def configure(self, settings: EngineSettings) -> None:
         self.settings = settings
@@ -66,6 +74,15 @@ class SchedulerState:
         runner, scoring = self.models[row.files].runner, row.prepared.scoring
         branch = runner.branch_bytes(len(row.tokens), scoring.longest) if scoring else 0
         return runner.cache_bytes(len(row.tokens)) + branch
+
+    def bytes_to_grow(self) -> int:
+        """The free memory that the growing rows need, to go on for a while."""
+        total = 0.0
+        for row in self.growing:
+            runner, length = self.models[row.files].runner, len(row.tokens)
+            ahead, held = min(TOKENS_AHEAD, row.prepared.limit - row.generated), runner.cache_bytes(length)
+            total += runner.cache_bytes(length + ahead) - held + COPIED_SHARE * (held - runner.uncopied_bytes(length))
+        return int(total)
 
     def fit_store(self) -> None:
         """Give the store whatever part of the budget the running rows leave."""

@@ -11,7 +11,7 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
 from mlx_notebook.notebook.cells.conversation import Conversation, Gap
 from mlx_notebook.notebook.cells.links import Link
-from mlx_notebook.notebook.cells.marks import mark_for, refusal_for
+from mlx_notebook.notebook.cells.marks import refusal_for
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.place import Given, Messages, Place, basis_of
 from mlx_notebook.notebook.cells.reading import Reading
@@ -65,9 +65,8 @@ class CellRun(Place):
     def shown(self, history: History) -> Context:
         return self.context(history) if self._knows_its_place else history.context()
 
-    def left_out(self, history: History) -> str:
-        mark = mark_for(self._above(history).gaps) if self._knows_its_place else None
-        return mark.text if mark else ""
+    def gaps(self, history: History) -> list[Gap]:
+        return self._above(history).gaps
 
     def latest(self, history: History) -> Turn | None:
         with self._notebook.lock:

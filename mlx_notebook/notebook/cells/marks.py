@@ -54,6 +54,16 @@ def _describe(gap: Gap) -> str:
     return f"{gap.cell}, which {gap.reason.value}{with_it}"
 
 
+def refusal_to_save(gaps: Sequence[Gap], file: str) -> ChatError | None:
+    """The error for replacing a file with a conversation that has these gaps, if that could lose turns."""
+    if not (mark := mark_for([gap for gap in gaps if gap.loses_work])):
+        return None
+    return ChatError(
+        f"{file} was left as it is, since it may hold turns that this kernel lacks. {mark.text} "
+        "Run those cells first, or delete them, or save under another name."
+    )
+
+
 def refusal_for(gaps: Sequence[Gap]) -> ChatError | None:
     """The error for a cell with these gaps above it, if one of them is a failure."""
     for gap in gaps:

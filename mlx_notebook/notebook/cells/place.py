@@ -9,6 +9,7 @@ from mlx_notebook.chat.pending import PendingWork, Work
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells.cell import Branch, Call
+from mlx_notebook.notebook.cells.conversation import Gap
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
 
@@ -27,9 +28,9 @@ class Place:
         """The conversation that commands such as `history` and `save` report."""
         return history.context()
 
-    def left_out(self, history: History) -> str:
-        """A sentence on the cells above that `shown` lacks, if there are any."""
-        return ""
+    def gaps(self, history: History) -> list[Gap]:
+        """The cells above whose turns are missing or out of date."""
+        return []
 
     def latest(self, history: History) -> Turn | None:
         """The last turn that was asked, committed or not."""

@@ -165,9 +165,8 @@ class Reading:
                 Gap(cell.name, _why_missing(call), True, _sets_system(entry), entry.turn, _gives_tools(entry))
             )
         elif call.made_in and not call.made_in.deleted:
-            # This gap has no turn, so it refuses nothing: the Python code may well have handled its own failure.
             name = f"Python's turn in {call.made_in.name}"
-            conversation.add(Gap(name, _why_missing(call), False, _sets_system(entry)))
+            conversation.add(Gap(name, _why_missing(call), False, _sets_system(entry), is_meant=True))
         return standing
 
     def _open_gap(self, history: History, gap: Gap, until: Cell | Call) -> None:

@@ -9,6 +9,7 @@ from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
+from mlx_notebook.chat.options.resolution import with_key_tied
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.session import Session, find_history, find_session, history_of, sessions
 from mlx_notebook.chat.sweeps.run import SweepRun
@@ -74,6 +75,9 @@ class ChatCell:
         if role != "system" and not message.shown.strip():
             raise ChatError("The message is empty. Write it below the %%chat line.")
         fork = self._fork_point()
+        if "api_key_env" in settings:
+            above = fork.context if fork else self._place.context(self._history)
+            settings = with_key_tied(settings, above.settings(self._history.runtime.defaults))
         with uninterrupted():
             call = self._place.add(self._history, fork, message, settings)
             self._keep(None)

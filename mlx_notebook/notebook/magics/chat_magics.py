@@ -46,10 +46,13 @@ class ChatMagics(Magics):
     def _apply_setting(self, change: Any) -> None:
         # %config would only log an error and let the notebook go on with the old value, so %%chat raises it.
         self._bad_settings.pop(change.name, None)
+        had_key = "api_key_env" in self._runtime.defaults
         try:
             self._runtime.configure({change.name: change.new})
         except ChatError as error:
             self._bad_settings[change.name] = f"ChatMagics.{error} Set it again with %config."
+        if change.name == "base_url" and had_key and "api_key_env" not in self._runtime.defaults:
+            self.api_key_env = None  # Otherwise, giving the same name for the new address would not be noticed.
 
     @no_var_expand
     @needs_local_scope

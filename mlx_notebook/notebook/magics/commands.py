@@ -12,13 +12,15 @@ from mlx_notebook.chat.history import History
 from mlx_notebook.chat.options.declarations import Group, Option
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
+from mlx_notebook.chat.saving import has_content
 from mlx_notebook.chat.session import Session, find_history, history_of, sessions, transcript, turn_count
 from mlx_notebook.chat.templating.render import render
 from mlx_notebook.chat.turn import unloaded_tools_note
 from mlx_notebook.console import wording
-from mlx_notebook.formatting import clip, inert, plural
+from mlx_notebook.formatting import clip, inert, plural, size
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar
+from mlx_notebook.notebook.cells import marks
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.cells.place import Place
 from mlx_notebook.notebook.magics.arguments import Variables, session_name
@@ -157,10 +159,12 @@ def _explain(scope: Scope, session: str = "default") -> None:
 def _save(scope: Scope, session: str, file: str) -> Result:
     history = find_history(session)
     context = scope.place.shown(history).settled()
+    gaps = scope.place.gaps(history)
+    if has_content(file) and (refusal := marks.refusal_to_save(gaps, file)):
+        raise refusal
     session_file.save(context, scope.runtime.defaults, file)
-    return _remark(
-        f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}. {scope.place.left_out(history)}".strip()
-    )
+    left_out = f" {mark.text}" if (mark := marks.mark_for(gaps)) else ""
+    return _remark(f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}.{left_out}")
 
 
 @command("load S FILE", "replace a session with a saved one, or with a list of messages")
@@ -203,6 +207,13 @@ def _unload(scope: Scope, model: str | None = None) -> Result:
     left = [each.name for each in runtime.router.status().models]
     freed = [wording.model_label(name) for name in before if name not in left]
     return _remark(f"Unloaded {', '.join(freed)}." if freed else "No model was loaded.")
+
+
+@command("forget", "wait for the replies above, then delete the prompts that are cached on disk")
+def _forget(scope: Scope) -> Result:
+    for work in scope.place.work_above(scope.runtime.pending):
+        work.wait()
+    return _remark(f"Deleted {size(scope.runtime.router.engine().forget())} of cached prompts from the disk.")
 
 
 @command("serve [PORT]", "answer OpenAI's clients from this kernel, and return the server")

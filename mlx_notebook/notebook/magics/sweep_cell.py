@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 import inspect
 import re
 from collections import ChainMap
@@ -13,13 +14,13 @@ from mlx_notebook.chat.history import History
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps import mentions
 from mlx_notebook.chat.sweeps.axes import named_axis, prompts_axis
-from mlx_notebook.chat.sweeps.cells import Cells
+from mlx_notebook.chat.sweeps.cells import WatchedCells
 from mlx_notebook.chat.sweeps.grading import Grader, RowFunction
 from mlx_notebook.chat.sweeps.grid import Axis, Grid
 from mlx_notebook.chat.sweeps.planning import ONLY_THE_PROMPT, Recipe, plan_sweep
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.sweep import axis_of_table, earlier_axis
-from mlx_notebook.chat.templating.render import render, unknown_name
+from mlx_notebook.chat.templating.render import names_in, render, unknown_name
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables, evaluate
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
@@ -78,9 +79,10 @@ def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
     mentioned: dict[RowFunction, set[Any]] = {}
 
     def function_for(source: str, flag: str) -> RowFunction:
-        def function(reply: Reply, row: Cells) -> object:
+        def function(reply: Reply, row: WatchedCells) -> object:
             names = ChainMap({"reply": reply}, grid.variables(row), variables)
-            code = compile_awaiting(render(source, names, f"Fix the value of {flag}"), flag)
+            code = compile_awaiting(expression := render(source, names, f"Fix the value of {flag}"), flag)
+            row.read |= _names_in(expression) | names_in(source)
             result = evaluate_awaiting(code, names, flag)
             # `reply.text.isdigit` is a method that was left uncalled, and not a function of (reply, row).
             is_function = callable(result) and "reply" not in code.co_names
@@ -103,6 +105,12 @@ def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
         scores[named[1]] = function_for(named[2], "--score")
     checks = [function_for(text, "--expect") for text in arguments.written.get("expect", [])]
     return Grader(checks[0] if checks else None, scores, mentioned.__getitem__)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(expression: str) -> frozenset[str]:
+    nodes = ast.walk(ast.parse(expression.strip(), mode="eval"))
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
 
 
 def _check_names(source: str, variables: Variables, flag: str) -> None:

@@ -21,7 +21,7 @@ class PassRates:
 
     def __init__(self, run: SweepRun, variants: Variants, ended: list[SweepRow]) -> None:
         is_measured = run.has_check or run.score_names
-        summaries = [each for each in summarise(run, variants, ended) if is_measured and (each.rows or each.stopped)]
+        summaries = [each for each in summarise(run, variants, ended) if is_measured and each.ended]
         self._warnings = [f"Warning: {warning}" for warning in run.warnings]
         self._shown = [(variants.name(each.key), each) for each in summaries[:MAX_VARIANTS]]
         self._remarks = []
@@ -49,7 +49,7 @@ class PassRates:
 
 def _lines(summary: VariantSummary) -> list[str]:
     if not summary.rows:
-        return ["Every row was stopped."]
+        return ["No row could be run." if summary.not_run else "Every row was stopped."]
     lines = []
     if (rate := summary.pass_rate) and rate.interval:
         counts = f"{round(rate.mean * rate.count):,} of {rate.count:,}"
@@ -63,8 +63,9 @@ def _lines(summary: VariantSummary) -> list[str]:
             lines.append(f"mean {name} {figures.number(score.mean)} ({over}{figures.mean_interval(score)})")
         else:
             lines.append(f"No row has a value for {name}.")
-    if summary.stopped:
-        lines.append(f"This covers {summary.rows:,} of {summary.rows + summary.stopped:,} rows. The rest were stopped.")
+    if summary.rows < summary.ended:
+        why = "not run" if summary.not_run else "stopped"
+        lines.append(f"This covers {summary.rows:,} of {summary.ended:,} rows. The rest were {why}.")
     return lines
 
 

@@ -46,12 +46,15 @@ class SweepOutput:
         body = f'{rates.as_html()}<div class="mlxn-rows">\n{listing}</div>\n{footnote(totals)}'
         reasoning = self.cards.reasoning_as_text() if self.cards else []
         lines = [self.heading, *rates.as_text(), *table.as_text(), *reasoning, *filter(None, (left_out, totals))]
-        ran_tools: dict[str, Any] = {"ran_tools": True} if self.run.runs_tools else {}
+        metadata: dict[str, Any] = {"ran_tools": True} if self.run.runs_tools else {}
+        if self.run.label_warnings:
+            # These are advice, so nbval leaves them out, and a notebook that was saved without them still passes.
+            metadata["aside"] = "".join(f"Warning: {warning}\n" for warning in self.run.label_warnings)
         return html.bundle(
             "\n".join(lines),
             html.frame(self.heading, body, "stopped" if results["stopped"] else "plain"),
             earlier_texts=[text_in_format_1(self.heading, self.run, self.row_cells.shows_seed)],
-            **ran_tools,
+            **metadata,
         )
 
 

@@ -18,12 +18,12 @@ from mlx_notebook.protocol.events import Finished
 
 MAX_SAVED_ROWS = 50
 # Rows are listed by the rank of their result, so that failures come first.
-RANKS = {"error": 0, "fail": 0, "cut short": 1, "pass": 2, "done": 2, "stopped": 3}
+RANKS = {"error": 0, "fail": 0, "cut short": 1, "pass": 2, "done": 2, "not run": 3, "stopped": 3}
 
 
 def result_of(row: SweepRow) -> str:
     if row.error:
-        return "error"
+        return "not run" if row.met_fault else "error"
     if row.stopped:
         return "stopped"
     if row.passed is not None:

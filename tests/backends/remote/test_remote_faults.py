@@ -60,7 +60,7 @@ def test_a_fault_of_the_whole_server_ends_the_sweep_cleanly(server, fault):
         return error(429, **{"retry-after": "300"}) if fault == "a long wait" else error(502)
 
     server.answer = answer
-    with pytest.warns(Warning, match="of 500 rows got no reply, and count as errors"):
+    with pytest.warns(Warning, match="of 500 rows could not be run, and count for nothing"):
         (cause,) = set(sweep(mn.Session(), 500).error.dropna())
     assert ("two minutes" if fault == "a long wait" else "does not answer (502)") in cause and len(server.bodies) < 150
 
@@ -127,6 +127,18 @@ def test_one_rows_fault_spares_the_others_and_is_not_tried_again(server, fault):
     server.answer = answer
     (problem,) = sweep(mn.Session(), 100).error.dropna()
     assert len(server.bodies) == 100 and ("too long" if isinstance(fault, int) else "cut the") in problem
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("fault", "rate"), [([chunk(content="a"), CUT], 1), (500, 1), (404, 1), (400, 0.75)])
+def test_only_a_refusal_of_the_prompt_itself_lowers_the_pass_rate(server, fault, rate):
+    def answer(body):
+        if body["messages"][0]["content"] != "0":
+            return echo(body)
+        return error(fault) if isinstance(fault, int) else fault
+
+    server.answer = answer
+    assert mn.Session().sweep("{{ n }}", {"n": range(4)}, expect=lambda reply, row: True).pass_rate == rate
 
 
 @pytest.mark.parametrize("key", [KEY, None])

@@ -72,7 +72,7 @@ def test_a_new_prompt_may_use_a_new_column_and_samples_still_pair_by_seed(engine
 def test_rows_that_the_shared_columns_cannot_tell_apart_pair_by_their_own_index_or_not_at_all(engine):
     def by_last_column(table):
         """The check names no column, so only their values can show that the rows differ."""
-        return sweep("a", table, expect=lambda reply, row: list(row.values())[-1] == "yes")
+        return sweep("{{ label }}", table, expect=lambda reply, row: list(row.values())[-1] == "yes")
 
     table = TABLE.assign(label="x")
     old, new = table[["label", "old"]], table[["label", "new"]].sample(frac=1, random_state=0)
@@ -112,7 +112,7 @@ def test_stopped_rows_are_left_out_of_pairs_and_that_is_said(engine):
     runs.cancel()
     comparison = runs.compare()
     assert (comparison.fixed, comparison.broken, comparison.difference) == (1, 0, 0.5)
-    assert "This leaves out 2 pairs with a stopped row." in repr(comparison)
+    assert "This leaves out 2 pairs with a row that was stopped or not run." in repr(comparison)
     nothing = sweep(PROMPTS)
     nothing.cancel()
     with pytest.raises(mn.ChatError, match="No input finished on both sides"):
@@ -129,25 +129,34 @@ def test_an_error_is_a_failure_and_is_named(engine):
 @pytest.mark.parametrize(
     ("compare", "message"),
     [
-        (lambda: sweep("a").compare(), "one variant"),
-        (lambda: sweep(["a", "b", "c"]).compare(), "3 variants, of prompt, and a comparison takes two"),
+        (lambda: sweep("{{ n }}").compare(), "one variant"),
+        (lambda: sweep(["{{ n }}", "b", "c"]).compare(), "3 variants, of prompt, and a comparison takes two"),
         (lambda: sweep(PROMPTS, expect=None).compare(), "This sweep has no check"),
-        (lambda: sweep("a").compare(sweep("a", expect=None)), "The earlier sweep has no check"),
-        (lambda: sweep("a").compare(sweep("a", TABLE[2:])), "0 rows only in the earlier one and 2 only in this.*n='0'"),
-        (lambda: sweep("a").compare(sweep("a", TABLE.assign(old="x"))), "different inputs: 60 rows"),
-        (lambda: sweep("a", TABLE.assign(n=TABLE.n + 1, more=1)).compare(sweep("a")), "different inputs"),
-        (lambda: sweep("a", TABLE[["n"]]).compare(sweep("a", TABLE[["old"]])), "no input column in common"),
+        (lambda: sweep("{{ n }}").compare(sweep("{{ n }}", expect=None)), "The earlier sweep has no check"),
+        (
+            lambda: sweep("{{ n }}").compare(sweep("{{ n }}", TABLE[2:])),
+            "0 rows only in the earlier one and 2 only in this.*n='0'",
+        ),
+        (lambda: sweep("{{ n }}").compare(sweep("{{ n }}", TABLE.assign(old="x"))), "different inputs: 60 rows"),
+        (lambda: sweep("{{ n }}", TABLE.assign(n=TABLE.n + 1, more=1)).compare(sweep("{{ n }}")), "different inputs"),
+        (
+            lambda: sweep("{{ n }}", TABLE[["n"]]).compare(sweep("{{ old }}", TABLE[["old"]])),
+            "no input column in common",
+        ),
         (
             lambda: sweep("{{ new }}", TABLE[["n", "new"]]).compare(sweep("{{ old }}", TABLE[["n", "old"]])),
             "only the earlier one has old, and only this one has new",
         ),
         (
-            lambda: sweep("{{ reply }}", TABLE.assign(reply="a")).compare(sweep("a", TABLE.assign(reply="b"))),
+            lambda: sweep("{{ reply }}", TABLE.assign(reply="a")).compare(sweep("{{ n }}", TABLE.assign(reply="b"))),
             "different inputs: 60 rows",
         ),
-        (lambda: sweep("a").compare(sweep(PROMPTS)), "different variants"),
-        (lambda: sweep("a").compare(sweep("a", samples=2, temp=1)), "2 samples of each input and this one has 1"),
-        (lambda: sweep("a").compare(TABLE), "takes an earlier Sweep, not DataFrame"),
+        (lambda: sweep("{{ n }}").compare(sweep(PROMPTS)), "different variants"),
+        (
+            lambda: sweep("{{ n }}").compare(sweep("{{ n }}", samples=2, temp=1)),
+            "2 samples of each input and this one has 1",
+        ),
+        (lambda: sweep("{{ n }}").compare(TABLE), "takes an earlier Sweep, not DataFrame"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The prompt .* uses none")
@@ -176,9 +185,7 @@ def test_it_shows_as_a_table_in_which_text_stays_text(engine):
 
 @pytest.mark.filterwarnings("ignore:The check gave")
 def test_a_warning_about_the_check_comes_first(engine):
-    assert repr(sweep(PROMPTS, expect=lambda reply, row: reply.text).compare()).startswith(
-        "Warning: The check gave text"
-    )
+    assert repr(sweep(PROMPTS, expect=lambda reply, row: None).compare()).startswith("Warning: The check gave None")
 
 
 def test_nbval_compares_its_text_and_not_its_markup(engine):
@@ -192,7 +199,7 @@ def test_nbval_compares_its_text_and_not_its_markup(engine):
 def test_copies_of_an_input_count_as_one_input(engine):
     rows = [{"x": "a"}] * 10 + [{"x": "b"}]
     before, after = (
-        mn.Session("m").sweep(text, rows, expect=lambda reply, row: reply == "a") for text in ("no", "{{ x }}")
+        mn.Session("m").sweep(text, rows, expect=lambda reply, row: reply == "a") for text in ("no {{ x }}", "{{ x }}")
     )
     both = mn.Session("m").sweep(["no {{ x }}", "{{ x }}"], rows, expect=lambda reply, row: reply == "a")
     for comparison in (after.compare(before), both.compare()):

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,36 +67,46 @@ def test_verdicts_and_reasons(engine, result, passed, reason, is_async):
 @pytest.mark.parametrize(
     ("result", "words"),
     [
-        ("no", "gave text for 2 rows"),
-        (("no", "why"), "gave text"),
+        ("no", "the text 'no'.* reply.text =="),
+        (("no", "why"), "the text 'no'"),
         ({"pass": False}, "a dict"),
-        (0.1, "a fraction"),
-        (np.float32(0.1), "a fraction"),
-        (float("nan"), "a fraction"),
-        (-1, "a negative number"),
+        (0.1, "the number 0.1.* threshold"),
+        (np.float32(0.5), "the number 0.5"),
+        (np.array([0.5]), "the number 0.5"),
+        (float("nan"), "the number nan"),
+        (-1, "the number -1"),
+        ([False, False], "several verdicts.* all"),
         ((False, False), "several verdicts"),
+        ([np.False_], "several verdicts"),
+        ({"a": False}.values(), "several verdicts"),
+        ([(False, "why")], "several verdicts"),
+        ([None, None, None], "several verdicts"),
+        ([re.match("a", "a"), None], "several verdicts"),
+        ([[], []], "several verdicts"),
+        ((1, 0), "several verdicts"),
         ((each for each in [False]), "type generator"),
         (Verdict(False), "type Verdict"),
     ],
 )
-def test_a_result_that_is_no_verdict_keeps_pythons_truth_and_is_warned_of(engine, result, words):
-    runs = mn.Session("m").sweep("{{ x }}", {"x": [1, 2]}, expect=lambda reply, row: result)
-    with pytest.warns(UserWarning, match=words) as caught:
-        assert runs.pass_rate == 1
-    assert [each.filename for each in caught] == [__file__]
-    with warnings.catch_warnings(action="error"):
-        runs.to_pandas()
+def test_a_true_result_that_is_no_verdict_is_an_error_that_says_what_to_write(engine, result, words):
+    (row,) = graded(expect=lambda reply, row: result).rows
+    assert row.passed is False and re.search(words, str(row.error))
+    with pytest.raises(mn.ChatError, match="0 of 1 rows passed"):
+        graded(expect=lambda reply, row: result, min_pass=1)
 
 
 @pytest.mark.parametrize("read", [mn.Sweep.summary, mn.Sweep.compare, mn.Sweep.to_pandas, lambda r: r.confusion("x")])
-def test_every_way_to_read_the_results_warns(engine, read):
-    with pytest.warns(UserWarning, match="gave text"):
-        read(mn.Session("m").sweep(["a{{ x }}", "b{{ x }}"], {"x": [1]}, expect=lambda reply, row: "no"))
+def test_every_way_to_read_the_results_warns_once_at_the_users_line(engine, read):
+    runs = mn.Session("m").sweep(["a{{ x }}", "b{{ x }}"], {"x": [1]}, expect=lambda reply, row: None)
+    with pytest.warns(UserWarning, match="gave None") as caught:
+        read(runs)
+        read(runs)
+    assert [each.filename for each in caught] == [__file__]
 
 
-def test_a_minimum_that_is_met_by_a_doubtful_check_warns(engine):
-    with pytest.warns(UserWarning, match="gave text"):
-        mn.Session("m").sweep("q", expect=lambda reply, row: "no", min_pass=1)
+def test_a_minimum_that_is_met_beside_a_doubtful_score_warns(engine):
+    with pytest.warns(UserWarning, match="The score s failed"):
+        mn.Session("m").sweep("q", expect=lambda reply, row: True, score={"s": lambda reply, row: "1"}, min_pass=1)
 
 
 def test_a_check_that_only_asserts_is_warned_of_and_its_message_is_the_reason(engine):
@@ -132,7 +141,7 @@ def test_a_reply_compares_as_its_text_or_its_value_and_still_hashes_by_identity(
         _ = reply == 3
 
 
-def test_a_check_can_compare_the_reply_itself_and_is_warned_where_that_cannot_work(engine):
+def test_a_check_can_compare_the_reply_itself_or_is_told_where_that_cannot_work(engine):
     assert [row.passed for row in graded(["a", "b"], expect=lambda reply, row: reply == "a").rows] == [True, False]
     assert "cannot equal 1" in str(graded([1], expect=lambda reply, row: reply == row["x"]).rows[0].error)
     other = mn.Session("m").send("yes")
@@ -140,8 +149,14 @@ def test_a_check_can_compare_the_reply_itself_and_is_warned_where_that_cannot_wo
     async def later(reply, row):
         return reply == other
 
-    for check in (lambda reply, row: reply in {"yes", "no"}, later):
-        assert "For 2 rows, a reply was compared" in graded(["yes", "no"], expect=check).warnings[0]
+    async def gathering(reply, row):
+        return await asyncio.gather(reply, mn.complete("yes", model="m")) == ["yes", "yes"]
+
+    for check in (later, gathering):
+        assert [row.passed for row in graded(["yes", "no"], expect=check).rows] == [True, False]
+    for check in (lambda reply, row: reply in {"yes", "no"}, lambda reply, row: reply not in {"yes": 1}):
+        (row,) = graded(expect=check).rows
+        assert row.passed is False and "Look up its .text" in str(row.error)
 
 
 @pytest.mark.parametrize("expect", [None, lambda reply, row: True])
@@ -196,11 +211,6 @@ def test_min_pass_says_how_far_a_stopped_sweep_got(engine):
 def test_a_reason_need_not_be_text(engine, result):
     row = graded(expect=lambda reply, row: result).rows[0]
     assert row.passed is False and "no match" in row.reason
-
-
-@pytest.mark.parametrize("result", [[None, None, None], [re.match("a", "a"), None], [[], []], (1, 0)])
-def test_a_list_that_holds_a_failure_is_warned_of(engine, result):
-    assert "several verdicts" in graded(expect=lambda reply, row: result).warnings[0]
 
 
 def test_a_score_does_not_hide_what_is_wrong_with_the_check(engine):

@@ -8,11 +8,13 @@ import enum
 import pathlib
 import types
 
+import datasets
 import numpy as np
 import pandas as pd
 import polars as pl
 import pydantic
 import pytest
+import scipy.sparse
 
 import mlx_notebook as mn
 from mlx_notebook.chat.templating.render import render, render_option
@@ -35,6 +37,21 @@ class Named:
         return "Named(1)"
 
 
+class Spoken:
+    def __str__(self):
+        return "Spoken aloud"
+
+
+class Verse(list):
+    def __str__(self):
+        return " / ".join(self)
+
+
+class Secretive(pydantic.BaseModel):
+    data: object
+    cost: int = pydantic.Field(repr=False)
+
+
 class Opaque:
     pass
 
@@ -55,6 +72,7 @@ class Dataset:
         pd.Categorical(LONG),
         np.array(LONG),
         range(2000),
+        datasets.Dataset.from_dict({"n": LONG})["n"],
         dict.fromkeys(LONG).keys(),
         [np.int64(n) for n in LONG],
     ],
@@ -78,11 +96,14 @@ def test_any_array_is_rendered_as_its_whole_list(value):
         "{{ holder }}",
         "{{ ordered }}",
         "{{ pair }}",
+        "{{ frame }}",
+        "{{ polars }}",
     ],
 )
 def test_an_array_stays_whole_however_it_becomes_text(source):
     array = np.array(LONG)
     inside = {"holder": Holder(array), "ordered": collections.OrderedDict(k=array), "pair": Pair(array, 1)}
+    inside |= {"frame": pd.DataFrame({"v": [array]}), "polars": pl.DataFrame({"v": [array]})}
     assert str(LONG) in render(source, {"a": array, **inside})
 
 
@@ -92,7 +113,8 @@ def test_an_array_stays_whole_however_it_becomes_text(source):
         Holder(1),
         Model(name="x"),
         Pair(1, 2),
-        Named(),
+        Spoken(),
+        Verse("ab"),
         collections.Counter("aab"),
         datetime.date(2030, 1, 2),
         decimal.Decimal("1.50"),
@@ -108,6 +130,11 @@ def test_an_array_stays_whole_however_it_becomes_text(source):
 )
 def test_a_value_that_prints_its_data_looks_as_it_prints(value):
     assert render("{{ v }}", {"v": value}) == str(value)
+
+
+def test_within_a_container_no_address_and_no_hidden_field_shows():
+    assert render("{{ [v] }}", {"v": Spoken()}) == "['Spoken aloud']"
+    assert render("{{ v }}", {"v": Secretive(data=np.float64(1), cost=731)}) == "{'data': 1.0}"
 
 
 def test_a_set_has_the_same_order_in_every_process():
@@ -128,6 +155,11 @@ def test_a_set_has_the_same_order_in_every_process():
         ("{{ thing }}", "`thing` prints as a description of itself"),
         ("{{ {'k': [thing]} | upper }}", "`thing` prints as a description"),
         ("{{ dataset }}", "`dataset` prints as a description"),
+        ("{{ named }}", "`named` prints as a description"),
+        ("{{ sparse }}", "`sparse` prints as a description"),
+        ("{{ pdf }}", "`pdf` is bytes that are not an image"),
+        ("{{ df.assign(b=pdf) }}", "is bytes that are not an image"),
+        ("{{ df.assign(b=thing) }}", "`thing` prints as a description"),
         ("{{ lazy }}", "`lazy` prints as a description"),
         ("{{ df.groupby('a') }}", "type DataFrameGroupBy"),
         ("{{ [text] | map('upper') }}", "is an iterator"),
@@ -137,6 +169,7 @@ def test_a_set_has_the_same_order_in_every_process():
 def test_what_is_not_data_is_refused_by_name(source, message):
     variables = {"text": "t", "row": {"values": 1}, "df": pd.DataFrame({"a": [1]}), "Model": Model}
     variables |= {"thing": Opaque(), "dataset": Dataset(), "lazy": pl.LazyFrame({"a": [1]})}
+    variables |= {"named": Named(), "sparse": scipy.sparse.eye(99).tocsr(), "pdf": b"%PDF-1.7"}
     with pytest.raises(mn.ChatError) as raised:
         render(source, variables)
     assert message in str(raised.value)

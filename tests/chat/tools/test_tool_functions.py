@@ -9,7 +9,9 @@ from datetime import date
 from enum import Enum
 from typing import Annotated, TypedDict
 
+import numpy as np
 import pandas as pd
+import pydantic
 import pytest
 from PIL import Image
 from pydantic import BaseModel, Field
@@ -172,11 +174,28 @@ def test_a_function_keeps_its_own_default_and_may_take_nested_types(engine):
     assert seen == [(Tree(branches=[Tree()]), {"gift": True}, 3)]
 
 
+class Product(pydantic.BaseModel):
+    ratings: dict
+    cost: int = pydantic.Field(exclude=True)
+
+
+@dataclasses.dataclass
+class Shelf:
+    products: tuple
+
+
+PRODUCT = Product(ratings={"mean": np.float32(4.5), "all": np.array([4, 5])}, cost=731)
+
+
 @pytest.mark.parametrize(
     ("value", "text"),
     [
         ({"é": [1, None], "on": date(2031, 3, 4)}, '{"é": [1, null], "on": "2031-03-04"}'),
         (Address(title="Dr"), '{"title": "Dr"}'),
+        (PRODUCT, '{"ratings": {"mean": 4.5, "all": [4, 5]}}'),
+        ({"a": Shelf((PRODUCT,))}, '{"a": {"products": [{"ratings": {"mean": 4.5, "all": [4, 5]}}]}}'),
+        (np.array([PRODUCT]), '[{"ratings": {"mean": 4.5, "all": [4, 5]}}]'),
+        ([pd.NaT, pd.NA, np.nan], "[null, null, null]"),
         (None, "null"),
         (pd.NaT, "null"),
         (b"\xff", "Error: The tool ran, but its result, of type bytes, cannot be given as text."),

@@ -99,6 +99,7 @@ def wired_limits(monkeypatch):
 
 
 def test_memory_is_wired_only_while_requests_run_and_never_once_that_is_turned_off(tiny, wired_limits):
+    mn.configure(wire_memory=True)
     assert mn.Session(tiny).send("Hi", max_tokens=2).error is None
     mn.status()
     assert wired_limits == [48 * GB, 7]
@@ -108,8 +109,7 @@ def test_memory_is_wired_only_while_requests_run_and_never_once_that_is_turned_o
     assert wired_limits == [48 * GB, 7]
 
 
-def test_the_wired_limit_can_be_left_alone_from_the_start(tiny, wired_limits):
-    mn.configure(wire_memory=False)
+def test_the_wired_limit_is_left_alone_by_default(tiny, wired_limits):
     assert mn.Session(tiny).send("Hi", max_tokens=2).error is None
     assert wired_limits == []
 

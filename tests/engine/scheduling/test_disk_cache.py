@@ -2,9 +2,11 @@
 
 import errno
 import json
+import os
 import random
 import shutil
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -346,3 +348,24 @@ mn.Session({tiny!r}).send({DOCUMENT!r}, max_tokens=1).text
     assert f"Disk      {used / 1000:.1f} kB of 4.0 GB in {disk}\n" in status_report(mn.status(), "")
     mn.configure(disk_cache_bytes=0)
     assert "Disk      off\n" in status_report(mn.status(), "")
+
+
+@pytest.mark.parametrize(("days", "is_kept"), [(6.9, True), (7.1, False)])
+def test_an_entry_goes_once_it_has_not_been_used_for_a_week(tiny, disk, days, is_kept):
+    earlier = ByHand()
+    earlier.ask(tiny, DOCUMENT, **SHORT)
+    earlier.scheduler.disk.close()
+    for path in disk.iterdir():
+        os.utime(path, (time.time() - days * 86400,) * 2)
+    ByHand().ask(tiny, "A prompt that is too short for the disk", **SHORT)
+    assert bool(list(disk.glob("*.kv"))) == is_kept
+
+
+def test_forget_deletes_the_entries_even_once_the_cache_is_off_and_nothing_else(tiny, disk):
+    assert mn.Session(tiny).send(DOCUMENT, **SHORT).text
+    mn.configure(disk_cache_bytes=0)
+    disk.mkdir(exist_ok=True)
+    (disk / "notes.txt").write_text("Mine")
+    mn.forget()
+    default_runtime.shut_down()
+    assert sorted(path.name for path in disk.iterdir()) == ["lock", "notes.txt"]

@@ -1,5 +1,5 @@
 import pytest
-from support.by_hand import ByHand, files_of, ids
+from support.by_hand import ByHand, files_of, ids, text
 from support.tiny import assert_matches_cold, reference
 
 from mlx_notebook.engine.loading.device import Device
@@ -191,3 +191,27 @@ def test_the_default_budget_leaves_room_for_the_weights(tiny, monkeypatch):
     engine = ByHand()
     engine.ask(tiny, "Load it", max_tokens=1)
     assert 0 < engine.scheduler.budget <= 50_000
+
+
+@pytest.mark.parametrize("replies", [1, 3])
+def test_replies_end_with_their_text_before_free_memory_runs_out(tiny, each_runner, monkeypatch, replies):
+    engine, least_free = ByHand(cache_bytes=10**9), 10**9
+    scheduler = engine.scheduler
+    engine.ask(tiny, "Load it", max_tokens=1)
+    model = scheduler.models[files_of(tiny)]
+    memory = model.runner.cache_bytes(1600)
+
+    def free_bytes(device=None):
+        stored = (scheduler.store.match(model.weights, row.key_sequence).usable for row in scheduler.running)
+        counted_twice = sum(map(model.runner.uncopied_bytes, stored))
+        return memory - scheduler.reserved_bytes() - scheduler.store.nbytes + counted_twice
+
+    monkeypatch.setattr(Device, "free_bytes", free_bytes)
+    feeds = [engine.send(tiny, f"Go on {n}", regex="[a-z]{3000}") for n in range(replies)]
+    while not all(feed.ending for feed in feeds):
+        engine.step()
+        least_free = min(least_free, free_bytes())
+    assert least_free > 0
+    for feed in feeds:
+        assert "free memory was about to run out" in str(feed.error) and len(text(feed)) > 300
+    assert engine.ask(tiny, "A short reply still fits", regex="[a-z]{40}").finished

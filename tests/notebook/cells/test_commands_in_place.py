@@ -1,7 +1,11 @@
 """%chat commands act where their cell stands."""
 
+import re
+
 import pytest
 from support.front_end import asked, chats, last_request
+
+import mlx_notebook as mn
 
 
 def test_a_command_that_has_not_run_is_named_too(page):
@@ -98,3 +102,29 @@ def test_save_says_what_it_left_out(page):
     page.put("S", 4, "%chat save default f.json")
     page.run("S")
     assert "Left out of the conversation: cell 3" in page.text("S")
+
+
+@pytest.mark.parametrize("mishap", ["has not run", "failed", "was stopped", "is stale"])
+def test_save_never_replaces_a_file_with_a_conversation_that_lacks_cells_above(notebook, engine, tmp_path, mishap):
+    saved = mn.Session("m")
+    saved.add("user", "The only copy")
+    saved.save(path := tmp_path / "f.json")
+    page = chats(notebook, "ABSL", S="%chat save default f.json", L="%chat load default f.json")
+    before, engine.manual = path.read_text(), mishap in ("failed", "was stopped")
+    page.run(*"L" if mishap == "has not run" else "AB")
+    if engine.manual:
+        engine.calls[0].finish("a")
+        engine.calls[1].fail() if mishap == "failed" else engine.calls[1].cancel()
+    elif mishap == "is stale":
+        page.edit("A", "%%chat\na")
+        page.run("A")
+    assert re.search(f"f.json was left as it is.*cell 2 .*, which {mishap}", str(page.attempt("S")))
+    assert path.read_text() == before
+
+
+@pytest.mark.parametrize("command", ["%chat undo 2", "%chat reset"])
+def test_turns_that_were_dropped_on_purpose_are_no_reason_to_refuse(notebook, tmp_path, command):
+    page = chats(notebook, "ABUS", B="%%chat --system s\nFAIL", U=command, S="%chat save default f.json")
+    mn.Session("other").save(tmp_path / "f.json")
+    page.run_all()
+    assert "Saved 0 turns" in page.text("S")

@@ -5,6 +5,7 @@ from IPython.core.completer import provisionalcompleter
 from support import scripted
 
 import mlx_notebook as mn
+from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.commands import COMMANDS
 from mlx_notebook.protocol.backend import ModelStatus, Status
@@ -179,7 +180,7 @@ def test_loading_a_transcript_says_when_it_gains_the_default_system_prompt(noteb
     assert "will see the default one: 'Be brief.'" in notebook.run("%chat load s f.json")
     notebook.run('%%chat s --system ""\nq')
     assert engine.calls[0].contents == ["L", "q"]
-    assert "default one" not in notebook.run("%chat save s f.json\n%chat load s f.json")
+    assert "default one" not in notebook.run("%chat save s g.json\n%chat load s g.json")
 
 
 @pytest.mark.parametrize("line", ["%chat", "%chat help"])
@@ -319,3 +320,14 @@ def test_serve_returns_a_server_that_a_client_in_the_same_cell_can_block_on(note
     assert notebook.shell.user_ns["text"] == "Hi" and server.base_url in shown and server.api_key not in shown
     notebook.run("%reload_ext mlx_notebook")
     assert repr(server) == "<Server, closed>"
+
+
+def test_a_default_key_is_dropped_with_its_address_and_can_be_given_again(notebook):
+    def key_after(*settings):
+        notebook.run("\n".join(f"%config ChatMagics.{setting}" for setting in settings))
+        return default_runtime.defaults.get("api_key_env")
+
+    assert key_after("api_key_env = 'K'", "base_url = 'https://a.example/v1'") == "K"
+    assert key_after("base_url = 'https://a.example:443/v2'") == "K"
+    assert key_after("base_url = 'http://a.example/v1'") is None
+    assert key_after("base_url = 'https://b.example/v1'", "api_key_env = 'K'") == "K"

@@ -64,7 +64,7 @@ def test_prompts_need_no_body(notebook):
         ("--each rows --score len(reply.text)", "NAME=EXPR"),
         ("--each rows --score n=1 --score n=2", "Two scores"),
         ("--each rows --score n=lable", "Did you mean label"),
-        ("--each rows --expect reply.text.isdigit", "Call it"),
+        ("--each rows --system {{ text }} --expect reply.text.isdigit", "Call it"),
         ("--prompts ['a'] --raw", "contradict"),
         ("--prompts ['a', 'b']", "Nothing uses"),
         ('--each rows --each p=["Say {{ text }}"]', "use --prompts"),

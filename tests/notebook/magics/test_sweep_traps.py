@@ -39,6 +39,21 @@ def test_a_slip_is_warned_of(notebook, rows, cell, warning):
     assert warning in notebook.run(f"%%chat --each rows{cell}")
 
 
+def test_a_label_that_cannot_be_given_stands_above_the_rate(notebook):
+    notebook.run("rows = [{'t': 'a b', 'label': 'a_b'}, {'t': 'c', 'label': 'c'}]")
+    shown = notebook.run('%%chat --each rows --among "a b" --among c --expect "reply.text == label"\n{{ t }}')
+    assert shown.index("wants 'a_b', and the text is 'a b'") < shown.index("50% passed")
+
+
+@pytest.mark.parametrize(("flags", "is_refused"), [("--raw", True), ("--schema {'enum': [t]}", False)])
+def test_a_raw_body_does_not_use_the_table_but_an_expression_does(notebook, flags, is_refused):
+    notebook.run("rows = [{'t': 'a'}, {'t': 'b'}]")
+    body = "{{ t }}" if is_refused else '"a"'
+    assert (
+        "uses the table" in str(notebook.attempt(f"%%chat --each rows --expect True {flags}\n{body}"))
+    ) == is_refused
+
+
 def test_a_table_of_labels_in_a_flag_is_refused(notebook):
     notebook.run("import numpy; labels = numpy.array([['a'], ['b']])")
     assert "`labels` has lists for items" in str(notebook.attempt("%%chat --among {{ labels }}\nq"))

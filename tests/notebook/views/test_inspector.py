@@ -23,7 +23,7 @@ def branches(notebook):
 
 
 def test_a_reply_replayed_from_a_released_recording_offers_only_allowed_branches(notebook, engine):
-    shutil.copy(needs.REPOSITORY / "tests/fixtures/released/released.jsonl", "old.jsonl")
+    shutil.copy(needs.REPOSITORY / "tests/fixtures/released-0.1.0/released.jsonl", "old.jsonl")
     notebook.run("%chat record old.jsonl --mode replay")
     notebook.run(f"%%chat -m {needs.SMOL} --max-tokens 24 --choice good --choice bad\nGood or bad? Awful.")
     notebook.run("%chat inspect")

@@ -57,10 +57,10 @@ def test_two_variants_get_their_paired_result_in_a_sentence(engine):
 
 def test_warnings_stand_above_the_rate_and_scores_have_intervals(engine):
     score = {"half": lambda reply, row: row["n"] / 2 if row["n"] else None}
-    text, page = saved(sweep("{{ n }}", numbered(6), expect=lambda reply, row: reply.text, score=score))
+    text, page = saved(sweep("{{ n }}", numbered(6), expect=lambda reply, row: None, score=score))
     for shown in (text, text_of(page)):
         order = (
-            r"Warning: The check gave text.*100% passed.*mean half 1\.5 \(5 of 6 rows; 95% interval 0\.5184 to 2\.482\)"
+            r"Warning: The check gave None.*0% passed.*mean half 1\.5 \(5 of 6 rows; 95% interval 0\.5184 to 2\.482\)"
         )
         assert re.search(order, shown, re.DOTALL)
     assert [row["half"] for row in records(page)] == ["", "0.5", "1", "1.5", "2", "2.5"]
@@ -140,7 +140,7 @@ def test_a_long_text_that_rows_share_is_saved_once(engine):
 
 def test_the_output_does_not_depend_on_the_order_in_which_rows_end(engine):
     engine.manual = True
-    options = {"expect": lambda r, row: r.seed % 2 and r.text, "score": {"s": lambda r, row: 0.1 * r.seed / row["n"]}}
+    options = {"expect": lambda r, row: r.seed % 2 == 1, "score": {"s": lambda r, row: 0.1 * r.seed / row["n"]}}
     bundles = []
     for seed in (0, 1):
         runs = sweep(["a{{ n }}", "b{{ n }}"], numbered(3), samples=3, temp=1, **options)

@@ -1,6 +1,7 @@
 """The folder of entries, which any number of processes may read and write at once."""
 
 import fcntl
+import math
 import os
 import shutil
 import time
@@ -19,6 +20,7 @@ FOLDER_VARIABLE = "MLX_NOTEBOOK_DISK_CACHE"
 LOCK_SECONDS = 10.0  # how long to wait for another writer, whose process may have been suspended
 # The cache leaves this much of the disk, so that it is never why a notebook cannot be saved.
 MIN_FREE_DISK_BYTES = 10**9
+KEPT_SECONDS = 7 * 24 * 3600  # An entry that has not been used for this long is deleted.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Folder:
         with suppress(OSError):
             return sum(stat.st_size for stat in self._files().values())
         return 0
+
+    def delete_unused(self, seconds: float = KEPT_SECONDS) -> int:
+        """Delete the entries that were last used longer ago than that, and return their bytes. Raises OSError."""
+        files = self._files() if self.path.exists() else {}
+        unused = [name for name, stat in files.items() if time.time() - stat.st_mtime >= seconds]
+        for name in unused:
+            (self.path / name).unlink(missing_ok=True)
+        return sum(files[name].st_size for name in unused)
 
     def read(self, name: str) -> Entry | None:
         """None if the entry is missing or damaged. A damaged one is deleted, so that it will be written again."""
@@ -115,10 +125,18 @@ class Folder:
 
 def chosen_folder(limit: int) -> Folder | None:
     """The user's folder, which may not exist yet, or None if the disk cache is off."""
-    named = os.environ.get(FOLDER_VARIABLE)
-    path = Path(os.path.expanduser(named)) if named else platformdirs.user_cache_path("mlx_notebook") / "kv"
+    path = Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or _usual_path()))
     # Taking "0" or "off" for a folder would leave private prompts beside the notebook, where they might be committed.
     return Folder(path, limit) if limit and path.is_absolute() else None
+
+
+def forget() -> int:
+    """Delete every entry, even if the cache is off by now, and return their bytes. Raises OSError."""
+    return (chosen_folder(1) or Folder(_usual_path(), 0)).delete_unused(-math.inf)
+
+
+def _usual_path() -> Path:
+    return platformdirs.user_cache_path("mlx_notebook") / "kv"
 
 
 def _open_privately(path: str, flags: int) -> int:
