@@ -37,8 +37,6 @@ def pytest_configure(config: pytest.Config) -> None:
     if mode:
         patch.setenv(environment.MODE, mode)
     runs_nbval = config.getoption("--nbval", False) or config.getoption("--nbval-lax", False)
-    if runs_nbval:
-        patch.setenv(environment.EARLIER_FORMATS, "1")
     if mode or runs_nbval:
         patch.setenv(environment.DEFAULT_MODE, "replay")
         patch.setenv(environment.DISK_CACHE, environment.disk_cache_when_checking())

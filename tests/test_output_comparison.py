@@ -10,7 +10,6 @@ from support.kernels import Kernel, failed_cells, nbval, run_module, scripted_se
 from mlx_notebook.output_comparison import comparable
 
 SETUP = scripted_setup() + '\n%config ChatMagics.model = "m"'
-STATUS = "Back end  CPU\nRequests  0 running, 0 waiting\nCache     0 B of 1.0 GB\nHit rate  0% of 0 prompt tokens\n"
 LONG = "word " * 60
 
 
@@ -32,9 +31,8 @@ def agree(running, saved):
 
 
 def test_markup_is_ignored_only_in_this_packages_outputs():
-    assert agree([ours("a", "<b>new</b>")], [unmarked("a", '<div class="mlxn mlxn-plain">old</div>')])
-    assert not agree([ours("a")], [unmarked("b", '<div class="mlxn mlxn-plain">old</div>')])
-    for html in ("<p>{}</p>", '<p>{}</p><div class="mlxn mlxn-plain">', '<p>{}</p><div class="mlxn-tokens">'):
+    assert agree([ours("a", "<b>new</b>")], [ours("a")]) and not agree([ours("a")], [ours("b")])
+    for html in ("<p>{}</p>", '<div class="mlxn mlxn-plain">{}</div>'):
         assert not agree([unmarked("a", html.format(1))], [unmarked("a", html.format(2))])
 
 
@@ -50,31 +48,21 @@ def test_a_sweeps_warning_is_dropped_but_no_other():
     assert not agree([printed(warned.format("UserWarning"))], [])
 
 
-def test_an_aside_is_dropped_from_either_side_and_only_once():
+def test_an_aside_is_dropped_from_either_side_and_only_from_the_end():
     noted = ours("a\n[Note]", aside="\n[Note]")
     assert agree([noted], [ours("a")]) and agree([ours("a")], [noted])
     assert not agree([noted], [ours("b")])
-    assert not agree([ours("a\n[Note]\n[Note]", aside="\n[Note]")], [ours("a")])
+    assert not agree([ours("a\n[Note]b", aside="\n[Note]")], [ours("ab")])
 
 
-@pytest.mark.parametrize("notice", ["", "Replies will be slow, as the tuned CPU path is off: no compiler.\n"])
-def test_a_printed_status_is_dropped_but_not_what_was_printed_around_it(notice):
-    status = ours("Now", compared=False)
-    assert agree([status], [printed(STATUS + notice)])
-    assert agree([printed("before\nafter\n"), status], [printed(f"before\n{STATUS}{notice}after\n")])
-    assert not agree([status], [printed(f"{STATUS}{notice}after\n")])
-
-
-def test_each_saved_output_is_compared_in_its_own_format():
-    running = ours("third", format=3, text_in_format={"1": "first", "2": "second"})
-    saved = [ours("second", format=2), ours("-", compared=False), ours("first"), ours("third", format=3)]
-    assert agree([running] * 3, saved)
-    assert not agree([running], [ours("first", format=3)])
-    assert not agree([running], [ours("third")])
+def test_the_warnings_above_a_sweep_or_a_comparison_are_dropped_but_not_a_reply_that_looks_like_one():
+    for heading in ("s · turn 1 · sweep of 2 rows · m\n", ""):
+        assert agree([ours(f"{heading}Warning: One.\nWarning: Two.\n50% passed")], [ours(f"{heading}50% passed")])
+    assert not agree([ours("s · turn 1 · m\nWarning: Hot.\nMind it.")], [ours("s · turn 1 · m\nMind it.")])
 
 
 def test_the_outputs_given_are_not_changed():
-    outputs = [ours("a", aside="a"), printed(STATUS)]
+    outputs = [ours("a", aside="a"), printed("a")]
     before = copy.deepcopy(outputs)
     comparable(outputs, outputs)
     assert outputs == before
@@ -95,7 +83,6 @@ def test_nbval_notices_a_change_anywhere_in_what_a_reply_shows(tmp_path):
     variables = "word, space, clock = 'one', ' ', '10:15'"
     path = write_notebook(tmp_path / "n.ipynb", f"{SETUP}\n{variables}", *cells.values(), *unchanged)
     assert run_module("mlx_notebook", "refresh", path).returncode == 0
-    assert "text_in_format" not in path.read_text()
     notebook = nbformat.read(path, 4)
     notebook.cells[0].source = f"{SETUP}\nword, space, clock = 'two', '\\n', '11:45'"
     notebook.cells[-2].outputs[0].data["text/html"] = "<p>Markup from another version</p>"

@@ -14,7 +14,6 @@ MODE = "MLX_NOTEBOOK_MODE"  # This mode overrides the notebook's.
 DEFAULT_MODE = "MLX_NOTEBOOK_DEFAULT_MODE"  # This mode is for a notebook that names none.
 JOURNAL = "MLX_NOTEBOOK_JOURNAL"  # This file gets a JSON line for each recorded reply and each sweep's warning.
 REFRESH = "MLX_NOTEBOOK_REFRESH"  # If it is "reuse" or "regenerate", new entries go to the journal alone.
-EARLIER_FORMATS = "MLX_NOTEBOOK_EARLIER_FORMATS"  # If set, outputs also carry the text that earlier versions saved.
 DISK_CACHE = "MLX_NOTEBOOK_DISK_CACHE"  # The engine keeps KV in this folder, or nowhere if it is "0".
 
 # The pytest plugin sets this for its own process. An environment variable would also reach a test's subprocesses.

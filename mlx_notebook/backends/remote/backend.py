@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlx_notebook.backends.remote.api_key import ApiKey
-from mlx_notebook.backends.remote.collector import CollectorPace
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, Feature
 from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
@@ -73,7 +72,6 @@ class _Loop:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._tasks: dict[object, asyncio.Task[Ending]] = {}
-        self._collector = CollectorPace()
         self._peers: dict[tuple[str, ApiKey], Peer] = {}
         self._slots: dict[tuple[str, bool, int], asyncio.Semaphore] = {}
         self._thread = threading.Thread(target=self._run, name="mlx_notebook remote", daemon=True)
@@ -98,11 +96,9 @@ class _Loop:
             emit(Started(None, 0, "", request.options.prefill))
             self._tasks[ticket] = self._loop.create_task(self._answer(request, emit_while_open, max_open))
             self._tasks[ticket].add_done_callback(end)
-            self._collector.follow(len(self._tasks))
 
         def end(task: "asyncio.Task[Ending]") -> None:
             del self._tasks[ticket]
-            self._collector.follow(len(self._tasks))
             note = "the engine was closed" if self._stopping.is_set() else ""
             emit(Cancelled(note) if task.cancelled() else task.result())
 

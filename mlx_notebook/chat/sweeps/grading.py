@@ -7,14 +7,13 @@ import math
 import numbers
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import copy
 from typing import Any
 
 from mlx_notebook.chat.check_log import CheckLog, current_check
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.chat.sweeps.cells import WatchedCells, as_cell
-from mlx_notebook.chat.sweeps.mentions import in_function
 from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.chat.sweeps.verdicts import passes, verdict_and_reason
 from mlx_notebook.formatting import plural
@@ -27,16 +26,15 @@ RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")
 _ONLY_NONE = "The check gave None for {rows}, which counts as failing. If it only asserts, end it with `return True`."
 _NOT_TEXT = (
     "No row passed, yet for {{rows}} the reply spells the value of {column}, which is not text. "
-    "Convert one side before comparing."
+    "If the check compares the two, convert one of them first."
 )
-# A check that uses one of these does not compare the reply's text with a number as it stands.
-_CONVERSIONS = {"int", "float", "str", "len", "loads", "literal_eval", "Decimal", "Fraction"}
 
 
 class Grader:
-    """Grades one row at a time, on the sweep's thread. `names_in` gives the names that a check or a score uses."""
+    """Grades one row at a time, on the sweep's thread."""
 
-    def __init__(self, expect: Any, scores: Any, names_in: Callable[[RowFunction], set[Any]] = in_function) -> None:
+    def __init__(self, expect: Any, scores: Any, literals: Iterable[Any] = ()) -> None:
+        """`literals` are the constants that are written in a cell's check."""
         if expect is not None and not callable(expect):
             raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
         if not (scores is None or (isinstance(scores, Mapping) and all(map(callable, scores.values())))):
@@ -46,8 +44,9 @@ class Grader:
         for name in self.scores:
             if not isinstance(name, str) or not name or name in RESULT_COLUMNS:
                 raise ChatError(f"{name!r} cannot name a score. Use text other than {', '.join(RESULT_COLUMNS)}.")
-        self.check_mentions = set() if expect is None else names_in(expect)
-        self.mentions = self.check_mentions.union(*map(names_in, self.scores.values()))
+        constants = (*literals, *getattr(getattr(expect, "__code__", None), "co_consts", ()))
+        self.texts_in_check = {each for each in constants if isinstance(each, str)}
+        self.columns_read: set[Any] = set()  # by the check and the scores, so far
         self._stopped = threading.Event()
         self._log = CheckLog(self._stopped)  # This is the log of the row that is being graded.
         self._doubts_if_none_passes: Counter[str] = Counter()
@@ -112,13 +111,18 @@ class Grader:
     def _call(self, function: RowFunction, row: SweepRow) -> Any:
         # The variants of an input share its cells, so a function that changes a list must get its own.
         cells = {key: copy(cell) if type(cell) in (list, dict, set) else cell for key, cell in row.inputs.row.items()}
-        result = function(row.reply, watched := WatchedCells(cells))
+        watched = WatchedCells(cells)
         if function is self.expect:
             row.checked_columns = watched.read
-        # Awaiting a Reply would give its text, which would hide the mistake of returning one.
-        if inspect.isawaitable(result) and not isinstance(result, Reply):
-            result = self._runner.run(_awaited(result), context=contextvars.copy_context())
-        return result
+        try:
+            result = function(row.reply, watched)
+            # Awaiting a Reply would give its text, which would hide the mistake of returning one.
+            if inspect.isawaitable(result) and not isinstance(result, Reply):
+                result = self._runner.run(_awaited(result), context=contextvars.copy_context())
+            return result
+        finally:
+            # It is replaced and not changed, since other threads read it.
+            self.columns_read = self.columns_read | watched.read
 
     def _check(self, row: SweepRow, expect: RowFunction) -> Any:
         """Give the row its result, and return the verdict as the check gave it."""
@@ -136,17 +140,15 @@ class Grader:
         if row.passed:
             self._any_passed = True
             return
-        # None is also how a regular expression says that it found nothing.
-        names = self.check_mentions
-        may_be_no_match = names & {"search", "match", "fullmatch"} and "AssertionError" not in names
-        if verdict is None and not row.reason and not may_be_no_match:
+        if verdict is None and not row.reason:
             self._doubts_if_none_passes[_ONLY_NONE] += 1
-        if names & _CONVERSIONS or not isinstance(row.value, str | None):
+        if not isinstance(row.value, str | None):
             return
         text = row.reply.text.strip()
         for column, value in row.inputs.row.items():
             # One empty cell turns a column of whole numbers into floats, so 1.0 counts as "1".
-            if column in names and isinstance(value, numbers.Number) and str(value) in (text, f"{text}.0"):
+            is_spelt = isinstance(value, numbers.Number) and str(value) in (text, f"{text}.0")
+            if is_spelt and column in row.checked_columns:
                 self._doubts_if_none_passes[_NOT_TEXT.format(column=column)] += 1
 
     def _score(self, row: SweepRow, name: str, function: RowFunction) -> ChatError | None:

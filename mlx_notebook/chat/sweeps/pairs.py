@@ -106,6 +106,8 @@ def compare_sweeps(before: SweepRun, after: SweepRun) -> PairedResult:
             f"The earlier sweep has {plural(before.samples, 'sample')} of each input and this one has "
             f"{after.samples:,}, so their rows do not pair up. Run both with the same number."
         )
+    before.wait()
+    after.wait()  # Pairing needs to know which columns the checks read.
     several = any(len({row.inputs.variant_key for row in run.rows}) > 1 for run in (before, after))
     match = match_rows(before, after, by_variant=several)
     pairs = []
@@ -114,8 +116,6 @@ def compare_sweeps(before: SweepRun, after: SweepRun) -> PairedResult:
         # With --samples and no table, the variants stand in for the inputs.
         cluster = row.inputs.content if by_input else row.inputs.variant_key if several else row.index
         pairs.append(Pair(old, row, cluster))
-    before.wait()
-    after.wait()
     return PairedResult("the earlier sweep", "this sweep", pairs, match.ignored_columns)
 
 

@@ -42,6 +42,8 @@ class Recipe:
     parent: Callable[[Variables], Context] | None  # None continues each row of the earlier sweep in the grid
     source: dict[str, list[str]]  # what the user wrote, by option, with the body as "template"
     variables: Variables = field(default_factory=dict)  # those beyond the row's own
+    # The names in a cell's check and scores. They tell the live table which columns to show before any row is graded.
+    names_in_checks: frozenset[Any] = frozenset()
     tool_thread: ToolThread = field(default_factory=ToolThread)  # All rows share it, so no two calls overlap.
 
 
@@ -60,7 +62,7 @@ def plan_sweep(
         )
     combinations = list(grid)
     wordings = list(dict.fromkeys(inputs.template for inputs in combinations if inputs.template is not None))
-    used = _used_columns(grid, recipe, wordings, grader)
+    used = _used_columns(grid, recipe, wordings)
     rows: list[SweepRow] = []
     for inputs in combinations:
         rows += _plan_samples(history, grid, recipe, inputs, len(rows))
@@ -149,7 +151,7 @@ def _refuse_if_hopeless(rows: list[SweepRow]) -> None:
         raise ChatError("Every row of the earlier sweep was stopped. Run it again first.")
 
 
-def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str], grader: Grader) -> set[Any]:
+def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str]) -> set[Any]:
     def mentioned(templates: list[str]) -> set[Any]:
         return set().union(*(mentions.in_template(template, grid.columns) for template in templates))
 
@@ -159,7 +161,7 @@ def _used_columns(grid: Grid, recipe: Recipe, wordings: list[str], grader: Grade
             "Nothing uses {{ prompt }}, so every one of the prompts would send the same. "
             "Put it in the message or in an option, or leave the message empty."
         )
-    inner = mentioned(wordings) | grader.mentions
+    inner = mentioned(wordings) | recipe.names_in_checks
     if PROMPT in inner and PROMPT in grid.renamed:
         names.add(grid.renamed[PROMPT])
     return (names | inner) & set(grid.columns)

@@ -34,7 +34,7 @@ class Outline:
     columns: list[Any]
     samples: int = 1
     levels: tuple[IndexLevel, ...] = ()  # of the inputs' pandas index
-    used_columns: set[Any] = field(default_factory=set)  # those that the prompt, options, check or scores mention
+    used_columns: set[Any] = field(default_factory=set)  # those that the prompt and the options name
     has_check: bool = False
     has_previous: bool = False  # whether its rows come from an earlier sweep's
     score_names: list[str] = field(default_factory=list)
@@ -50,7 +50,7 @@ class SweepRun:
     ) -> None:
         self.rows, self.outline, self.min_pass = rows, outline, min_pass
         self.columns, self.samples, self.levels = outline.columns, outline.samples, outline.levels
-        self.used_columns, self.score_names = outline.used_columns, outline.score_names
+        self.score_names = outline.score_names
         self.has_check, self.has_previous = outline.has_check, outline.has_previous
         self.index_names = [level.name for level in self.levels] if rows[0].inputs.index else []
         self.graded: list[SweepRow] = [] if grader else list(rows)  # in the order that they ended
@@ -61,7 +61,6 @@ class SweepRun:
         self._grader = grader
         self._is_starting = False
         self._final_warnings: list[str] = []
-        self.label_warnings: list[str] = []  # These are the last of `warnings`.
         self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
         self.first_sent = self._unsent[0] if self._unsent else rows[0]
         self._files = {model: signature(model) for model in {row.turn.model for row in rows if row.turn}}
@@ -76,15 +75,17 @@ class SweepRun:
     def warnings(self) -> list[str]:
         """Reasons to doubt the figures, as sentences. The list is complete once the sweep is done."""
         of_grading = self._grader.warnings if self._grader else []
-        return self.outline.warnings + of_grading + self._final_warnings + self.label_warnings
+        return self.outline.warnings + of_grading + self._final_warnings
 
     @property
     def runs_tools(self) -> bool:
         return any(row.turn and row.turn.runs_tools for row in self.rows)
 
     @property
-    def check_uses_value(self) -> bool:
-        return self._grader is not None and "value" in self._grader.mentions
+    def used_columns(self) -> set[Any]:
+        """Those that the prompt and the options name, and those that the check and the scores have read so far."""
+        read = self._grader.columns_read if self._grader else set()
+        return (self.outline.used_columns | read).intersection(self.columns)
 
     @property
     def done(self) -> bool:
@@ -209,7 +210,7 @@ class SweepRun:
             self.on_graded()
         grader.close()
         self._final_warnings = _other_model_warnings(self.rows) + _fault_warnings(self.rows)
-        self.label_warnings = unreachable_label_warnings(self.rows, grader.check_mentions)
+        self._final_warnings += unreachable_label_warnings(self.rows, grader.texts_in_check)
         self._report_to_ci()
         self._earlier = RowMemory()
         self.memory.trim(len(self.rows))

@@ -9,13 +9,12 @@ from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.formatting import clip, plural
 
 
-def unreachable_label_warnings(rows: Iterable[SweepRow], check_mentions: set[Any]) -> list[str]:
-    """`check_mentions` has the texts that are written in the check."""
+def unreachable_label_warnings(rows: Iterable[SweepRow], texts_in_check: set[str]) -> list[str]:
     by_flag_texts: dict[tuple[str, ...], list[tuple[SweepRow, Any]]] = {}
     for row in rows:
         texts = options_of(row.reply).among or options_of(row.reply).choice
         if texts and row.passed is not None and not row.error:
-            wanted = _values_wanted(row, check_mentions, texts)
+            wanted = _values_wanted(row, texts_in_check, texts)
             if wanted and not any(isinstance(value, str) and value in texts for value in wanted):
                 label = min(wanted, key=lambda value: (not _likest(value, texts), len(str(value))))
                 by_flag_texts.setdefault(texts, []).append((row, label))
@@ -23,11 +22,11 @@ def unreachable_label_warnings(rows: Iterable[SweepRow], check_mentions: set[Any
     return [_warning(texts, found) for texts, found in by_flag_texts.items() if not any(row.passed for row, _ in found)]
 
 
-def _values_wanted(row: SweepRow, mentions: set[Any], texts: tuple[str, ...]) -> list[Any]:
+def _values_wanted(row: SweepRow, texts_in_check: set[str], texts: tuple[str, ...]) -> list[Any]:
     """The row's values that the check reads, and the check's own texts that look like an answer."""
     cells = [cell for column, cell in row.inputs.row.items() if column in row.checked_columns and cell is not None]
     items = [item for cell in cells for item in (cell if isinstance(cell, list | tuple | set) else [cell])]
-    return items + sorted(text for text in mentions - row.inputs.row.keys() if _likest(text, texts))
+    return items + sorted(text for text in texts_in_check - row.inputs.row.keys() if _likest(text, texts))
 
 
 def _likest(value: Any, texts: tuple[str, ...]) -> str | None:

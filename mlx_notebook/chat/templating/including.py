@@ -12,7 +12,6 @@ from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 
 from mlx_notebook.chat.pictures import holds_picture
-from mlx_notebook.chat.templating import budget
 from mlx_notebook.chat.templating.values import as_data
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
@@ -21,7 +20,6 @@ from mlx_notebook.storage.files import decode_text
 # Jinja handles `include` before it asks any extension, so the tag is given a name that nobody can type.
 _TAG = "include text"
 MAX_BYTES = 4 * MAX_PROMPT_CHARACTERS  # No character takes more than four bytes.
-OPENING_STEPS = 100  # Opening a file takes about as long as this many operations.
 
 
 class IncludeAsText(Extension):
@@ -54,7 +52,6 @@ def _read(name: Any, is_optional: bool) -> str:
         str(name)  # This raises, and names what is undefined.
     if not (isinstance(name, str | os.PathLike) and os.fspath(name)):
         raise ChatError(f"include takes the name of one file, and got {name!r:.40}. Give it as text or as a Path.")
-    budget.spend(OPENING_STEPS)
     path = Path(name).expanduser()
     try:
         if not path.exists():

@@ -15,12 +15,11 @@ from jinja2.filters import make_attrgetter
 from jinja2.utils import missing
 
 from mlx_notebook.chat.reply import in_prompt
-from mlx_notebook.chat.templating import budget, limits
 from mlx_notebook.chat.templating.including import IncludeAsText
+from mlx_notebook.chat.templating.length import joined
 from mlx_notebook.chat.templating.pictured import with_images
 from mlx_notebook.chat.templating.values import NotData, as_data, as_items, as_output, is_missing
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
-from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 
 # This is a name in single braces, as `str.format` takes it or an f-string leaves `{{ name }}`.
 # LaTeX's `x^{n}` and a shell's `${x}` do not match.
@@ -51,8 +50,6 @@ _environment = jinja2.Environment(
     comment_start_string="\0comment",
     comment_end_string="comment\0",
 )
-# Jinja calls this to join the pieces that a macro or a block has written.
-_environment.concat = budget.joined  # type: ignore[method-assign]
 
 
 class _DataFormatter(string.Formatter):
@@ -60,10 +57,7 @@ class _DataFormatter(string.Formatter):
         return super().convert_field(as_data(value), conversion) if conversion else value
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        budget.check_length(limits.format_padding(format_spec) if isinstance(value, str | int | float) else 0)
-        text = format(value if format_spec else as_data(value), format_spec)
-        budget.write(len(text))
-        return text
+        return format(value if format_spec else as_data(value), format_spec)
 
 
 class _Format(str):
@@ -82,7 +76,7 @@ class _Format(str):
 def _join(value: Iterable[Any], d: Any = "", attribute: str | int | None = None) -> str:
     """Jinja's `join` filter, with its parameters' names, over each item's data."""
     items = value if attribute is None else map(make_attrgetter(_environment, attribute), value)
-    return budget.joined((str(as_data(item)) for item in items), str(as_data(d)))
+    return str(as_data(d)).join(str(as_data(item)) for item in items)
 
 
 # Each of these filters would otherwise use the `str` of its value or of its arguments.
@@ -94,7 +88,6 @@ _environment.filters["as_data"] = as_data
 _environment.filters["as_text"] = lambda value: str(as_data(value))
 _environment.filters["as_format"] = lambda value: _Format(value) if type(value) is str else value
 _environment.filters["join"] = _join
-limits.add_filters(_environment.filters)
 
 
 def _through(filter: str, node: nodes.Expr) -> nodes.Expr:
@@ -147,7 +140,7 @@ class _Compiled:
         return vars(self.template.make_module(self.values(variables)))["value"]
 
     def text(self, variables: Mapping[str, Any]) -> str:
-        return budget.joined(self.template.generate(self.values(variables)), limit=MAX_PROMPT_CHARACTERS)
+        return joined(self.template.generate(self.values(variables)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -156,7 +149,6 @@ def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
     names = frozenset(node.name for node in tree.find_all(nodes.Name))
     used_builtins, is_lone = _builtins_in(tree), False
     _keep_data_whole(tree)
-    limits.limit(tree)
     match tree.body:
         case [nodes.Output(nodes=[expression])] if keep_lone_value and source.startswith("{{"):
             tree.body, is_lone = [nodes.Assign(nodes.Name("value", "store"), expression)], True
@@ -164,21 +156,21 @@ def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
     return _Compiled(_environment.from_string(tree), names, used_builtins, is_lone)
 
 
-def _is_template(source: str) -> bool:
+def is_template(source: str) -> bool:
     return "{{" in source or "{%" in source
 
 
 def names_in(source: str) -> set[str]:
     """The variables that a template mentions. One that does not parse mentions none."""
     try:
-        return set(_compile(source).names) if _is_template(source) else set()
+        return set(_compile(source).names) if is_template(source) else set()
     except jinja2.TemplateSyntaxError:
         return set()
 
 
 def render(source: str, variables: Mapping[str, Any], advice: str = "Fix it") -> str:
     """The template's text. Raises ChatError, with `advice` if the fault is in its syntax."""
-    if not _is_template(source):
+    if not is_template(source):
         return source
     with _explained(source, variables, advice):
         return _compile(source).text(variables)
@@ -191,7 +183,7 @@ def render_message(source: str, variables: Mapping[str, Any], advice: str = "Fix
 
 def render_object(source: str, variables: Mapping[str, Any], advice: str = "Fix it") -> Any:
     """The value itself if the template is a lone `{{ expression }}`, and otherwise its text."""
-    if not _is_template(source):
+    if not is_template(source):
         return source
     with _explained(source, variables, advice):
         compiled = _compile(source, keep_lone_value=True)
@@ -206,7 +198,7 @@ def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advi
 
     A lone `{{ expression }}` gives none if it is missing or empty, and its items if the option repeats.
     """
-    if not _is_template(source):
+    if not is_template(source):
         return [source]
     with _explained(source, variables, advice):
         compiled = _compile(source, keep_lone_value=True)
@@ -222,8 +214,7 @@ def render_option(source: str, variables: Mapping[str, Any], repeats: bool, advi
 def _explained(source: str, variables: Mapping[str, Any], advice: str) -> Iterator[None]:
     marker = in_prompt.set(True)
     try:
-        with budget.new_budget():
-            yield
+        yield
     except ChatError:
         raise
     except NotData as error:

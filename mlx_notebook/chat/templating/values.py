@@ -1,6 +1,7 @@
 """What a Python value means in a prompt or a flag: its data, whole, and never a summary of the object."""
 
 import inspect
+import itertools
 import math
 import numbers
 from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
@@ -13,7 +14,7 @@ import jinja2
 from mlx_notebook.chat.pictures import holds_picture
 from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.templating import budget
+from mlx_notebook.chat.templating.length import check_length
 from mlx_notebook.chat.templating.pictured import Pictured, placeholder
 from mlx_notebook.chat.third_party_types import is_from
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
@@ -21,7 +22,6 @@ from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 _PLAIN = {type(None), str, int, float, bool}
 _PRINT_WHOLE = (list, tuple, dict, deque, Counter, OrderedDict, defaultdict, ChainMap)
 SAMPLE_ROWS = 1_000
-CONTAINER_STEPS = 10  # Reading a container takes about as long as reading this many plain items.
 
 
 class NotData(Exception):
@@ -74,7 +74,6 @@ def as_output(value: Any) -> str:
         value = "".join(map(_image_placeholder, pictures)) if pictures else str(as_data(value))
     elif holds_picture(value):
         value = _image_placeholder(value)
-    budget.write(len(value))
     return value
 
 
@@ -135,7 +134,7 @@ def _check_first_rows(value: Any) -> None:
     if not (is_table(value) or (is_from(value, "numpy", "ndarray") and value.ndim)):
         return
     # Each cell takes at least one character.
-    budget.check_length(math.prod(value.shape))
+    check_length(math.prod(value.shape))
     if len(value) > 10 * SAMPLE_ROWS:
 
         def length(rows: int) -> int:
@@ -143,7 +142,7 @@ def _check_first_rows(value: Any) -> None:
 
         rows_that_overflow = int(1.1 * MAX_PROMPT_CHARACTERS / length(SAMPLE_ROWS) * SAMPLE_ROWS)
         if rows_that_overflow < len(value):
-            budget.check_length(length(rows_that_overflow))
+            check_length(length(rows_that_overflow))
 
 
 def as_items(value: Any) -> list[Any]:
@@ -154,7 +153,8 @@ def as_items(value: Any) -> list[Any]:
     if isinstance(value, Set):
         value = sorted(value, key=repr)
     is_many = isinstance(value, Collection | Iterator) and not isinstance(value, str | bytes)
-    items = list(budget.counted(value)) if is_many else [value]
+    items = list(itertools.islice(value, MAX_PROMPT_CHARACTERS + 1)) if is_many else [value]
+    check_length(len(items))
     if any(map(is_missing, items)):
         raise NotData(value_given, "has a missing value among its items. Drop that first")
     if any(isinstance(item, list) for item in items):
@@ -200,7 +200,8 @@ def _whole_fields(value: Any, fields: Mapping[Any, Any]) -> Any:
 
 def _whole_items(value: Any) -> Any:
     if isinstance(value, range):
-        return list(budget.counted(value))
+        check_length(len(value[: MAX_PROMPT_CHARACTERS + 1]))  # `len` overflows on a very long range.
+        return list(value)
     items = _contents(value)
     if isinstance(value, Set) and not isinstance(value, MappingView):
         return _SortedSet(sorted(items, key=repr))
@@ -211,12 +212,8 @@ def _whole_items(value: Any) -> Any:
 
 
 def _contents(items: Collection[Any]) -> list[Any]:
-    """Each item's data, paid for, since a small list can hold one long text or another list many times over."""
-    budget.spend(CONTAINER_STEPS + len(items))
     # A container prints its items' `repr`, which a class that has only a `__str__` leaves as an address.
-    contents = [str(data) if _prints_an_address(data) else data for data in map(as_data, items)]
-    budget.write(sum([len(item) for item in contents if type(item) is str]))
-    return contents
+    return [str(data) if _prints_an_address(data) else data for data in map(as_data, items)]
 
 
 def _prints_an_address(value: Any) -> bool:

@@ -10,7 +10,14 @@ from typing import Any
 from mlx_notebook.chat.options.checks import check_value, identifier
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
 from mlx_notebook.chat.options.resolution import checked
-from mlx_notebook.chat.templating.render import render, render_message, render_object, render_option, unknown_name
+from mlx_notebook.chat.templating.render import (
+    is_template,
+    render,
+    render_message,
+    render_object,
+    render_option,
+    unknown_name,
+)
 from mlx_notebook.notebook.line_grammar import Parsed, unescape
 from mlx_notebook.protocol.errors import ChatError, one_line
 
@@ -98,7 +105,7 @@ class Arguments:
 def _object(source: str, variables: Variables, option: Option) -> Any:
     """The value of a flag that takes Python objects: an expression or, for an image, a file's name."""
     # What a template gives is never run as code, since it may come from a table or from a model.
-    if "{{" in source or "{%" in source:
+    if is_template(source):
         return render_object(source, variables, f"Fix the value of {option.flag}")
     if option.name == "images" and _is_file_name(source, variables):
         return source

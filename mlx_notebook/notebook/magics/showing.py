@@ -85,9 +85,7 @@ class Showing:
 def raise_failure(run: SweepRun, call: Call | None = None) -> None:
     """A row with an error is a result of the sweep. The cell fails if every row has one, or if a recording does."""
     errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
-    # Version 0.1.0 passed a cell whose replies the schema all rejected, unless its check read their values.
-    # Notebooks that it saved must still pass, so that rule stays.
-    if not errors and all(row.error and (run.check_uses_value or not row.rejected) for row in run.rows):
+    if not errors and all(row.error for row in run.rows):
         errors = [row.error for row in run.rows if row.error]
     if errors:
         raise _explained(errors[0], call, f"{len(errors)} of {len(run.rows)} rows failed. The first: ")

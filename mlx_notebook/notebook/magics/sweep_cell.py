@@ -7,12 +7,10 @@ import inspect
 import re
 from collections import ChainMap
 from collections.abc import Callable
-from typing import Any
 
 from mlx_notebook.chat.context import Context
 from mlx_notebook.chat.history import History
 from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.sweeps import mentions
 from mlx_notebook.chat.sweeps.axes import named_axis, prompts_axis
 from mlx_notebook.chat.sweeps.cells import WatchedCells
 from mlx_notebook.chat.sweeps.grading import Grader, RowFunction
@@ -20,7 +18,7 @@ from mlx_notebook.chat.sweeps.grid import Axis, Grid
 from mlx_notebook.chat.sweeps.planning import ONLY_THE_PROMPT, Recipe, plan_sweep
 from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.sweeps.sweep import axis_of_table, earlier_axis
-from mlx_notebook.chat.templating.render import names_in, render, unknown_name
+from mlx_notebook.chat.templating.render import is_template, names_in, render, unknown_name
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables, evaluate
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
@@ -50,6 +48,7 @@ def plan_cell(
         parent=None if "then" in arguments else parent,
         source={"template": [body], **arguments.written},
         variables=variables,
+        names_in_checks=_words_in([*arguments.written.get("expect", []), *arguments.written.get("score", [])]),
         tool_thread=tool_thread,
     )
     grader, min_pass = _grader(arguments, grid, variables), arguments.value("min_pass", variables)
@@ -76,7 +75,6 @@ def _axes(arguments: Arguments, variables: Variables) -> list[Axis]:
 def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
     variables = dict(variables)  # This is a copy, since rows are graded after the cell has ended.
     known = {**variables, **grid.variables(dict.fromkeys(grid.columns)), "reply": None}
-    mentioned: dict[RowFunction, set[Any]] = {}
 
     def function_for(source: str, flag: str) -> RowFunction:
         def function(reply: Reply, row: WatchedCells) -> object:
@@ -88,12 +86,9 @@ def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
             is_function = callable(result) and "reply" not in code.co_names
             return result(reply, row) if is_function or inspect.isfunction(result) else result
 
-        if "{{" in source or "{%" in source:
-            mentioned[function] = set(re.findall(r"\w+", source))  # It becomes Python only when a row has rendered it.
-        else:
+        if not is_template(source):
             _check_names(source, known, flag)
             _check_comparisons(source, known, has_reply_column="reply" in grid.columns)
-            mentioned[function] = mentions.in_code(compile_awaiting(source, flag), variables)
         return function
 
     scores: dict[str, RowFunction] = {}
@@ -104,7 +99,16 @@ def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
             raise ChatError(f"Two scores are named {named[1]!r}. Rename one.")
         scores[named[1]] = function_for(named[2], "--score")
     checks = [function_for(text, "--expect") for text in arguments.written.get("expect", [])]
-    return Grader(checks[0] if checks else None, scores, mentioned.__getitem__)
+    literals = (text for source in arguments.written.get("expect", []) for text in _literals_in(source))
+    return Grader(checks[0] if checks else None, scores, literals)
+
+
+def _literals_in(source: str) -> list[str]:
+    return [found[2] for found in re.finditer(r"""(["'])(.*?)\1""", source)]
+
+
+def _words_in(sources: list[str]) -> frozenset[str]:
+    return frozenset(word for source in sources for word in (*re.findall(r"\w+", source), *_literals_in(source)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,15 +6,12 @@ variables, each with a fallback for other viewers.
 
 import functools
 import itertools
-import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
 from typing import Any
 
-from mlx_notebook.backends.recording import environment
 from mlx_notebook.formatting import encodable, inert
 from mlx_notebook.notebook.views.direction import lean
 
@@ -45,16 +42,11 @@ class Bundle:
         self.metadata.update(encodable(self.metadata))
 
 
-def bundle(text: str, html: str, *, earlier_texts: Sequence[str] = (), **metadata: Any) -> Bundle:
+def bundle(text: str, html: str, **metadata: Any) -> Bundle:
     """Make an output whose `text` holds all of its content, because nbval compares nothing else.
 
-    `earlier_texts` is the same content as each earlier format laid it out, oldest first, so that
-    notebooks saved in those formats keep passing. `output_comparison` describes the metadata.
+    `output_comparison` describes the metadata.
     """
-    if earlier_texts:
-        metadata["format"] = len(earlier_texts) + 1
-        if environment.EARLIER_FORMATS in os.environ:
-            metadata["text_in_format"] = {str(number): inert(old) for number, old in enumerate(earlier_texts, 1)}
     return Bundle({"text/plain": inert(text), "text/html": html}, {"mlx_notebook": metadata})
 
 

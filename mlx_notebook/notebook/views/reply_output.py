@@ -118,4 +118,4 @@ def history_bundle(session: str, messages: list[Message]) -> html.Bundle:
             reasoning.append(f"[Reasoning of message {number}]\n{thinking}")
         body += render_markdown(message.text) if message.role == "assistant" else html.plain(message.shown)
         body += (calls and html.plain(calls)) + thumbnails(message.images)
-    return html.bundle("\n".join(lines + reasoning), html.frame(heading, body), earlier_texts=["\n".join(lines)])
+    return html.bundle("\n".join(lines + reasoning), html.frame(heading, body))

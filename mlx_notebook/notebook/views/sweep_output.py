@@ -11,7 +11,6 @@ from mlx_notebook.formatting import clip, plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates
 from mlx_notebook.notebook.views.sweep_cards import MAX_CARDS, Cards
-from mlx_notebook.notebook.views.sweep_format_1 import text_in_format_1
 from mlx_notebook.notebook.views.sweep_rows import RowCells, result_of, saved_rows
 
 
@@ -31,29 +30,27 @@ class SweepOutput:
     def bundle(self) -> html.Bundle:
         """The output of a sweep that has ended. It does not depend on the order in which the rows ended."""
         rows = self.run.rows
+        row_cells = RowCells(self.run, self.variants)  # Only now is it known which columns the check reads.
+        cards = self.cards and Cards(rows, row_cells, self.format)
         rates = PassRates(self.run, self.variants, rows)
         saved = saved_rows(rows)
-        table = self.row_cells.table(saved)
+        table = row_cells.table(saved)
         results = Counter(map(result_of, rows))
-        totals = " ".join(filter(None, (f"In all: {_listed(results)}.", self.row_cells.inputs.note())))
+        totals = " ".join(filter(None, (f"In all: {_listed(results)}.", row_cells.inputs.note())))
         left_out = ""
         if unsaved := results - Counter(map(result_of, saved)):
             left_out = (
                 f"{len(saved)} rows are saved here, failures first. Left out: {_listed(unsaved)}. to_pandas() has all."
             )
         # On the page where the sweep ran, the live table takes the place of all that is in mlxn-rows.
-        listing = (self.cards or table).as_html() + footnote(left_out)
+        listing = (cards or table).as_html() + footnote(left_out)
         body = f'{rates.as_html()}<div class="mlxn-rows">\n{listing}</div>\n{footnote(totals)}'
-        reasoning = self.cards.reasoning_as_text() if self.cards else []
+        reasoning = cards.reasoning_as_text() if cards else []
         lines = [self.heading, *rates.as_text(), *table.as_text(), *reasoning, *filter(None, (left_out, totals))]
         metadata: dict[str, Any] = {"ran_tools": True} if self.run.runs_tools else {}
-        if self.run.label_warnings:
-            # These are advice, so nbval leaves them out, and a notebook that was saved without them still passes.
-            metadata["aside"] = "".join(f"Warning: {warning}\n" for warning in self.run.label_warnings)
         return html.bundle(
             "\n".join(lines),
             html.frame(self.heading, body, "stopped" if results["stopped"] else "plain"),
-            earlier_texts=[text_in_format_1(self.heading, self.run, self.row_cells.shows_seed)],
             **metadata,
         )
 

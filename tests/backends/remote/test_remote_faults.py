@@ -1,6 +1,5 @@
 """Servers that are busy, die or turn the key down."""
 
-import gc
 import logging
 import os
 import signal
@@ -24,15 +23,13 @@ def sweep(session, rows):
 
 def test_a_sweep_keeps_max_batch_rows_in_flight_and_a_chat_does_not_wait_for_them(server):
     mn.configure(max_batch=5)
-    usual = gc.get_threshold()
     server.answer = lambda body: says("chat") if body["messages"][0]["content"] == "Hi" else [HANG]
     runs = [mn.Session().sweep("{{ n }}", {"n": range(20)}) for _ in range(4)]
     eventually(lambda: server.open == 5)
     assert mn.Session().send("Hi").text == "chat" and len(server.bodies) == 6
-    assert gc.get_threshold() > usual
     for each in runs:
         each.cancel()
-    eventually(lambda: server.open == 0 and gc.get_threshold() == usual)
+    eventually(lambda: server.open == 0)
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -117,7 +117,7 @@ def test_a_check_that_only_asserts_is_warned_of_and_its_message_is_the_reason(en
     run = graded(["yes", "no"], expect=check)
     assert [(row.passed, row.reason) for row in run.rows] == [(False, None), (False, "wanted yes")]
     assert "only asserts" in run.warnings[0]
-    assert not graded(expect=lambda reply, row: re.search("no", reply.text)).warnings
+    assert not graded(["yes", "no"], expect=lambda reply, row: re.search("no", reply.text)).warnings
 
 
 def test_a_verdict_that_is_yet_to_be_awaited_is_an_error(engine):
@@ -127,7 +127,7 @@ def test_a_verdict_that_is_yet_to_be_awaited_is_an_error(engine):
 
 def test_text_compared_with_a_number_is_warned_of(engine):
     assert "value of x, which is not text" in graded([1, 2], expect=lambda r, row: r.text == row["x"]).warnings[0]
-    assert not graded([1, 2], expect=lambda r, row: int(r.text) == row["x"] + 1).warnings
+    assert not graded([1, 2], expect=lambda r, row: int(r.text) == row["x"]).warnings
     assert not graded([1, 2], schema={"type": "integer"}, expect=lambda r, row: r.value > row["x"]).warnings
 
 

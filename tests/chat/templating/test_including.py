@@ -76,12 +76,6 @@ def test_what_cannot_be_included_is_refused_by_name(name, message):
         render(f"{{% include {name} %}}", {})
 
 
-def test_including_in_a_loop_is_held_to_the_templates_limits():
-    Path("empty").touch()
-    with pytest.raises(mn.ChatError, match="steps"):
-        render('{% for _ in range(10**5) %}{% include "empty" %}{% endfor %}', {})
-
-
 def test_a_sweep_includes_each_rows_file_and_asks_again_only_for_one_that_changed(engine):
     session = mn.Session("m")
     Path("a").write_text("one")

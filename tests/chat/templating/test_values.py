@@ -163,7 +163,7 @@ def test_a_set_has_the_same_order_in_every_process():
         ("{{ lazy }}", "`lazy` prints as a description"),
         ("{{ df.groupby('a') }}", "type DataFrameGroupBy"),
         ("{{ [text] | map('upper') }}", "is an iterator"),
-        ("{{ range(10 ** 12) }}", "which is the limit"),
+        ("{{ range(10 ** 12) }}", "where the limit is"),
     ],
 )
 def test_what_is_not_data_is_refused_by_name(source, message):

@@ -7,7 +7,6 @@ import pytest
 from support.markup import parse, tags, text_of
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording import environment
 from mlx_notebook.chat.sweeps.cell_table import SAVED_CHARACTERS
 from mlx_notebook.notebook.views.sweep_output import SweepOutput
 from mlx_notebook.notebook.views.sweep_stream import SweepStream
@@ -149,38 +148,6 @@ def test_the_output_does_not_depend_on_the_order_in_which_rows_end(engine):
         runs._run.wait()
         bundles.append(output_of(runs).bundle())
     assert bundles[0] == bundles[1] and "3 of 9 samples of 3 inputs" in bundles[0].data["text/plain"]
-
-
-def test_format_1_is_what_the_first_release_wrote(engine, monkeypatch):
-    monkeypatch.setenv(environment.EARLIER_FORMATS, "1")
-    each = {"p": ["P" * 50 + "a", "P" * 50 + "b"], "said": ["x\n  y", "z" * 300, "FAIL"]}
-    runs = sweep("{{ said }}", each, expect=lambda reply, row: "x" in reply.text)
-    runs._run.wait()
-    rate = f"p={'P' * 39}…: 33% passed (1 of 3; 95% interval 6% to 79%)"
-    long = "z" * 199 + "…"
-    ends = ["x y | x y | pass", f"{long} | {long} | fail", "FAIL | It broke. Try again. | error"]
-    assert output_of(runs).bundle().metadata["mlx_notebook"]["text_in_format"]["1"].split("\n") == [
-        *("s · turn 1 · sweep of 6 rows · m", rate, rate),
-        "The best two intervals overlap, so the difference may be chance.",
-        "row | p | said | reply | result",
-        *(f"{n} | {each['p'][n // 3]} | {ends[n % 3]}" for n in range(6)),
-        "2 error, 2 fail, 2 pass.",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("expect", "ending"),
-    [
-        (None, "| a | cut short"),
-        (lambda reply, row: reply.text == "a b", "| a | fail"),
-        (lambda reply, row: reply.value == "a b", "Raise max_tokens or bound the schema. | error"),
-    ],
-)
-def test_format_1_has_an_error_for_a_missing_value_only_if_the_check_wanted_it(engine, monkeypatch, expect, ending):
-    monkeypatch.setenv(environment.EARLIER_FORMATS, "1")
-    runs = sweep("a b", numbered(1), choice=["a b"], max_tokens=1, expect=expect)
-    runs._run.wait()
-    assert output_of(runs).bundle().metadata["mlx_notebook"]["text_in_format"]["1"].split("\n")[-2].endswith(ending)
 
 
 def live_messages(count, page):
