@@ -40,9 +40,10 @@ class LoopWatch:
         if not (repeated := loop_at_end(self._tail)):
             return None
         self._watching = False
+        penalty = "" if self._request.model.base_url else "--repetition-penalty 1.1 or "
         text = (
-            f"The reply seems to have fallen into a loop, repeating {clip(repeated, 50)!r}. To get out of it, stop the "
-            "reply and set --max-tokens, or try --repetition-penalty 1.1 or a higher --temp."
+            f"The reply seems to have fallen into a loop, repeating {clip(repeated, 50)!r}. To avoid that, set "
+            f"--max-tokens, or try {penalty}a higher --temp."
         )
         opening = clip(" ".join(self._request.messages[-1].text.split()), 60)
         for_log = inert(f"At the prompt that begins {opening!r}: {text}")

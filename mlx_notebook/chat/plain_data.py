@@ -36,14 +36,17 @@ def as_python(value: Any) -> Any:
 
 
 def fields_of(value: Any, hidden: bool = True) -> dict[str, Any] | None:
-    """The fields of a pydantic, dataclass or SimpleNamespace instance, or None for any other value.
+    """The fields of a pydantic, dataclass, attrs or SimpleNamespace instance, or None for any other value.
 
-    `hidden` includes those that the class leaves out of its `repr`.
+    `hidden` includes those that the class leaves out of its `repr`, or that pydantic excludes.
     """
     if is_from(value, "pydantic", "BaseModel"):
-        return dict(value) if hidden else dict(value.__repr_args__())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hidden or field.repr}
+        excluded = {name for name, field in type(value).model_fields.items() if field.exclude}
+        return dict(value) if hidden else {name: item for name, item in value.__repr_args__() if name not in excluded}
+    kind: Any = type(value)
+    declared = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else getattr(kind, "__attrs_attrs__", None)
+    if declared is not None:
+        return {field.name: getattr(value, field.name) for field in declared if hidden or field.repr}
     return dict(vars(value)) if isinstance(value, SimpleNamespace) else None
 
 

@@ -56,6 +56,7 @@ class Reply:
     def __init__(self, feed: Feed, session: str | None, turn: int, model: str, resolved: Resolved) -> None:
         self._feed = feed
         self._resolved = resolved
+        self._is_key_by_identity = False
         self.session = session
         self.turn = turn
         self.model = model
@@ -196,11 +197,20 @@ class Reply:
         return NotImplemented
 
     def __hash__(self) -> int:
-        """By identity, so that a reply can be a key while it is still running."""
-        # In a check that would make `reply in {"a", "b"}` false. asyncio.gather does mean the reply's identity.
-        if current_check.get() and not sys._getframe(1).f_globals.get("__name__", "").startswith("asyncio"):
-            raise ChatError("In a check, a reply cannot be looked up in a set or a dict. Look up its .text or .value.")
-        return id(self)
+        """By identity, so that a reply can be a key while it is still running.
+
+        In a check it is by text, as equality is, so that `reply in {"a", "b"}` means what it says.
+        """
+        if not current_check.get():
+            self._is_key_by_identity = True
+            return id(self)
+        # asyncio.gather puts what it awaits in a dict, and does mean the reply's identity.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("asyncio"):
+            return id(self)
+        # No one hash suits both a text and a value, or a set that was made by identity outside the check.
+        if self._resolved.options.schema is not None or self._is_key_by_identity:
+            raise ChatError("This reply cannot be looked up in a set, a dict or a cache. Use its .text or .value.")
+        return hash(self.text)
 
     def _has_value(self, expected: object) -> bool:
         with suppress(ChatError):  # A reply with no valid value equals none.

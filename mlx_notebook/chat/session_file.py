@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from mlx_notebook.chat.located_json import Located, parse
 from mlx_notebook.chat.options.declarations import SAVED
 from mlx_notebook.chat.options.resolution import checked, is_remote
 from mlx_notebook.chat.runtime import default_runtime
-from mlx_notebook.chat.saving import save_text
+from mlx_notebook.chat.saving import has_content, save_text
 from mlx_notebook.chat.transcripts import read_transcript
 from mlx_notebook.formatting import size
 from mlx_notebook.protocol.errors import ChatError
@@ -44,6 +45,13 @@ def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[
     if len(text.encode(errors="backslashreplace")) > MAX_OWN_BYTES:
         raise ChatError(f"The session is over the limit of {size(MAX_OWN_BYTES)} for a file. Undo some of its images.")
     save_text(path, text, "saved session", lambda file: load(file, _refuse, only_own=True))
+
+
+def turns_in(path: str | os.PathLike[str]) -> int:
+    """How many turns a saved session has, or 0 if the file is anything else."""
+    with suppress(ChatError):
+        return load(path, _refuse, only_own=True).turn_count if has_content(path) else 0
+    return 0
 
 
 def _refuse(note: str) -> None:

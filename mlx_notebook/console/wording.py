@@ -15,7 +15,7 @@ CUT_SHORT = {
     "stop": "Ended at a --stop string.",
     "context": "Cut short at the end of the model's context.",
     "server_limit": "Cut short by the server's own limit, or at the end of its context.",
-    "loop": "Cut short, as it only repeated itself. Try --repetition-penalty 1.1, or give --max-tokens to go on.",
+    "loop": "Cut short, as it only repeated itself. Try another prompt or a higher --temp, or give --max-tokens.",
     "max_steps": "Ran out of steps: the model asked for more calls than --max-steps allows, and those were not run.",
 }
 

@@ -27,7 +27,8 @@ class ApiKey:
         """Raise ChatError for a key that was named but is not set, or that no header can hold."""
         key = self.read()
         if not key and self.variable not in (None, KEY_VARIABLE):
-            raise FaultError(f"--api-key-env names {self.variable}, which is not set. Put the key in that variable.")
+            # The name is not quoted, since it may be the key itself.
+            raise FaultError("--api-key-env names a variable that is not set. Give the variable's name, not the key.")
         # An HTTP library would quote such a key in its own error.
         if not (key.isascii() and key.isprintable()):
             raise FaultError(f"{self.variable} has a line break or a character beyond ASCII. Set it again.")

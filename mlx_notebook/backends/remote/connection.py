@@ -35,7 +35,7 @@ class RefusedError(ChatError):
 
 
 class ServerFaultError(RefusedError, FaultError):
-    """It did so for a reason other than what the request holds."""
+    """The server answered with an error that is not about the request's content, such as a 500."""
 
 
 class Connection:

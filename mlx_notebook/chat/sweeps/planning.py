@@ -84,7 +84,7 @@ def plan_sweep(
         warnings=_expanded_too_soon(grid, recipe)
         + _unexpanded(grid, rows)
         + _missing_images(used, rows)
-        + [_same_for_all(label) for label in blind if wordings]
+        + [_same_for_all(label) for label in blind if wordings or (is_graded and len(combinations) > 1)]
         + _hidden_column(grid, [*recipe.source.get("template", []), *wordings]),
         source=recipe.source | ({"prompts": wordings} if wordings else {}),
     )
@@ -237,8 +237,9 @@ def _prompts_without_data(grid: Grid, recipe: Recipe, combinations: list[Combina
 
 
 def _same_for_all(label: Any) -> str:
+    prompt = "The prompt" if label is None else f"The prompt {label!r:.60}"
     return (
-        f"The prompt {label!r:.60} uses none of the row's variables, so it asks the same of every row. "
+        f"{prompt} uses none of the row's variables, so it asks the same of every row. "
         "An f-string turns {{ name }} into { name }, so build a wording with + instead."
     )
 

@@ -238,7 +238,8 @@ def _other_model_warnings(rows: list[SweepRow]) -> list[str]:
 def _fault_warnings(rows: list[SweepRow]) -> list[str]:
     if not (lost := [row for row in rows if row.met_fault]):
         return []
-    return [f"{len(lost):,} of {plural(len(rows), 'row')} could not be run, and count for nothing. {lost[0].error}"]
+    count = f"{len(lost):,} of {plural(len(rows), 'row')}"
+    return [f"{count} could not be run, and are left out of the figures. {lost[0].error}"]
 
 
 def _prefix_order(row: SweepRow) -> tuple[str, ...]:

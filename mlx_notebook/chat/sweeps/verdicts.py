@@ -4,9 +4,10 @@ import inspect
 import numbers
 import re
 from collections.abc import Collection, Mapping
+from enum import Enum
 from typing import Any
 
-from mlx_notebook.chat.plain_data import as_python
+from mlx_notebook.chat.plain_data import as_python, fields_of
 from mlx_notebook.chat.reply import Reply
 from mlx_notebook.protocol.errors import ChatError
 
@@ -45,21 +46,30 @@ def _mistake_in(verdict: Any) -> tuple[str, str] | None:
     verdict = verdict.item() if hasattr(verdict, "item") and hasattr(verdict, "shape") else verdict
     if isinstance(verdict, str | bytes):
         return f"the text {verdict!r:.40}", 'Compare it with what you expect, as in reply.text == "yes"'
+    if isinstance(verdict, Enum):
+        return repr(verdict), "Compare it with the member that you expect"
     if isinstance(verdict, Mapping):
         return "a dict", 'Return its verdict, as in result["pass"], or a (verdict, reason) pair'
     if isinstance(verdict, numbers.Number):
         is_count = verdict == 1 or (isinstance(verdict, int) and verdict > 0)
         return None if is_count else (f"the number {verdict}", "Compare it with a threshold, or make it a --score")
     if isinstance(verdict, Collection):
-        has_verdicts = any(_is_verdict(as_python(item)) for item in verdict)
-        return ("several verdicts", "Put all() or any() around them") if has_verdicts else None
+        remedy = "Put all() or any() around them, or len() if they are finds"
+        return ("several verdicts", remedy) if any(_is_verdict(as_python(item)) for item in verdict) else None
     if hasattr(verdict, "__bool__") or hasattr(verdict, "__len__") or isinstance(verdict, re.Match):
         return None
     return f"an object of type {type(verdict).__name__}", "Return True or False"
 
 
 def _is_verdict(item: Any) -> bool:
-    """Whether an item of a list is a verdict, a pair with one, or "not found". The list's own truth would hide it."""
-    if isinstance(item, tuple) and item:
-        return isinstance(item[0], bool)
-    return isinstance(item, bool | None) or (isinstance(item, int | float | list) and not item)
+    """Whether an item of a list is a verdict, a fraction or "not found". The list's own truth would hide it."""
+    is_nothing = item is None or (isinstance(item, int | float | list) and not item)
+    is_fraction = isinstance(item, float) and 0 < item < 1
+    return is_nothing or is_fraction or isinstance(item, Reply) or _holds_boolean(item)
+
+
+def _holds_boolean(value: Any) -> bool:
+    value = fields_of(value) or value
+    if isinstance(value, list | tuple | Mapping):
+        return any(map(_holds_boolean, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, bool)

@@ -194,6 +194,8 @@ def _has_own_text(value: Any) -> bool:
 def _whole_fields(value: Any, fields: Mapping[Any, Any]) -> Any:
     whole = dict(zip(fields, _contents(fields.values()), strict=True))
     is_unchanged = all(whole[key] is item for key, item in fields.items())
+    if is_from(value, "pydantic", "BaseModel") and len(whole) < len(list(value.__repr_args__())):
+        return whole  # Its own text would show the fields that it excludes.
     prints_whole = type(value) in _PRINT_WHOLE if isinstance(value, Mapping) else not _prints_an_address(value)
     return value if is_unchanged and prints_whole else whole
 

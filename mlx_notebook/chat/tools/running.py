@@ -63,10 +63,10 @@ def _as_json(value: Any) -> Any:
     if holds_picture(value):
         raise NotData(value, "is an image")
     # pydantic alone knows which fields of its models are excluded, and how the rest are written.
-    if hasattr(type(value), "__pydantic_serializer__") or isinstance(value, bytes):
-        return to_jsonable_python(value, fallback=_as_json, inf_nan_mode="null")
-    if (fields := value if isinstance(value, Mapping) else fields_of(value)) is not None:
-        data: Any = {key: _as_json(item) for key, item in fields.items()}
+    if hasattr(type(value), "__pydantic_serializer__") or isinstance(value, bytes | bytearray):
+        data: Any = to_jsonable_python(value, fallback=_as_json)
+    elif (fields := value if isinstance(value, Mapping) else fields_of(value, hidden=False)) is not None:
+        data = {key: _as_json(item) for key, item in fields.items()}
     elif isinstance(value, Sequence | Set | ValuesView) and not isinstance(value, str):
         data = list(map(_as_json, sorted(value, key=repr) if isinstance(value, set | frozenset) else value))
     elif not is_table(value) and isinstance(items := as_list(value), list):

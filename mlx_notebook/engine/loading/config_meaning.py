@@ -2,13 +2,13 @@
 
 import copy
 import dataclasses
-import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-logger = logging.getLogger(__name__)
+from mlx_notebook.protocol.errors import ChatError, one_line
 
 RopeSettings = dict[str, Any]  # in the shape of transformers' `rope_parameters`
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
@@ -18,11 +18,19 @@ UNSTATED_CONTEXT = 131_072
 class ConfigMeaning:
     """The settings of a model's language part, whichever version of transformers wrote them."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], model_name: str = "the model") -> None:
+        """Raises ChatError if transformers has the family, but cannot read this config."""
         self._config = config
         self.written: dict[str, Any] = dict(config.get("text_config") or config)
         # This is None for a family that transformers lacks, whose config can only be taken as it is written.
-        self.parsed = _parse(config)
+        self.parsed: Any = None
+        try:
+            self.parsed = _parse(config)
+        except Exception as error:
+            # Some repositories reuse the name of one of transformers' families for code and settings of their own.
+            if not config.get("auto_map"):
+                problem = f"transformers cannot read the config.json of {model_name} ({one_line(error)})"
+                raise ChatError(f"{problem}, so it is not known what the model should compute. Mend it.") from None
         # These have the family's defaults filled in, and each setting under all of its names.
         self.settings = _with_aliases(self.parsed) if self.parsed else self.written
         self.rope = _rope_settings(self.settings)
@@ -47,24 +55,35 @@ class ConfigMeaning:
     def is_default(self, name: str) -> bool:
         """Whether leaving a setting out would change nothing. Some defaults follow from other settings."""
         rest = {key: value for key, value in self.written.items() if key != name}
-        without = _parse({**self._config, "text_config": rest} if self._config.get("text_config") else rest)
-        return without is not None and _as_in_json(without.to_dict().get(name)) == _as_in_json(self.settings.get(name))
+        with suppress(Exception):  # The rest may not be valid without it.
+            without = _parse({**self._config, "text_config": rest} if self._config.get("text_config") else rest)
+            return bool(_as_in_json(without.to_dict().get(name)) == _as_in_json(self.settings.get(name)))
+        return False
 
 
 def _parse(config: Mapping[str, Any]) -> Any:
     if config.get("model_file") or config.get("model_type") not in CONFIG_MAPPING:
         return None
-    try:
-        kind, settings = CONFIG_MAPPING[config["model_type"]], copy.deepcopy(dict(config))
-        if "text_config" in kind.sub_configs and not settings.get("text_config"):
-            # mlx-lm takes the text's settings from the top level, where transformers would see none of them.
-            del settings["model_type"]
-            kind = type(kind().get_text_config())
-        return kind(**settings).get_text_config()
-    except Exception:
-        # Some repositories reuse the name of one of transformers' families for code and settings of their own.
-        logger.info("transformers cannot read this config, so it is taken as it is written", exc_info=True)
-        return None
+    kind, settings = CONFIG_MAPPING[config["model_type"]], copy.deepcopy(dict(config))
+    if "text_config" in kind.sub_configs and not settings.get("text_config"):
+        # mlx-lm takes the text's settings from the top level, where transformers would see none of them.
+        del settings["model_type"]
+        kind = type(kind().get_text_config())
+    return kind(**_in_declared_types(settings, kind)).get_text_config()
+
+
+def _in_declared_types(settings: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """transformers 5 checks types, and would refuse what its earlier versions took: a null switch, or 256.0."""
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    mended: dict[str, Any] = {}
+    for name, value in settings.items():
+        if type(defaults.get(name)) is bool and value is None:
+            mended[name] = False
+        elif type(defaults.get(name)) is int and isinstance(value, float) and value.is_integer():
+            mended[name] = int(value)
+        elif not (name.endswith("_token_id") and isinstance(value, list)):
+            mended[name] = value
+    return mended
 
 
 def _as_in_json(value: Any) -> Any:

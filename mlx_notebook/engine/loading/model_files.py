@@ -49,7 +49,7 @@ class ModelFiles:
         config, wrapper = self._read()
         self.config = config
         self.tokenizer = wrapper._tokenizer
-        self.meaning = ConfigMeaning(config)
+        self.meaning = ConfigMeaning(config, spec.name)
         self.context = self.meaning.context
         self.sight = Sight(spec.name, folder, config) if config.get("model_type") in FAMILIES else None
         self.template = ChatTemplate(wrapper, spec.name, self.context, self.sight)

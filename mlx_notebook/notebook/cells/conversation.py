@@ -35,12 +35,12 @@ class Gap:
     sets_system: bool = False
     turn: Turn | None = None  # if this failed, the cells below are refused
     gives_tools: bool = False
-    is_meant: bool = False  # Its turn was undone, or was Python's, which may well have handled its own failure.
+    is_deliberate: bool = False  # Its turn was undone, or was Python's, which may well have handled its own failure.
 
     @property
     def loses_work(self) -> bool:
         """Whether the conversation lacks something that a Run All would give it."""
-        return not self.is_meant and self.reason not in (Reason.EDITED, Reason.OUTSIDE, Reason.WENT_TO_END)
+        return not self.is_deliberate and self.reason not in (Reason.EDITED, Reason.OUTSIDE, Reason.WENT_TO_END)
 
 
 class Conversation:
@@ -121,4 +121,5 @@ def _after_undo(item: Entry | Gap) -> Entry | Gap | None:
     if isinstance(item, Entry):
         return item.after_undo
     # Had the cell run, its system prompt would have outlasted the undo, so that is still missing.
-    return Gap(item.cell, item.reason, is_turn=False, sets_system=True, is_meant=True) if item.sets_system else None
+    left = Gap(item.cell, item.reason, is_turn=False, sets_system=True, is_deliberate=True)
+    return left if item.sets_system else None

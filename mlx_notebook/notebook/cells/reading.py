@@ -166,7 +166,7 @@ class Reading:
             )
         elif call.made_in and not call.made_in.deleted:
             name = f"Python's turn in {call.made_in.name}"
-            conversation.add(Gap(name, _why_missing(call), False, _sets_system(entry), is_meant=True))
+            conversation.add(Gap(name, _why_missing(call), False, _sets_system(entry), is_deliberate=True))
         return standing
 
     def _open_gap(self, history: History, gap: Gap, until: Cell | Call) -> None:

@@ -162,9 +162,11 @@ def _save(scope: Scope, session: str, file: str) -> Result:
     gaps = scope.place.gaps(history)
     if has_content(file) and (refusal := marks.refusal_to_save(gaps, file)):
         raise refusal
+    before = session_file.turns_in(file)
     session_file.save(context, scope.runtime.defaults, file)
     left_out = f" {mark.text}" if (mark := marks.mark_for(gaps)) else ""
-    return _remark(f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}.{left_out}")
+    shrank = f", which had {before:,}" if before > context.turn_count else ""
+    return _remark(f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}{shrank}.{left_out}")
 
 
 @command("load S FILE", "replace a session with a saved one, or with a list of messages")

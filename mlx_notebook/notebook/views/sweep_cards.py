@@ -69,6 +69,8 @@ def card_note(row: SweepRow, length: int | None = None) -> str:
     """How a row ended, with its verdict and scores. Its error or reason is cut to `length`, if that is given."""
     why = str(row.error or row.reason or "")
     why = why if length is None else cut(why, length)
+    if row.met_fault:
+        return html.note(f"Not run: {why}", "notice")
     if row.error:
         return html.note(f"Failed: {why}", "failed")
     notes = html.note("Stopped." if row.stopped else wording.ending(row.feed), tone_of(row.feed))

@@ -77,7 +77,7 @@ def test_a_key_is_never_read_from_a_file_or_written_to_one(server, tmp_path):
 def test_mistakes_are_named_and_the_key_is_not_quoted(server):
     server.answer = lambda body: error(400, "the-paid-key is odd") if body["messages"][0]["content"] else echo(body)
     assert "[PAID] is odd" in str(mn.Session(api_key_env="PAID").send("a").error)
-    assert "names UNSET, which is not set" in str(mn.Session(api_key_env="UNSET").send("a").error)
+    assert "not set" in (problem := str(mn.Session(api_key_env="hf_key").send("a").error)) and "hf_key" not in problem
     with pytest.raises(mn.ChatError, match=r"^((?!sk-).)* and not a key\.$"):
         mn.Session(api_key_env="sk-123456")
     with pytest.raises(mn.ChatError, match="Give base_url with it"):

@@ -57,7 +57,7 @@ def test_a_fault_of_the_whole_server_ends_the_sweep_cleanly(server, fault):
         return error(429, **{"retry-after": "300"}) if fault == "a long wait" else error(502)
 
     server.answer = answer
-    with pytest.warns(Warning, match="of 500 rows could not be run, and count for nothing"):
+    with pytest.warns(Warning, match="of 500 rows could not be run, and are left out of the figures"):
         (cause,) = set(sweep(mn.Session(), 500).error.dropna())
     assert ("two minutes" if fault == "a long wait" else "does not answer (502)") in cause and len(server.bodies) < 150
 

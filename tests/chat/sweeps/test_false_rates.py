@@ -31,7 +31,9 @@ def test_a_row_that_meets_a_fault_is_not_run_but_a_prompt_that_cannot_be_answere
     for each in (runs, mn.Sweep.load(tmp_path / "runs.json")):
         with pytest.warns(match="could not be run, so its pass rate covers 3 of its 4 rows"):
             assert each.pass_rate == 1 / 3
-        assert each._run.warnings == ["1 of 4 rows could not be run, and count for nothing. The disk is full."]
+        assert each._run.warnings == [
+            "1 of 4 rows could not be run, and are left out of the figures. The disk is full."
+        ]
         assert each.to_pandas().passed.tolist() == [True, False, None, False]
         assert each.summary()[["rows", "stopped", "not_run"]].values.tolist() == [[3, 0, 1]]
         assert each.confusion("n").loc[2, "(not run)"] == 1
@@ -112,3 +114,7 @@ def test_a_label_that_no_text_can_equal_is_pointed_out(engine, check, warning):
     runs.to_pandas()
     found = runs._run.warnings
     assert (len(found) == 1 and re.search(warning, found[0])) if warning else not found
+
+
+def test_a_checked_list_that_nothing_reads_is_warned_of_as_it_may_only_count_repeats(engine):
+    assert "The prompt uses none" in mn.Session("m").sweep("q", {"n": [1, 2]}, expect=says_yes)._run.warnings[0]

@@ -1,6 +1,8 @@
 """Checks and scores: what passes, what is kept of the reason, and what is warned of."""
 
 import asyncio
+import enum
+import functools
 import re
 from dataclasses import dataclass
 
@@ -48,6 +50,7 @@ def graded(texts=("yes",), **options):
         (np.bool_(True), True, None),
         (re.match("a", "a"), True, None),
         (["a", "b"], True, None),
+        ([("a", "b"), 19.99], True, None),
         (np.array([True]), True, None),
         (3, True, None),
         (1.0, True, None),
@@ -80,6 +83,11 @@ def test_verdicts_and_reasons(engine, result, passed, reason, is_async):
         ([np.False_], "several verdicts"),
         ({"a": False}.values(), "several verdicts"),
         ([(False, "why")], "several verdicts"),
+        ([0.1, 0.2], "several verdicts"),
+        ([Verdict(False)], "several verdicts"),
+        (enum.IntEnum("Grade", "PASS FAIL").FAIL, "Grade.FAIL"),
+        ([{"pass": False}], "several verdicts"),
+        ([("a", [False])], "several verdicts"),
         ([None, None, None], "several verdicts"),
         ([re.match("a", "a"), None], "several verdicts"),
         ([[], []], "several verdicts"),
@@ -120,6 +128,10 @@ def test_a_check_that_only_asserts_is_warned_of_and_its_message_is_the_reason(en
     assert not graded(["yes", "no"], expect=lambda reply, row: re.search("no", reply.text)).warnings
 
 
+def test_a_list_of_a_judges_replies_is_no_verdict(engine):
+    assert "several verdicts" in str(graded(expect=lambda *_: [mn.Session("m").send("no")]).rows[0].error)
+
+
 def test_a_verdict_that_is_yet_to_be_awaited_is_an_error(engine):
     row = graded(expect=lambda reply, row: mn.Session("m").sweep("q")).rows[0]
     assert row.passed is False and "Await it" in str(row.error)
@@ -152,11 +164,13 @@ def test_a_check_can_compare_the_reply_itself_or_is_told_where_that_cannot_work(
     async def gathering(reply, row):
         return await asyncio.gather(reply, mn.complete("yes", model="m")) == ["yes", "yes"]
 
-    for check in (later, gathering):
+    cached = functools.cache(lambda reply: reply.text == "yes")
+    for check in (later, gathering, lambda reply, row: reply in {"yes", "so"}, lambda reply, row: cached(reply)):
         assert [row.passed for row in graded(["yes", "no"], expect=check).rows] == [True, False]
-    for check in (lambda reply, row: reply in {"yes", "no"}, lambda reply, row: reply not in {"yes": 1}):
-        (row,) = graded(expect=check).rows
-        assert row.passed is False and "Look up its .text" in str(row.error)
+    seen = {other}
+    for options in ({"expect": lambda *_: other in seen}, {"expect": lambda r, _: r not in {1}, "schema": int}):
+        (row,) = graded([1], **options).rows
+        assert row.passed is False and "Use its .text or .value" in str(row.error)
 
 
 @pytest.mark.parametrize("expect", [None, lambda reply, row: True])

@@ -8,6 +8,7 @@ import enum
 import pathlib
 import types
 
+import attrs
 import datasets
 import numpy as np
 import pandas as pd
@@ -114,6 +115,7 @@ def test_an_array_stays_whole_however_it_becomes_text(source):
         Model(name="x"),
         Pair(1, 2),
         Spoken(),
+        attrs.make_class("Point", ["x"])(1),
         Verse("ab"),
         collections.Counter("aab"),
         datetime.date(2030, 1, 2),
@@ -134,6 +136,8 @@ def test_a_value_that_prints_its_data_looks_as_it_prints(value):
 
 def test_within_a_container_no_address_and_no_hidden_field_shows():
     assert render("{{ [v] }}", {"v": Spoken()}) == "['Spoken aloud']"
+    excluding = pydantic.create_model("Item", name=str, cost=(int, pydantic.Field(exclude=True)))(name="a", cost=731)
+    assert "731" not in render("{{ v }} {{ table }}", {"v": excluding, "table": pd.DataFrame({"v": [excluding]})})
     assert render("{{ v }}", {"v": Secretive(data=np.float64(1), cost=731)}) == "{'data': 1.0}"
 
 

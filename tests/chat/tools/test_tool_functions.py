@@ -182,6 +182,7 @@ class Product(pydantic.BaseModel):
 @dataclasses.dataclass
 class Shelf:
     products: tuple
+    secret: int = dataclasses.field(default=1, repr=False)
 
 
 PRODUCT = Product(ratings={"mean": np.float32(4.5), "all": np.array([4, 5])}, cost=731)
@@ -196,6 +197,8 @@ PRODUCT = Product(ratings={"mean": np.float32(4.5), "all": np.array([4, 5])}, co
         ({"a": Shelf((PRODUCT,))}, '{"a": {"products": [{"ratings": {"mean": 4.5, "all": [4, 5]}}]}}'),
         (np.array([PRODUCT]), '[{"ratings": {"mean": 4.5, "all": [4, 5]}}]'),
         ([pd.NaT, pd.NA, np.nan], "[null, null, null]"),
+        (bytearray(b"abc"), "abc"),
+        (Product(ratings={"none": np.nan}, cost=1), '{"ratings": {"none": null}}'),
         (None, "null"),
         (pd.NaT, "null"),
         (b"\xff", "Error: The tool ran, but its result, of type bytes, cannot be given as text."),

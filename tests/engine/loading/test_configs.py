@@ -9,6 +9,8 @@ from support.fused import YARN_ROPE, write_fused_model
 from support.tiny import LLAMA, assert_matches_cold, reference, write_model
 
 import mlx_notebook as mn
+from mlx_notebook.engine.loading.config_meaning import ConfigMeaning
+from mlx_notebook.engine.runners.building.windows import windows_meant
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 
@@ -76,6 +78,14 @@ def test_a_setting_that_mlx_lm_would_ignore_is_refused_by_name(tmp_path, config,
     rewrite_config(folder := write_model(tmp_path, config), written)
     with pytest.raises(mn.ChatError, match=f"sets {named}.* which mlx-lm does not implement"):
         _ = mn.Session(folder).send("Hi", choice=["ok"]).text
+
+
+def test_a_quirk_of_types_loses_no_setting_and_a_config_that_cannot_be_read_is_refused(tmp_path):
+    quirks = {"max_position_embeddings": 256.0, "use_cache": None, "pad_token_id": [0]}
+    meaning = ConfigMeaning(LLAMA | quirks | {"model_type": "mistral", "sliding_window": 8})
+    assert windows_meant(meaning) == [8, 8]
+    rewrite_config(folder := write_model(tmp_path), {"rms_norm_eps": "small"})
+    assert "rms_norm_eps" in str(mn.Session(folder).send("Hi").error)
 
 
 def test_a_family_that_transformers_lacks_keeps_its_rope_base(tmp_path):

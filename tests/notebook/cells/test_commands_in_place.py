@@ -125,6 +125,7 @@ def test_save_never_replaces_a_file_with_a_conversation_that_lacks_cells_above(n
 @pytest.mark.parametrize("command", ["%chat undo 2", "%chat reset"])
 def test_turns_that_were_dropped_on_purpose_are_no_reason_to_refuse(notebook, tmp_path, command):
     page = chats(notebook, "ABUS", B="%%chat --system s\nFAIL", U=command, S="%chat save default f.json")
-    mn.Session("other").save(tmp_path / "f.json")
+    (saved := mn.Session("other")).add("user", "Hi")
+    saved.save(tmp_path / "f.json")
     page.run_all()
-    assert "Saved 0 turns" in page.text("S")
+    assert "Saved 0 turns of default to f.json, which had 1." in page.text("S")

@@ -1,7 +1,6 @@
 """The folder of entries, which any number of processes may read and write at once."""
 
 import fcntl
-import math
 import os
 import shutil
 import time
@@ -38,13 +37,18 @@ class Folder:
             return sum(stat.st_size for stat in self._files().values())
         return 0
 
-    def delete_unused(self, seconds: float = KEPT_SECONDS) -> int:
-        """Delete the entries that were last used longer ago than that, and return their bytes. Raises OSError."""
-        files = self._files() if self.path.exists() else {}
-        unused = [name for name, stat in files.items() if time.time() - stat.st_mtime >= seconds]
-        for name in unused:
+    def delete_unused(self) -> None:
+        """Raises OSError."""
+        self._delete({name: stat for name, stat in self._files().items() if time.time() - stat.st_mtime > KEPT_SECONDS})
+
+    def clear(self) -> int:
+        """Delete every entry, and return their bytes. Raises OSError."""
+        return self._delete(self._files()) if self.path.exists() else 0
+
+    def _delete(self, files: dict[str, os.stat_result]) -> int:
+        for name in files:
             (self.path / name).unlink(missing_ok=True)
-        return sum(files[name].st_size for name in unused)
+        return sum(stat.st_size for stat in files.values())
 
     def read(self, name: str) -> Entry | None:
         """None if the entry is missing or damaged. A damaged one is deleted, so that it will be written again."""
@@ -125,14 +129,19 @@ class Folder:
 
 def chosen_folder(limit: int) -> Folder | None:
     """The user's folder, which may not exist yet, or None if the disk cache is off."""
-    path = Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or _usual_path()))
+    path = _named_path() or _usual_path()
     # Taking "0" or "off" for a folder would leave private prompts beside the notebook, where they might be committed.
     return Folder(path, limit) if limit and path.is_absolute() else None
 
 
 def forget() -> int:
     """Delete every entry, even if the cache is off by now, and return their bytes. Raises OSError."""
-    return (chosen_folder(1) or Folder(_usual_path(), 0)).delete_unused(-math.inf)
+    named = _named_path()
+    return Folder(named if named and named.is_absolute() else _usual_path(), limit=0).clear()
+
+
+def _named_path() -> Path | None:
+    return Path(os.path.expanduser(named)) if (named := os.environ.get(FOLDER_VARIABLE)) else None
 
 
 def _usual_path() -> Path:

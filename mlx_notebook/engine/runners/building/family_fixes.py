@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.building.refusal import UnimplementedSetting
@@ -13,6 +14,7 @@ from mlx_notebook.engine.runners.building.refusal import UnimplementedSetting
 Fix = Callable[[Any, str, ModelFiles], None]  # It is given each of a network's modules, with its path.
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 _ACTIVATION_NAMES = ("hidden_act", "activation_function")
+_WITH_WRONG_GELU = ("gemma", "gpt_bigcode", "gpt_neox", "starcoder2")
 # mlx-lm takes these settings, but is right only at their defaults.
 _MISREAD = {
     "falcon_h1": {"attention_in_multiplier"},
@@ -28,7 +30,8 @@ def fix_family(network: nn.Module, files: ModelFiles, names_read: set[str]) -> s
     if fix := _FIXES.get(family):
         for path, module in network.named_modules():
             fix(module, path, files)
-    return (names_read - _MISREAD.get(family, set())).union(_ACTIVATION_NAMES if fix is _fix_gelu else ())
+    implemented_here = _ACTIVATION_NAMES if family in _WITH_WRONG_GELU else ()
+    return (names_read - _MISREAD.get(family, set())).union(implemented_here)
 
 
 def override_call(module: Any, call: Callable[..., mx.array]) -> None:
@@ -45,13 +48,12 @@ def _subclass(base: Any, call: Callable[..., mx.array]) -> Any:
     return Overridden
 
 
-def _scale_output(module: nn.Module, factor: float) -> None:
-    module.factor = factor
-    override_call(module, _scaled)
-
-
-def _scaled(module: Any, call: Any, *args: Any, **kwargs: Any) -> mx.array:
+def _with_scaled_output(module: Any, call: Any, *args: Any, **kwargs: Any) -> mx.array:
     return call(*args, **kwargs) * module.factor
+
+
+def _with_scaled_input(module: Any, call: Any, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+    return call(x * module.factor, *args, **kwargs)
 
 
 def _fix_gelu(module: Any, path: str, files: ModelFiles) -> None:
@@ -75,7 +77,9 @@ def _fix_gemma3(module: Any, path: str, files: ModelFiles) -> None:
     """The embeddings' scale is rounded to the precision of the weights, and mlx-lm takes that to be bfloat16."""
     if "embed_tokens" in module and (stored := module.norm.weight.dtype) != mx.bfloat16:
         scale = files.meaning.settings["hidden_size"] ** 0.5
-        _scale_output(module.embed_tokens, mx.array(scale, stored).item() / mx.array(scale, mx.bfloat16).item())
+        # The embeddings themselves would lose the fix when they are dequantised, so the first layer has it.
+        module.layers[0].factor = mx.array(scale, stored).item() / mx.array(scale, mx.bfloat16).item()
+        override_call(module.layers[0], _with_scaled_input)
 
 
 def _fix_falcon_h1(module: Any, path: str, files: ModelFiles) -> None:
@@ -87,7 +91,15 @@ def _fix_falcon_h1(module: Any, path: str, files: ModelFiles) -> None:
 def _fix_minicpm3(module: Any, path: str, files: ModelFiles) -> None:
     """mlx-lm scales the logits only where the output matrix is not the embeddings'."""
     if not path and "lm_head" not in module:
-        _scale_output(module, files.meaning.settings["dim_model_base"] / files.meaning.settings["hidden_size"])
+        module.factor = files.meaning.settings["dim_model_base"] / files.meaning.settings["hidden_size"]
+        override_call(module, _with_scaled_output)
+
+
+def _fix_plamo3(module: Any, path: str, files: ModelFiles) -> None:
+    """Its mask covers the window and the current token, but mlx-lm's cache keeps one token fewer than that."""
+    if not path:
+        sizes = [getattr(cache, "max_size", None) for cache in module.make_cache()]
+        module.make_cache = lambda: [RotatingKVCache(size + 1) if size else KVCache() for size in sizes]
 
 
 def _fix_mamba2(module: Any, path: str, files: ModelFiles) -> None:
@@ -142,7 +154,7 @@ def _ernie_experts(block: Any, _: Any, x: mx.array) -> mx.array:
 
 
 _FIXES: dict[str, Fix] = {
-    **dict.fromkeys(("gemma", "gpt_bigcode", "gpt_neox", "starcoder2"), _fix_gelu),
+    **dict.fromkeys(_WITH_WRONG_GELU, _fix_gelu),
     **dict.fromkeys(("granitemoehybrid", "mamba2"), _fix_mamba2),
     "deepseek_v2": _fix_deepseek_v2,
     "ernie4_5_moe": _fix_ernie,
@@ -151,4 +163,5 @@ _FIXES: dict[str, Fix] = {
     "glm": _fix_glm,
     "jamba": _fix_jamba,
     "minicpm3": _fix_minicpm3,
+    "plamo3": _fix_plamo3,
 }

@@ -21,9 +21,9 @@ INERT = re.compile(
 )
 # These decide which weights there are and their shapes, so if one is misread the weights do not load.
 _SHOWN_BY_WEIGHTS = re.compile(
-    r""".*bias | .*(_dim|_size|_width|_rank|_heads|expand) | n_inner | num_hidden_layers | .*num_(local_)?experts
-    | n_routed_experts | mlp_(layer_types|only_layers) | first_k_dense_replace | decoder_sparse_step | qk_layernorm
-    | tie_word_embeddings""",
+    r""".*bias | .*(_dim|_width|_rank|_heads|expand) | (?!.*(chunk|window|block)).*_size | n_inner | num_hidden_layers
+    | .*num_(local_)?experts | n_routed_experts | mlp_(layer_types|only_layers) | first_k_dense_replace
+    | decoder_sparse_step | qk_layernorm | tie_word_embeddings""",
     re.VERBOSE,
 )
 # Ropes, windows and the context each have a check of their own.
@@ -53,5 +53,7 @@ def check_unread_settings(meaning: ConfigMeaning, names_read: set[str]) -> None:
     names_read = names_read | {aliases.get(name, name) for name in names_read}
     for name in meaning.family_settings:
         is_harmless = any(names.fullmatch(name) for names in (INERT, _SHOWN_BY_WEIGHTS, _CHECKED_ELSEWHERE))
+        # This value concerns only the tokens of images, which mlx-lm's networks are never given.
+        is_harmless |= (name, meaning.written[name]) == ("use_bidirectional_attention", "vision")
         if not (name in names_read or is_harmless or meaning.is_default(name)):
             raise UnimplementedSetting(name, meaning.written[name])

@@ -1,7 +1,7 @@
 """Rotary position embeddings (rope) as transformers defines them.
 
-Each of mlx-lm's families reads its own few of a config's rope settings, and drops the rest. So rather than translate
-for each, we replace the ropes that it built.
+Each of mlx-lm's families reads its own few of a config's rope settings, and drops the rest. So where transformers has
+the family, we replace the ropes that mlx-lm built. Elsewhere we can only check that it dropped nothing.
 """
 
 import math

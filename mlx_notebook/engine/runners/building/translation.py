@@ -72,6 +72,8 @@ def _of_the_family(settings: Settings) -> Settings:
         sizes: Settings = next(iter((settings.get("per_layer_config") or {}).values()), {})
         names = {"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"}
         return {old: sizes.get(new, settings[new]) for old, new in names.items()}
+    if family == "mimo_v2_flash":
+        return {"sliding_window_size": settings["sliding_window"]}
     if family == "lfm2":
         return {"block_dim": settings["hidden_size"]}
     return {}

@@ -30,9 +30,6 @@ def correct_windows(network: nn.Module, meaning: ConfigMeaning) -> None:
     """Give the network the windows that its config means, or raise UnimplementedSetting."""
     caches = make_prompt_cache(network)
     built = [cache.max_size if type(cache) is RotatingKVCache else None for cache in caches]
-    if meaning.settings.get("model_type") == "plamo3":
-        # Its mask covers the window and the current token, but mlx-lm's cache keeps one token fewer than that.
-        network.make_cache = functools.partial(_caches_for, [size and size + 1 for size in built])
     # The last layers of some families have no cache, and read an earlier layer's.
     meant = windows_meant(meaning) or []
     if all(
