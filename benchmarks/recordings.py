@@ -12,9 +12,9 @@ from support.kernels import nbval, run_module, scripted_setup, write_notebook
 import mlx_notebook as mn
 from benchmarks import workloads
 from benchmarks.common import ask, forget_caches, medians, report, require, seconds
-from mlx_notebook.backends.recording.entry import Json, to_line
-from mlx_notebook.backends.recording.file import RecordingFile
 from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.store.recording.entry import Json, to_line
+from mlx_notebook.store.recording.file import RecordingFile
 
 
 def verify_against_generate(folder: Path) -> None:

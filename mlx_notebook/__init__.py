@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mlx_notebook import forks  # noqa: F401  It must see a fork that comes before the API's first use.
 
 if TYPE_CHECKING:
-    from mlx_notebook.api import (
+    from mlx_notebook.api.functions import (
         ChatError,
         RecordingError,
         Reply,
@@ -43,7 +43,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Every pytest run and every `--help` imports this package, so the API is imported only on first use.
     if name in __all__:
-        return getattr(importlib.import_module("mlx_notebook.api"), name)
+        return getattr(importlib.import_module("mlx_notebook.api.functions"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

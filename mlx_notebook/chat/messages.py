@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mlx_notebook.chat.foreign_messages import read_foreign
-from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.files.foreign_messages import read_foreign
+from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.chat.templating.pictured import Pictured, check_count
 from mlx_notebook.protocol.errors import ChatError

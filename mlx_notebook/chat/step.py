@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import PurePath
 
-from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.loops import LoopWatch
+from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.chat.replies.loops import LoopWatch
 from mlx_notebook.protocol.backend import Backend
 from mlx_notebook.protocol.events import Delta, Event, Finished, Notice
 from mlx_notebook.protocol.messages import Message, Reasoning

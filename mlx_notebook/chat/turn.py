@@ -5,22 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlx_notebook.chat.check_log import current_check
-from mlx_notebook.chat.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
 from mlx_notebook.chat.options.declarations import LASTING
 from mlx_notebook.chat.options.resolution import Resolved, for_turn, is_remote, resolve, server_of, with_key_tied
-from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.replies.check_log import current_check
+from mlx_notebook.chat.replies.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
+from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
 from mlx_notebook.chat.tools.rounds import DEFAULT_MAX_STEPS, Rounds, StepFeed
 from mlx_notebook.chat.tools.thread import ToolThread
+from mlx_notebook.filesystem.model_folders import is_named, signature
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.protocol.backend import Feature
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Notice, Progress
 from mlx_notebook.protocol.messages import Message, check_prompt_size
 from mlx_notebook.protocol.request import ModelSpec, Request
-from mlx_notebook.storage.model_folders import is_named, signature
 
 EARLIER_REPLIES = 10
 SAVED_FROM_A_SERVER = (

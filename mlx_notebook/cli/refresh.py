@@ -13,10 +13,10 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
 from mlx_notebook.backends.recording import environment
-from mlx_notebook.backends.recording.file import RecordingFile
+from mlx_notebook.filesystem.files import read_text, write_atomically
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, one_line
-from mlx_notebook.storage.files import read_text, write_atomically
+from mlx_notebook.store.recording.file import RecordingFile
 
 # An open notebook and its kernel both hold the old replies. Reloading the file would bring only the first up to date.
 IF_OPEN = "If it is open in JupyterLab, Run All there and then save, choosing Overwrite."

@@ -7,13 +7,13 @@ from typing import Any
 
 import platformdirs
 
-from mlx_notebook.chat import session_file
-from mlx_notebook.chat.context import Context
+from mlx_notebook.api.session import Session, history_of
+from mlx_notebook.chat.files import session_file
+from mlx_notebook.chat.log.context import Context
 from mlx_notebook.chat.options.declarations import STICKY
 from mlx_notebook.chat.options.resolution import checked, with_settings
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime
-from mlx_notebook.chat.session import Session, history_of
 from mlx_notebook.console import terminal
 from mlx_notebook.protocol.errors import ChatError
 

@@ -3,7 +3,7 @@
 import shutil
 import sys
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import use_text

@@ -2,8 +2,8 @@
 
 import json
 
-from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.tool_use import ToolUse
+from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.chat.replies.tool_use import ToolUse
 
 
 def call_text(name: str, arguments: dict[str, object]) -> str:

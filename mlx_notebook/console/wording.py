@@ -2,8 +2,8 @@
 
 from pathlib import PurePath
 
-from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.reply import measure
+from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.chat.replies.reply import measure
 from mlx_notebook.chat.step import dropped_messages_note, other_model_note
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import clip, plural, size

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_thread import ModelThread
+from mlx_notebook.filesystem.model_folders import is_named, local_folder, signature
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress, Token
 from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
 from mlx_notebook.serial_executor import SerialExecutor
-from mlx_notebook.storage.model_folders import is_named, local_folder, signature
 
 if TYPE_CHECKING:
     from mlx_notebook.engine.decoding.row import Row

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlx_notebook.backends.recording.environment import warn_in_journal
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.formatting import clip, inert
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from mlx_notebook.api.session import history_of, sessions
 from mlx_notebook.chat.options.resolution import is_remote
 from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.chat.session import history_of, sessions
+from mlx_notebook.filesystem.model_folders import local_folder
 from mlx_notebook.protocol.request import ModelSpec
 from mlx_notebook.server.errors import HttpError, bad_parameter
-from mlx_notebook.storage.model_folders import local_folder
 
 
 def find_model(runtime: Runtime, name: Any) -> ModelSpec:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
-from mlx_notebook.chat.foreign_messages import read_foreign
+from mlx_notebook.chat.files.foreign_messages import read_foreign
 from mlx_notebook.chat.options import checks
 from mlx_notebook.chat.options.resolution import checked_value, resolve
 from mlx_notebook.chat.schemas.reading import read_schema

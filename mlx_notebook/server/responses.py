@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.protocol.events import Alternative, Finished, Token
 from mlx_notebook.protocol.messages import call_to_json
 from mlx_notebook.server.parameters import Asked

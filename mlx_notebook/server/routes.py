@@ -7,7 +7,7 @@ from typing import Any
 
 from tornado.iostream import StreamClosedError
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.formatting import encodable
 from mlx_notebook.protocol.events import Cancelled
 from mlx_notebook.server.errors import HttpError

@@ -9,7 +9,7 @@ from support.seeded_weights import token_ids
 from support.tiny import LLAMA, write_model
 
 import mlx_notebook as mn
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.console import wording
 from mlx_notebook.engine.decoding import row
 from mlx_notebook.protocol.loop_cut import LoopCut

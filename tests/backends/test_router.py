@@ -6,11 +6,11 @@ import pytest
 from support.scripted import ScriptedEngine
 
 from mlx_notebook.backends import router as module
-from mlx_notebook.backends.recording.contents import Contents
 from mlx_notebook.protocol.backend import Capabilities, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, RecordingError
 from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.request import ModelSpec
+from mlx_notebook.store.recording.contents import Contents
 
 
 class SpyEngine(ScriptedEngine):

@@ -15,7 +15,7 @@ from support.kernels import run_python
 from support.scripted import ScriptedEngine
 
 import mlx_notebook as mn
-from mlx_notebook.chat import feed
+from mlx_notebook.chat.replies import feed
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.interrupts import uninterrupted
 

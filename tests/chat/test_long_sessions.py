@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import scripted
 
 import mlx_notebook as mn
-from mlx_notebook.chat.reply import feed_of
-from mlx_notebook.chat.shared_sequence import IDS_IN_A_BLOCK, shared_ids, shared_objects
+from mlx_notebook.chat.replies.reply import feed_of
+from mlx_notebook.protocol.shared_sequence import IDS_IN_A_BLOCK, shared_ids, shared_objects
 
 
 def memory_after(work):

@@ -8,8 +8,8 @@ import pytest
 from support.kernels import nbval, run_module, scripted_setup, write_notebook
 
 import mlx_notebook as mn
-from mlx_notebook.chat.loops import loop_at_end
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.loops import loop_at_end
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime as runtime
 
 SENTENCE = "The cat sat on the mat. "

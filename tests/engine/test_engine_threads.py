@@ -9,7 +9,7 @@ from support.kernels import run_python
 from support.tiny import write_model
 
 import mlx_notebook as mn
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.backend import Engine
 from mlx_notebook.engine.loading import download, model_files

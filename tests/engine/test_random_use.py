@@ -14,8 +14,8 @@ from support.by_hand import ByHand
 from support.tiny import FAMILIES, assert_matches_cold, reference
 
 import mlx_notebook as mn
+from mlx_notebook.api.session import history_of
 from mlx_notebook.chat.runtime import default_runtime as runtime
-from mlx_notebook.chat.session import history_of
 from mlx_notebook.engine.kv import store as kv_store
 from mlx_notebook.engine.runners.cpu import operations
 from mlx_notebook.engine.runners.fused.pages import PagedCache

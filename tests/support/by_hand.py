@@ -7,9 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_notebook.chat.feed import Feed
 from mlx_notebook.chat.messages import read_message
 from mlx_notebook.chat.options.resolution import checked, resolve
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.engine.decoding.logits import library_of
 from mlx_notebook.engine.decoding.prepared_request import prepare
 from mlx_notebook.engine.decoding.row import Row

@@ -2,7 +2,7 @@
 
 from datetime import date
 
-from mlx_notebook.backends.recording.file import RecordingFile
+from mlx_notebook.store.recording.file import RecordingFile
 
 DAY = date(2031, 3, 4)
 RULES = "".join(f"Rule {number}: a request of kind {number * 7} goes to desk {number % 5}.\n" for number in range(60))

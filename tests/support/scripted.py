@@ -7,6 +7,7 @@ import time
 import weakref
 
 from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.filesystem.model_folders import is_named
 from mlx_notebook.protocol.backend import Capabilities, Feature, Status
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import (
@@ -24,7 +25,6 @@ from mlx_notebook.protocol.events import (
 from mlx_notebook.protocol.messages import ToolCall
 from mlx_notebook.protocol.scores import likeliest
 from mlx_notebook.protocol.tools import call_id
-from mlx_notebook.storage.model_folders import is_named
 
 
 class Call:

@@ -8,19 +8,20 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from mlx_notebook.backends.recording import entry, environment
-from mlx_notebook.backends.recording.contents import REFRESH
-from mlx_notebook.backends.recording.file import RecordingFile
-from mlx_notebook.backends.recording.misses import diff_with_nearest
-from mlx_notebook.backends.recording.model_names import PortableNames, name_on_a_server
+from mlx_notebook.backends.recording import environment
 from mlx_notebook.backends.recording.postponing import Gate, postpone
 from mlx_notebook.backends.recording.verification import verify
 from mlx_notebook.backends.recording.worker import Worker
+from mlx_notebook.filesystem.fingerprint import fingerprint, is_quick_to_fingerprint
 from mlx_notebook.protocol.backend import Backend, Cancel, Capabilities, Emit, Feature
 from mlx_notebook.protocol.errors import ChatError, RecordingError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Finished, Notice, Progress, Token
 from mlx_notebook.protocol.request import Request
-from mlx_notebook.storage.fingerprint import fingerprint, is_quick_to_fingerprint
+from mlx_notebook.store.recording import entry
+from mlx_notebook.store.recording.contents import REFRESH
+from mlx_notebook.store.recording.file import RecordingFile
+from mlx_notebook.store.recording.misses import diff_with_nearest
+from mlx_notebook.store.recording.model_names import PortableNames, name_on_a_server
 
 DEFAULT_TOLERANCE = 1.0  # This is in logits. docs/recordings.md has the calibration.
 EXPLAINED_MISSES = 25  # Explaining a miss reads the whole recording, and a sweep can miss thousands of times.

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from mlx_notebook.backends.recording import entry
-from mlx_notebook.backends.recording.contents import REGENERATE
+from mlx_notebook.filesystem.model_folders import local_folder
 from mlx_notebook.protocol.backend import Backend, Cancel, Emit
 from mlx_notebook.protocol.errors import MissingRevisionError, RecordingError
 from mlx_notebook.protocol.events import Called, Delta, Event, Failed, Finished, Started
 from mlx_notebook.protocol.request import Expected, ModelSpec, Request
-from mlx_notebook.storage.model_folders import local_folder
+from mlx_notebook.store.recording import entry
+from mlx_notebook.store.recording.contents import REGENERATE
 
 _DERIVED = ("text", "thinking", "tool_calls", "finish", "dropped_messages")  # These follow from an entry's tokens.
 

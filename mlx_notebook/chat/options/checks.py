@@ -15,12 +15,12 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from mlx_notebook.chat.pictures import holds_picture, read_picture
 from mlx_notebook.chat.schemas.reading import is_type
-from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.chat.values.pictures import holds_picture, read_picture
+from mlx_notebook.chat.values.third_party_types import is_from
+from mlx_notebook.filesystem.model_folders import pin_to_working_directory
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.images import MAX_IMAGES, Image
-from mlx_notebook.storage.model_folders import pin_to_working_directory
 
 Check = Callable[[Any], Any]
 LOCAL = "local"  # This value of `base_url` means the local engine.

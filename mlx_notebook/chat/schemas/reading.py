@@ -11,7 +11,7 @@ from typing import Any
 
 from mlx_notebook.chat.schemas import dicts, limits
 from mlx_notebook.chat.schemas.rewriting import make_enforceable
-from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError, one_line
 
 

@@ -11,11 +11,11 @@ from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 
-from mlx_notebook.chat.pictures import holds_picture
 from mlx_notebook.chat.templating.values import as_data
+from mlx_notebook.chat.values.pictures import holds_picture
+from mlx_notebook.filesystem.files import decode_text
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
-from mlx_notebook.storage.files import decode_text
 
 # Jinja handles `include` before it asks any extension, so the tag is given a name that nobody can type.
 _TAG = "include text"

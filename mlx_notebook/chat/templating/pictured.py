@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from mlx_notebook.chat.pictures import read_picture
+from mlx_notebook.chat.values.pictures import read_picture
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.images import MAX_IMAGES, Image
 from mlx_notebook.protocol.messages import Text

@@ -14,7 +14,7 @@ from jinja2 import nodes
 from jinja2.filters import make_attrgetter
 from jinja2.utils import missing
 
-from mlx_notebook.chat.reply import in_prompt
+from mlx_notebook.chat.replies.reply import in_prompt
 from mlx_notebook.chat.templating.including import IncludeAsText
 from mlx_notebook.chat.templating.length import joined
 from mlx_notebook.chat.templating.pictured import with_images

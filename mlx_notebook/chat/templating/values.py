@@ -11,12 +11,12 @@ from typing import Any
 
 import jinja2
 
-from mlx_notebook.chat.pictures import holds_picture
-from mlx_notebook.chat.plain_data import as_python, fields_of
-from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.length import check_length
 from mlx_notebook.chat.templating.pictured import Pictured, placeholder
-from mlx_notebook.chat.third_party_types import is_from
+from mlx_notebook.chat.values.pictures import holds_picture
+from mlx_notebook.chat.values.plain_data import as_python, fields_of
+from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 
 _PLAIN = {type(None), str, int, float, bool}

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable
 from typing import Any
 
-from mlx_notebook.chat.feed import Feed, awaiting_this_tool
+from mlx_notebook.chat.replies.feed import Feed, awaiting_this_tool
 
 
 def wait_for(awaitable: Awaitable[Any], turn_feed: Feed) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from mlx_notebook.chat.feed import Feed, awaiting_this_tool
+from mlx_notebook.chat.replies.feed import Feed, awaiting_this_tool
+from mlx_notebook.chat.replies.tool_use import ToolUse
 from mlx_notebook.chat.step import Step
-from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.chat.tools.running import run_call
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.interrupts import uninterrupted

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence, Set, ValuesView
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.pictures import holds_picture
-from mlx_notebook.chat.plain_data import fields_of
+from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.chat.replies.tool_use import ToolUse
 from mlx_notebook.chat.templating.values import NotData, as_data, as_list, is_missing, is_table
-from mlx_notebook.chat.tool_use import ToolUse
 from mlx_notebook.chat.tools.async_calls import wait_for
+from mlx_notebook.chat.values.pictures import holds_picture
+from mlx_notebook.chat.values.plain_data import fields_of
 from mlx_notebook.formatting import encodable
 from mlx_notebook.protocol.errors import RecordingError
 

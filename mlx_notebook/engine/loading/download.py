@@ -17,9 +17,9 @@ from tqdm import tqdm
 from mlx_notebook.engine.loading.model_types import check_model_type
 from mlx_notebook.engine.loading.other_formats import no_weights_error
 from mlx_notebook.engine.loading.weight_files import WEIGHTS, DamagedFileError, check_weights, find_weights
+from mlx_notebook.filesystem.model_folders import local_folder
 from mlx_notebook.protocol.errors import ChatError, MissingRevisionError, one_line
 from mlx_notebook.protocol.request import ModelSpec
-from mlx_notebook.storage.model_folders import local_folder
 
 MODEL_FILES = ["*.json", WEIGHTS, "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 NOT_FOUND = (401, 403, 404)  # The Hub does not tell strangers whether a model is private or absent.

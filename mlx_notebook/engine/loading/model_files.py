@@ -22,10 +22,10 @@ from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.engine.text.grammars import Grammars
 from mlx_notebook.engine.text.sight import FAMILIES, Sight
 from mlx_notebook.engine.text.vocabulary import Vocabulary
+from mlx_notebook.filesystem.fingerprint import fingerprint
+from mlx_notebook.filesystem.model_folders import local_folder, signature
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.request import ModelSpec
-from mlx_notebook.storage.fingerprint import fingerprint
-from mlx_notebook.storage.model_folders import local_folder, signature
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
+from mlx_notebook.filesystem.model_folders import Signature
 from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.errors import ChatError, as_fault
 from mlx_notebook.protocol.events import Progress
 from mlx_notebook.protocol.request import ModelSpec
-from mlx_notebook.storage.model_folders import Signature
 
 if TYPE_CHECKING:
     from mlx_notebook.engine.loading.model_files import ModelFiles

@@ -11,8 +11,8 @@ from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.protocol import MAX_SPAN, Span
 from mlx_notebook.engine.runners.selection import load_runner
+from mlx_notebook.filesystem.model_folders import signature
 from mlx_notebook.protocol.request import ModelSpec
-from mlx_notebook.storage.model_folders import signature
 
 MIN_PREFILL_TOKENS = 64
 

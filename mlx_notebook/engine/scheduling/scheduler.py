@@ -15,11 +15,11 @@ from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 from mlx_notebook.engine.scheduling.scoring_pass import score_some
 from mlx_notebook.engine.scheduling.state import SchedulerState
+from mlx_notebook.filesystem.model_folders import is_named
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.backend import EngineSettings, Status
 from mlx_notebook.protocol.errors import FaultError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Failed
-from mlx_notebook.storage.model_folders import is_named
 
 # One step may spend this long on prompts: briefly while replies are streaming, and longer while none is.
 SHARED_PREFILL_SECONDS, LONE_PREFILL_SECONDS = 0.5, 3.0

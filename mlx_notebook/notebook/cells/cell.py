@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.history import History
+from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.history import History
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells import cell_source

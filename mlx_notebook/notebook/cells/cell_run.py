@@ -2,10 +2,9 @@
 
 from collections import deque
 
-from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.history import History
+from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.history import History
 from mlx_notebook.chat.pending import PendingWork, Work
-from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
@@ -17,6 +16,7 @@ from mlx_notebook.notebook.cells.place import Given, Messages, Place, basis_of
 from mlx_notebook.notebook.cells.reading import Reading
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.messages import Message
+from mlx_notebook.sweeps.running.run import SweepRun
 
 
 class CellRun(Place):

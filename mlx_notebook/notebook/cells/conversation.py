@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from enum import Enum
 
-from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.log.context import Context, Entry
 from mlx_notebook.chat.turn import Turn
 
 

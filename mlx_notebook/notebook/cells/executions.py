@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from IPython.core.displaypub import CapturingDisplayPublisher
 
-from mlx_notebook.chat.feed import ONLY_THE_WAIT_ENDED
+from mlx_notebook.chat.replies.feed import ONLY_THE_WAIT_ENDED
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_run import CellRun

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mlx_notebook.chat.context import Context, Entry
+from mlx_notebook.chat.log.context import Context, Entry
 from mlx_notebook.protocol.messages import to_json
 
 EMPTY = ""  # the digest of a conversation with nothing in it

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterator
 
-from mlx_notebook.chat.context import Drop, Entry
-from mlx_notebook.chat.history import History
+from mlx_notebook.chat.log.context import Drop, Entry
+from mlx_notebook.chat.log.history import History
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Turn

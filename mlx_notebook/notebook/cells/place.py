@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.history import History
+from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.history import History
 from mlx_notebook.chat.pending import PendingWork, Work
-from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells.cell import Branch, Call
 from mlx_notebook.notebook.cells.conversation import Gap
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
+from mlx_notebook.sweeps.running.run import SweepRun
 
 Messages = tuple[Message, ...]
 Given = Mapping[str, Any]

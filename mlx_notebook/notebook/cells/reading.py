@@ -6,8 +6,8 @@ Nothing here changes a cell or a session, so the same order and results always g
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mlx_notebook.chat.context import Context, Entry
-from mlx_notebook.chat.history import History
+from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.history import History
 from mlx_notebook.notebook.cells import cell_source, marks
 from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
 from mlx_notebook.notebook.cells.conversation import Conversation, Gap, Reason

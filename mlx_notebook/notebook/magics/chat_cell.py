@@ -5,15 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from mlx_notebook.chat.context import Context
-from mlx_notebook.chat.history import History
+from mlx_notebook.api.session import Session, find_history, find_session, history_of, sessions
+from mlx_notebook.api.sweep import Sweep
+from mlx_notebook.chat.log.context import Context
+from mlx_notebook.chat.log.history import History
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.options.resolution import with_key_tied
-from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.session import Session, find_history, find_session, history_of, sessions
-from mlx_notebook.chat.sweeps.run import SweepRun
-from mlx_notebook.chat.sweeps.sweep import Sweep
+from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.render import single_brace_hint
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.chat.turn import Turn
@@ -26,6 +25,7 @@ from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.showing import Showing, raise_failure
 from mlx_notebook.notebook.magics.sweep_cell import plan_cell
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.sweeps.running.run import SweepRun
 
 
 class ChatCell:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mlx_notebook.api.session import Session, find_history, history_of, sessions, transcript, turn_count
 from mlx_notebook.backends.recording.environment import MODES
-from mlx_notebook.chat import session_file
-from mlx_notebook.chat.history import History
+from mlx_notebook.chat.files import session_file
+from mlx_notebook.chat.files.saving import has_content
+from mlx_notebook.chat.log.history import History
 from mlx_notebook.chat.options.declarations import Group, Option
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.chat.saving import has_content
-from mlx_notebook.chat.session import Session, find_history, history_of, sessions, transcript, turn_count
 from mlx_notebook.chat.templating.render import render
 from mlx_notebook.chat.turn import unloaded_tools_note
 from mlx_notebook.console import wording

@@ -4,8 +4,8 @@ from typing import Any
 
 import IPython
 
+from mlx_notebook.api.session import sessions
 from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.chat.session import sessions
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook.magics.commands import COMMANDS, RECORD_FLAGS
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import terminal, wording
@@ -15,6 +14,7 @@ from mlx_notebook.notebook.views.sweep_output import SweepOutput
 from mlx_notebook.notebook.views.sweep_stream import SweepStream
 from mlx_notebook.protocol.errors import ChatError, RecordingError
 from mlx_notebook.protocol.messages import Message
+from mlx_notebook.sweeps.running.run import SweepRun
 
 
 @dataclass

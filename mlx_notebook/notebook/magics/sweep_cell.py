@@ -8,21 +8,21 @@ import re
 from collections import ChainMap
 from collections.abc import Callable
 
-from mlx_notebook.chat.context import Context
-from mlx_notebook.chat.history import History
-from mlx_notebook.chat.reply import Reply
-from mlx_notebook.chat.sweeps.axes import named_axis, prompts_axis
-from mlx_notebook.chat.sweeps.cells import WatchedCells
-from mlx_notebook.chat.sweeps.grading import Grader, RowFunction
-from mlx_notebook.chat.sweeps.grid import Axis, Grid
-from mlx_notebook.chat.sweeps.planning import ONLY_THE_PROMPT, Recipe, plan_sweep
-from mlx_notebook.chat.sweeps.run import SweepRun
-from mlx_notebook.chat.sweeps.sweep import axis_of_table, earlier_axis
+from mlx_notebook.api.sweep import axis_of_table, earlier_axis
+from mlx_notebook.chat.log.context import Context
+from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.render import is_template, names_in, render, unknown_name
 from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables, evaluate
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.sweeps.inputs.axes import named_axis, prompts_axis
+from mlx_notebook.sweeps.inputs.grid import Axis, Grid
+from mlx_notebook.sweeps.inputs.values import WatchedCells
+from mlx_notebook.sweeps.running.grading import Grader, RowFunction
+from mlx_notebook.sweeps.running.planning import ONLY_THE_PROMPT, Recipe, plan_sweep
+from mlx_notebook.sweeps.running.run import SweepRun
 
 _NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from html import escape
 
-from mlx_notebook.chat.reply import Reply
+from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.notebook.views import html
 
 # The comparison is quadratic at worst, so it stops after this many words.

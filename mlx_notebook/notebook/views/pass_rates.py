@@ -2,16 +2,16 @@
 
 from html import escape
 
-from mlx_notebook.chat.sweeps import figures
-from mlx_notebook.chat.sweeps.labels import Variants
-from mlx_notebook.chat.sweeps.pairs import compare_variants
-from mlx_notebook.chat.sweeps.row import SweepRow
-from mlx_notebook.chat.sweeps.run import SweepRun
-from mlx_notebook.chat.sweeps.statistics import Estimate
-from mlx_notebook.chat.sweeps.summary import VariantSummary, summarise
 from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.sweeps.results import figures
+from mlx_notebook.sweeps.results.labels import Variants
+from mlx_notebook.sweeps.results.pairs import compare_variants
+from mlx_notebook.sweeps.results.statistics import Estimate
+from mlx_notebook.sweeps.results.summary import VariantSummary, summarise
+from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.running.run import SweepRun
 
 MAX_VARIANTS = 24
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import call_text, calls_among_text, use_text

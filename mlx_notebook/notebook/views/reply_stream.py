@@ -5,8 +5,8 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-from mlx_notebook.chat.feed import Feed
-from mlx_notebook.chat.tool_use import ToolUse
+from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.chat.replies.tool_use import ToolUse
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import calls_among_text
 from mlx_notebook.notebook.views import html

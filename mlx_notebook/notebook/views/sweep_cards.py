@@ -3,10 +3,6 @@
 from dataclasses import replace
 from html import escape
 
-from mlx_notebook.chat.sweeps import figures
-from mlx_notebook.chat.sweeps.cell_table import TableCell, cell_html, cut, saved_length
-from mlx_notebook.chat.sweeps.labels import LABEL_CHARACTERS
-from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import calls_among_text
 from mlx_notebook.formatting import clip
@@ -15,6 +11,10 @@ from mlx_notebook.notebook.views.reply_output import final_text, renderer, think
 from mlx_notebook.notebook.views.sweep_rows import RowCells, explanation
 from mlx_notebook.notebook.views.thumbnails import thumbnails
 from mlx_notebook.notebook.views.tool_panels import calls_html
+from mlx_notebook.sweeps.results import figures
+from mlx_notebook.sweeps.results.labels import LABEL_CHARACTERS
+from mlx_notebook.sweeps.results.table import TableCell, cell_html, cut, saved_length
+from mlx_notebook.sweeps.running.row import SweepRow
 
 MAX_CARDS = 4
 

@@ -4,14 +4,14 @@ from collections import Counter
 from html import escape
 from typing import Any
 
-from mlx_notebook.chat.sweeps.labels import Variants
-from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.console import wording
 from mlx_notebook.formatting import clip, plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates
 from mlx_notebook.notebook.views.sweep_cards import MAX_CARDS, Cards
 from mlx_notebook.notebook.views.sweep_rows import RowCells, result_of, saved_rows
+from mlx_notebook.sweeps.results.labels import Variants
+from mlx_notebook.sweeps.running.run import SweepRun
 
 
 class SweepOutput:

@@ -3,18 +3,18 @@
 import itertools
 from collections import defaultdict
 
-from mlx_notebook.chat.sweeps import figures
-from mlx_notebook.chat.sweeps.cell_table import PREVIEW_CHARACTERS, CellTable, TableCell, cell
-from mlx_notebook.chat.sweeps.input_columns import InputColumns
-from mlx_notebook.chat.sweeps.labels import Variants
-from mlx_notebook.chat.sweeps.row import SweepRow
-from mlx_notebook.chat.sweeps.run import SweepRun
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import call_text, use_text
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.thumbnails import IN_TABLE, thumbnail_url
 from mlx_notebook.protocol.events import Finished
+from mlx_notebook.sweeps.results import figures
+from mlx_notebook.sweeps.results.input_columns import InputColumns
+from mlx_notebook.sweeps.results.labels import Variants
+from mlx_notebook.sweeps.results.table import PREVIEW_CHARACTERS, CellTable, TableCell, cell
+from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.running.run import SweepRun
 
 MAX_SAVED_ROWS = 50
 # Rows are listed by the rank of their result, so that failures come first.

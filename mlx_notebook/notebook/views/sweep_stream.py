@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mlx_notebook.chat.sweeps.cell_table import TableCell
-from mlx_notebook.chat.sweeps.row import SweepRow
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.pass_rates import PassRates
 from mlx_notebook.notebook.views.reply_output import renderer
@@ -14,6 +12,8 @@ from mlx_notebook.notebook.views.reply_stream import TextStream, status_of
 from mlx_notebook.notebook.views.sweep_cards import card_note
 from mlx_notebook.notebook.views.sweep_output import SweepOutput, footnote
 from mlx_notebook.notebook.views.sweep_rows import RANKS, result_of
+from mlx_notebook.sweeps.results.table import TableCell
+from mlx_notebook.sweeps.running.row import SweepRow
 
 # The rates take a pass over every row, so they are made again only once the rows have grown by this factor.
 RATES_GROWTH = 1.02

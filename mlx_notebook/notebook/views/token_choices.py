@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.notebook.views import token_labels
 from mlx_notebook.protocol.events import Alternative, Finished, Token
 from mlx_notebook.protocol.request import Options

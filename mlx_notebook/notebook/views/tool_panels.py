@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from html import escape
 
-from mlx_notebook.chat.tool_use import ToolUse
+from mlx_notebook.chat.replies.tool_use import ToolUse
 from mlx_notebook.console.tool_wording import call_text
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html

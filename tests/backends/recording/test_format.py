@@ -12,9 +12,9 @@ from support.entries import DAY, RULES, by_question, entry_for, read, write
 from support.needs import REPOSITORY
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording.contents import Contents, parse
-from mlx_notebook.backends.recording.file import RecordingFile
-from mlx_notebook.backends.recording.packing import pack, unpack
+from mlx_notebook.store.recording.contents import Contents, parse
+from mlx_notebook.store.recording.file import RecordingFile
+from mlx_notebook.store.recording.packing import pack, unpack
 
 FIXTURES = REPOSITORY / "tests/fixtures"
 V1, V2 = FIXTURES / "recording-v1.jsonl", FIXTURES / "recording-v2.jsonl"

@@ -1,7 +1,7 @@
 import pytest
 from support.entries import RULES, entry_for
 
-from mlx_notebook.backends.recording.misses import diff_with_nearest
+from mlx_notebook.store.recording.misses import diff_with_nearest
 
 
 def request(question, system=RULES, **more):

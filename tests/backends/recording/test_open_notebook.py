@@ -7,9 +7,9 @@ from support.entries import read
 from support.kernels import Kernel, run_module, scripted_setup, write_notebook
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording.contents import Contents
-from mlx_notebook.backends.recording.file import RecordingFile
 from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.store.recording.contents import Contents
+from mlx_notebook.store.recording.file import RecordingFile
 
 # The scripted engine echoes its prompt. This makes it add the text of a file, which stands for the model's weights.
 SETUP = f"""{scripted_setup()}

@@ -8,7 +8,7 @@ from support.hub import NAME, serving
 from support.tiny import write_model
 
 import mlx_notebook as mn
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.protocol.request import ModelSpec
 

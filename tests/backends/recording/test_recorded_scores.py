@@ -9,9 +9,9 @@ from support.kernels import run_python
 from support.tiny import write_model
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording.file import RecordingFile
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.engine.runners.cpu.tuning import Tuning
+from mlx_notebook.store.recording.file import RecordingFile
 
 TEXTS = ["yes", "no", "not"]
 REPLAY = """

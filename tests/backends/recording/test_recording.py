@@ -6,8 +6,8 @@ from support.kernels import run_python
 from support.needs import REPOSITORY, SMOL
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording.contents import Contents
 from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.store.recording.contents import Contents
 
 V1 = REPOSITORY / "tests/fixtures/recording-v1.jsonl"
 

@@ -8,10 +8,10 @@ from support.needs import REPOSITORY
 from support.tiny import FAMILIES, TEMPLATE, write_model, write_tokenizer
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording.file import RecordingFile
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.engine.runners.cpu.tuning import Tuning
+from mlx_notebook.store.recording.file import RecordingFile
 
 pytestmark = pytest.mark.slow
 

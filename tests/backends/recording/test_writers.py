@@ -21,9 +21,10 @@ from support.entries import DAY, by_question, entry_for, read, write
 from support.kernels import child_environment
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording import file, worker
-from mlx_notebook.backends.recording.file import RecordingFile
-from mlx_notebook.storage import fingerprint
+from mlx_notebook.backends.recording import worker
+from mlx_notebook.filesystem import fingerprint
+from mlx_notebook.store.recording import file
+from mlx_notebook.store.recording.file import RecordingFile
 
 WRITER = """
 import sys, mlx_notebook as mn

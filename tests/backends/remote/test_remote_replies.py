@@ -9,7 +9,7 @@ from support.mock_server import CUT, HANG, calls, chunk, error, says, usage
 from support.waiting import eventually
 
 import mlx_notebook as mn
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.console import wording
 

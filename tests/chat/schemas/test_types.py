@@ -21,10 +21,10 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording.entry import describe
 from mlx_notebook.chat.schemas import patterns
 from mlx_notebook.chat.schemas.reading import read_schema
 from mlx_notebook.protocol.grammar import JSON_STYLE
+from mlx_notebook.store.recording.entry import describe
 
 BYTES = LLTokenizer("byte")
 TODAY = dt.date.today()

@@ -12,8 +12,8 @@ import mlx_notebook as mn
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.tuning import Tuning
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
+from mlx_notebook.filesystem.fingerprint import fingerprint
 from mlx_notebook.protocol.request import ModelSpec
-from mlx_notebook.storage.fingerprint import fingerprint
 
 PROMPT = "The same prompt for every model"
 

@@ -7,7 +7,7 @@ from support.hub import NAME, serving
 from support.kernels import run_python
 
 import mlx_notebook as mn
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.engine.loading import model_thread
 from mlx_notebook.engine.loading.download import fetch
@@ -155,7 +155,7 @@ def test_python_exits_without_waiting_for_a_stalled_download(hub, tmp_path):
     hub.stalls_at = "model.safetensors"
     code = f"""
 import time, mlx_notebook as mn
-from mlx_notebook.chat.reply import feed_of
+from mlx_notebook.chat.replies.reply import feed_of
 feed = feed_of(mn.Session({NAME!r}).send("Hi"))
 while not (feed.ending or feed.progress and feed.progress.stage == "download"):
     time.sleep(0.05)

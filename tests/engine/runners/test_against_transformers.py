@@ -10,7 +10,7 @@ from support.by_hand import ByHand, ids, request_for
 from support.seeded_weights import PROMPT, REPLY, token_ids, write_seeded_weights
 from support.tiny import write_tokenizer
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.protocol.request import Expected
 
 LINES = (Path(__file__).parents[2] / "fixtures" / "families" / "references.jsonl").read_text().splitlines()

@@ -13,7 +13,7 @@ from support.tiny import LLAMA, VOCABULARY, write_tokenizer
 
 import mlx_notebook as mn
 from mlx_notebook.chat.messages import make_message
-from mlx_notebook.chat.pictures import read_picture
+from mlx_notebook.chat.values.pictures import read_picture
 from mlx_notebook.engine.runners.mlx_lm.vision import ImageReader
 from mlx_notebook.protocol.messages import Message, Text
 

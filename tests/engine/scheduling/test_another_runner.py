@@ -8,7 +8,7 @@ import pytest
 from support.by_hand import ByHand, assert_scores_match_cold, ids, request_for
 from support.tiny import VOCABULARY, assert_matches_cold, reference
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.engine.decoding import log_probabilities, logits, row, scoring
 from mlx_notebook.engine.scheduling import loaded_model
 from mlx_notebook.protocol.backend import ModelStatus

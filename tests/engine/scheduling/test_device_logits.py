@@ -9,7 +9,7 @@ import pytest
 from support.by_hand import ByHand, assert_scores_match_cold, ids, request_for
 from support.tiny import assert_matches_cold, reference
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.engine.decoding import noise
 from mlx_notebook.engine.kv.store import KVStore
 from mlx_notebook.engine.runners.mlx_lm import runner

@@ -17,7 +17,7 @@ from support.kernels import run_python
 from support.tiny import FAMILIES, LLAMA, SLIDING, assert_matches_cold, reference, write_model
 
 import mlx_notebook as mn
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.console.wording import status_report
 from mlx_notebook.engine.kv.disk import reader, writer

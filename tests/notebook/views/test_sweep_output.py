@@ -7,9 +7,9 @@ import pytest
 from support.markup import parse, tags, text_of
 
 import mlx_notebook as mn
-from mlx_notebook.chat.sweeps.cell_table import SAVED_CHARACTERS
 from mlx_notebook.notebook.views.sweep_output import SweepOutput
 from mlx_notebook.notebook.views.sweep_stream import SweepStream
+from mlx_notebook.sweeps.results.table import SAVED_CHARACTERS
 
 
 def numbered(count, **columns):

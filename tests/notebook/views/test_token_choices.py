@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mlx_notebook.chat.feed import Feed
+from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.notebook.views.token_choices import CONTROL, END, FORBIDDEN, PARTIAL, UNKNOWN, positions
 from mlx_notebook.protocol.events import Alternative, Delta, Finished, Started, Token
 from mlx_notebook.protocol.request import Options

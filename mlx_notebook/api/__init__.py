@@ -1,0 +1,1 @@
+"""The Python API: `Session`, `Sweep` and the functions that the package exports."""

@@ -1,0 +1,169 @@
+"""A sweep, as users hold it."""
+
+import os
+import warnings
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, overload
+
+from mlx_notebook.api.from_python import start_sweep
+from mlx_notebook.chat.log.context import Context
+from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.replies.reply import Reply
+from mlx_notebook.chat.replies.streaming import until
+from mlx_notebook.chat.runtime import default_runtime
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.sweeps.files import sweep_file
+from mlx_notebook.sweeps.inputs.axes import named_axis, table_axis
+from mlx_notebook.sweeps.inputs.grid import Axis
+from mlx_notebook.sweeps.results import frames
+from mlx_notebook.sweeps.results.comparison import Comparison
+from mlx_notebook.sweeps.results.confusion import confusion_frame
+from mlx_notebook.sweeps.results.summary import summary_frame
+from mlx_notebook.sweeps.running.following import sweep_axis
+from mlx_notebook.sweeps.running.memory import RowMemory
+from mlx_notebook.sweeps.running.run import SweepRun
+
+
+class SweepWarning(UserWarning):
+    """A reason to doubt a sweep's figures."""
+
+
+class Sweep(Sequence[Reply]):
+    """The replies of a sweep, in row order."""
+
+    def __init__(self, run: SweepRun, history: History | None = None, has_view: bool = False) -> None:
+        self._run = run
+        self._has_view = has_view  # A cell's view shows the warnings itself.
+        self._warned: set[str] = set()
+        self._history = history or History(default_runtime, Context({}))  # whose work a sweep from `then` is
+        self._then_memory = RowMemory()
+        # With a minimum the sweep has been waited for, and its results may never be read.
+        self._warn(run.outline.warnings if run.min_pass is None else run.warnings)
+
+    @overload
+    def __getitem__(self, index: int) -> Reply: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Reply]: ...
+    def __getitem__(self, index: int | slice) -> Reply | list[Reply]:
+        rows = self._run.rows
+        return [row.reply for row in rows[index]] if isinstance(index, slice) else rows[index].reply
+
+    def __len__(self) -> int:
+        return len(self._run.rows)
+
+    def __await__(self) -> Generator[Any, None, "Sweep"]:
+        yield from until(self._run.all_graded, lambda: False).__await__()
+        return self
+
+    @property
+    def done(self) -> bool:
+        return self._run.done
+
+    @property
+    def pass_rate(self) -> float | None:
+        """The share that passed, of the rows that ran. None with no check. It waits."""
+        run = self._finished()
+        rate, ran = _pass_rate(run), sum(row.ran for row in run.rows)
+        if rate is not None and ran < len(self):
+            why = "The sweep was stopped" if any(row.stopped for row in run.rows) else "Some rows could not be run"
+            text = f"{why}, so its pass rate covers {ran:,} of its {len(self):,} rows."
+            warnings.warn(text, SweepWarning, stacklevel=2)
+        return rate
+
+    def cancel(self) -> None:
+        """Stop the rows that have not finished, and keep those that have."""
+        self._run.cancel()
+
+    def then(self, template: Any = "", each: Any = None, **options: Any) -> "Sweep":
+        """Continue each row's conversation, as `Session.sweep` would. Its last reply is `previous`."""
+        if "from_" in options:
+            raise ChatError("then continues each row's own conversation, so from_ has no use. Remove it.")
+        axes = [sweep_axis(self._run), *axes_from(each)]
+        return Sweep(start_sweep(self._history, self._then_memory, None, template, axes, **options), self._history)
+
+    def to_pandas(self, details: bool = False, expand: bool = False) -> Any:
+        """A row for each reply, under the input table's index: its inputs, its results and its scores. It waits.
+
+        `details` adds the check's reason, the prompt, the model, usage and timing. `expand` adds a column for
+        each field of a schema, or for each text of `among` with its share of the probability.
+        """
+        return frames.to_frame(self._finished(), details, expand)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows, and what produced them, as JSON. It waits, and replaces only a saved sweep."""
+        sweep_file.save(self._run, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Sweep":
+        """Open a saved sweep. It needs no model, and runs nothing."""
+        return Sweep(sweep_file.load(path))
+
+    def summary(self) -> Any:
+        """A DataFrame with a row for each variant: its rows, pass rate and mean scores, with intervals. It waits."""
+        return summary_frame(self._finished())
+
+    def compare(self, before: "Sweep | None" = None) -> Comparison:
+        """Compare row by row with an earlier sweep on the same inputs, or else the second variant with the first."""
+        if not isinstance(before, Sweep | None):
+            raise ChatError(f"compare takes an earlier Sweep, not {type(before).__name__}. Bind one with -o.")
+        comparison = Comparison(self._run, None if before is None else before._run)
+        for sweep in filter(None, (before, self)):
+            sweep._finished()
+        return comparison
+
+    def confusion(self, column: Any) -> Any:
+        """A DataFrame of counts, with that input's values down and replies across, for each variant. It waits."""
+        return confusion_frame(self._finished(), column)
+
+    def __repr__(self) -> str:
+        run = self._run
+        if not run.all_graded.finished:
+            return f"<Sweep {plural(len(self), 'row')}, {len(run.graded)} done>"
+        rate, ran = _pass_rate(run), sum(row.ran for row in run.rows)
+        state = "done" if rate is None else f"{rate:.0%} passed"
+        if ran < len(self):
+            why = "not run" if any(row.met_fault for row in run.rows) else "stopped"
+            rest = f"{ran:,} done" if rate is None else f"{state} of the other {ran:,}"
+            state = f"{len(self) - ran:,} {why}, {rest}"
+        return f"<Sweep {plural(len(self), 'row')}, {state}>"
+
+    def _finished(self) -> SweepRun:
+        """The run, once it is done and its warnings have been issued."""
+        self._run.wait()
+        self._warn(self._run.warnings)
+        return self._run
+
+    def _warn(self, texts: list[str]) -> None:
+        """Issue each warning once."""
+        for text in () if self._has_view else texts:
+            if text not in self._warned:
+                self._warned.add(text)
+                # The level skips this method, its caller and the public method, to point at the user's line.
+                warnings.warn(text, SweepWarning, stacklevel=4)
+
+
+def axes_from(each: Any) -> list[Axis]:
+    """The axes that Python's `each` gives: a dict of names to values, or one table."""
+    if isinstance(each, Mapping):
+        return [named_axis(name, values) for name, values in each.items()]
+    return [] if each is None else [axis_of_table(each)]
+
+
+def axis_of_table(table: Any) -> Axis:
+    """The axis for anything that is swept over without a name, an earlier sweep included."""
+    return sweep_axis(table._run) if isinstance(table, Sweep) else table_axis(table)
+
+
+def earlier_axis(sweep: Any) -> Axis:
+    """The axis for the sweep that `then` continues."""
+    if not isinstance(sweep, Sweep):
+        raise ChatError(
+            f"then takes a Sweep, not {type(sweep).__name__}. Bind an earlier sweep with -o, and name that."
+        )
+    return axis_of_table(sweep)
+
+
+def _pass_rate(run: SweepRun) -> float | None:
+    verdicts = [row.passed for row in run.rows if row.passed is not None]
+    return sum(verdicts) / len(verdicts) if verdicts else None

@@ -1,0 +1,1 @@
+"""Conversations in files: our own sessions, and other tools' transcripts."""

@@ -1,0 +1,1 @@
+"""A reply: its events so far, and what users read of it."""

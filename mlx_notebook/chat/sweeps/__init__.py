@@ -1,1 +1,0 @@
-"""One prompt run over many rows, and graded."""

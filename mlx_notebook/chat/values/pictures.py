@@ -1,0 +1,80 @@
+"""What users give as an image: Pillow's, matplotlib's and IPython's objects, a file, or a file's content."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlx_notebook.chat.values.third_party_types import is_from
+from mlx_notebook.protocol import images
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.images import Image
+
+_SIGNATURE = re.compile(rb"(?s)\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|BM.{4}\0{4}|II\*\0|MM\0\*|.{4}ftypavif")
+_DATA_URL = re.compile(r"data:image/(png|jpe?g|webp|gif|bmp|tiff|avif);base64,[\w+/=\s]{64,}", re.ASCII)
+_FILE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+
+
+def is_picture(value: Any) -> bool:
+    libraries = {"PIL": ("Image",), "matplotlib": ("Figure", "Axes"), "IPython": ("Image",)}
+    return isinstance(value, Image) or any(is_from(value, library, *names) for library, names in libraries.items())
+
+
+def holds_picture(value: Any) -> bool:
+    """Whether it is a picture, or an image file's content in one of the forms in which tables hold that."""
+    if isinstance(value, str):
+        return _DATA_URL.fullmatch(value) is not None
+    if _is_dataset_cell(value):
+        return holds_picture(value["bytes"]) if value["bytes"] else bool(_FILE_NAME.search(str(value["path"])))
+    return is_picture(value) or _SIGNATURE.match(_content(value) or b"") is not None
+
+
+def _is_dataset_cell(value: Any) -> bool:
+    """Hugging Face's datasets keep a file in this form, in Parquet too."""
+    return isinstance(value, Mapping) and value.keys() == {"bytes", "path"}
+
+
+def _content(value: Any) -> bytes | bytearray | None:
+    if isinstance(value, io.BytesIO | memoryview):
+        return value.getvalue() if isinstance(value, io.BytesIO) else value.tobytes()
+    return value if isinstance(value, bytes | bytearray) else None
+
+
+def read_picture(value: Any) -> Image:
+    """The pixels that a picture or a path has now. Raises ChatError for anything else."""
+    if isinstance(value, Image):
+        return value
+    if value is None or (isinstance(value, str) and not value):  # A sweep gives an empty cell as empty text.
+        raise ChatError("A missing value is not an image. Give one, or leave the row out.")
+    if isinstance(value, str | os.PathLike):
+        return _read_file(os.fspath(value))
+    if _is_dataset_cell(value):
+        return read_picture(value["bytes"] or value["path"])
+    if (content := _content(value)) is not None:
+        return images.from_file(io.BytesIO(content), "The value's content")
+    if is_from(value, "PIL", "Image"):
+        return images.from_pillow(value, "The image")
+    if is_from(value, "IPython", "Image"):
+        if isinstance(value.data, bytes):
+            return images.from_file(io.BytesIO(value.data), "The IPython Image")
+        return _read_file(value.url or value.filename or value.data)
+    if is_picture(value):
+        # The box is tight, as in a notebook's own picture of the figure, so that no label is cut off.
+        value.figure.savefig(drawn := io.BytesIO(), format="png", dpi="figure", bbox_inches="tight")
+        return images.from_file(drawn, "The figure")
+    advice = "Give a PIL image, a matplotlib figure, an IPython Image, a path or a file's bytes"
+    if is_from(value, "numpy", "ndarray"):
+        advice = "Convert it with PIL.Image.fromarray"
+    raise ChatError(f"A value of type {type(value).__name__} is not an image. {advice}.")
+
+
+def _read_file(name: str) -> Image:
+    if re.match(r"data:|\w+://", name):
+        return images.from_url(name)
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            return images.from_file(file, name)
+    except OSError as error:
+        raise ChatError(f"Cannot read the image {name!r:.200}: {error.strerror}. Check the name.") from None

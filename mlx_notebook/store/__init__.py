@@ -1,0 +1,1 @@
+"""Results by their request's key: in memory, or in a recording."""

@@ -1,0 +1,1 @@
+"""A recording: the file of results that is committed beside a notebook."""

@@ -1,0 +1,1 @@
+"""Sweeps: one template, sent once for each row of a table."""

@@ -1,0 +1,1 @@
+"""Statistics and tables of the rows that have been graded."""

@@ -1,0 +1,137 @@
+"""A paired comparison, as users hold it."""
+
+import itertools
+from html import escape
+from typing import Any
+
+from mlx_notebook.formatting import encodable, inert, plural
+from mlx_notebook.sweeps.inputs.grid import input_name
+from mlx_notebook.sweeps.results import figures
+from mlx_notebook.sweeps.results.frames import import_pandas, index_of
+from mlx_notebook.sweeps.results.input_columns import InputColumns
+from mlx_notebook.sweeps.results.labels import Variants
+from mlx_notebook.sweeps.results.pairs import Pair, compare_sweeps, compare_variants
+from mlx_notebook.sweeps.results.statistics import estimate_mean
+from mlx_notebook.sweeps.results.summary import clustered
+from mlx_notebook.sweeps.results.table import CellTable, TableCell, cell
+from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.running.run import SweepRun
+
+MAX_SHOWN_ROWS = 50
+_CHANGES = {-1: "broken", 1: "fixed"}
+_FRAME_COLUMNS = ("change", "reply_before", "reply_after", "error_before", "error_after", "seed_before", "seed_after")
+
+
+class Comparison:
+    """How the pass rate changed, row by row, from one variant or sweep to another.
+
+    `fixed` and `broken` count the rows that went from failing to passing, and back. `difference` is the change in
+    pass rate and `interval` its 95% interval. `p_value` is the chance of so large a change if neither were better.
+    """
+
+    def __init__(self, run: SweepRun, before: SweepRun | None) -> None:
+        self._run = run
+        self._result = result = compare_sweeps(before, run) if before else compare_variants(run)
+        self.fixed, self.broken = result.fixed, result.broken
+        self.difference, self.interval, self.p_value = result.difference, result.interval, result.p_value
+        self._variants = Variants(run.rows)
+        # A column of variants says nothing here, unless each pair lies within one of several variants.
+        self._without = [] if before and len(self._variants.values) > 1 else self._variants.columns
+        self._scores = [name for name in run.score_names if name in (before or run).score_names]
+        self._warnings = list(dict.fromkeys([*(before or run).warnings, *run.warnings]))
+        if same := sum(_differs_only_in_verdict(pair) for pair in result.changed):
+            self._warnings.append(
+                f"{same:,} of the rows that changed {'has' if same == 1 else 'have'} the same reply on both sides, "
+                "so it is the check that changed, or its judge, and not the answer."
+            )
+
+    def to_pandas(self) -> Any:
+        """The rows that changed, under the input table's index: their inputs, `change` and both sides' replies."""
+        pandas, changed = import_pandas("to_pandas"), self._result.changed
+        inputs = [column for column in self._run.columns if column not in self._without]
+        names = [input_name(column, inputs) if column in _FRAME_COLUMNS else column for column in inputs]
+        records = [[*(pair.after.inputs.labels[column] for column in inputs), *_results(pair)] for pair in changed]
+        index = index_of(self._run, [pair.after for pair in changed])
+        return pandas.DataFrame(records, columns=[*names, *_FRAME_COLUMNS], index=index)
+
+    def __repr__(self) -> str:
+        parts = (part.as_text() if isinstance(part, CellTable) else [part] for part in self._parts())
+        return inert("\n".join(itertools.chain(*parts)))
+
+    def _repr_html_(self) -> str:
+        body = "".join(
+            part.as_html() if isinstance(part, CellTable) else f'<div style="margin:6px 0">{escape(part)}</div>\n'
+            for part in self._parts()
+        )
+        # The two ignore classes keep MathJax 3 and 2 from reading prices as maths.
+        return f'<div class="mlxn-comparison mathjax_ignore tex2jax_ignore">\n{encodable(body)}</div>'
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        """Add only the metadata which tells the pytest plugin to compare this output's text, and not its markup."""
+        return {}, {"mlx_notebook": {}}
+
+    def _parts(self) -> list[str | CellTable]:
+        warnings = [f"Warning: {warning}" for warning in self._warnings]
+        return [*warnings, self._result.sentences(), self._measures(), *self._changed_rows()]
+
+    def _measures(self) -> CellTable:
+        result, pairs = self._result, self._result.pairs
+        passes = [sum(bool(pair.before.passed) for pair in pairs), sum(bool(pair.after.passed) for pair in pairs)]
+        rates = [f"{figures.percent(count / len(pairs))} ({count:,} of {len(pairs):,})" for count in passes]
+        low, high = map(figures.points, result.interval)
+        rows = [["passed", *rates, f"{figures.points(result.difference)} points (95% interval {low} to {high})"]]
+        rows += filter(None, map(self._score_measure, self._scores))
+        return CellTable(
+            ["measure", result.before, result.after, "difference"], [[*map(TableCell, row)] for row in rows]
+        )
+
+    def _score_measure(self, name: str) -> list[str]:
+        """A score's two means and its paired difference, over the pairs that have it on both sides."""
+        found = [(pair.cluster, pair.before.scores[name], pair.after.scores[name]) for pair in self._result.pairs]
+        scored = [(cluster, old, new) for cluster, old, new in found if old is not None and new is not None]
+        if not scored:
+            return []
+        _, olds, news = zip(*scored, strict=True)
+        change = estimate_mean(clustered((cluster, new - old) for cluster, old, new in scored))
+        over = f", over {plural(len(scored), 'pair')}" if len(scored) < len(found) else ""
+        difference = f"{'+' * (change.mean > 0)}{figures.number(change.mean)} ({figures.mean_interval(change)})"
+        return [
+            f"mean {name}{over}",
+            *(figures.number(estimate_mean([side]).mean) for side in (olds, news)),
+            difference,
+        ]
+
+    def _changed_rows(self) -> list[str | CellTable]:
+        """As many broken rows as fixed ones, as far as there are any, with the broken ones first."""
+        changed = self._result.changed
+        if not changed:
+            return []
+        kinds = ([pair for pair in changed if pair.change == change] for change in _CHANGES)
+        alternating = [pair for pairs in itertools.zip_longest(*kinds) for pair in pairs if pair]
+        shown = sorted(alternating[:MAX_SHOWN_ROWS], key=lambda pair: pair.change)
+        inputs = InputColumns(self._run, self._variants, ("row", "change", "before", "after"), self._without)
+        rows = [
+            [TableCell(str(pair.after.index)), TableCell(_CHANGES[pair.change]), *inputs.cells(pair.after)]
+            + [_outcome(pair.before), _outcome(pair.after)]
+            for pair in shown
+        ]
+        more = len(changed) - len(shown)
+        notes = [f"Not shown: {plural(more, 'more changed row')}. to_pandas() has all." if more else "", inputs.note()]
+        return [CellTable(["row", "change", *inputs.names, "before", "after"], rows), *filter(None, notes)]
+
+
+def _differs_only_in_verdict(pair: Pair) -> bool:
+    has_error = pair.before.error or pair.after.error
+    return not has_error and pair.before.reply.partial_text == pair.after.reply.partial_text
+
+
+def _results(pair: Pair) -> list[Any]:
+    """The values for _FRAME_COLUMNS."""
+    rows = pair.before, pair.after
+    replies, seeds = [row.reply.partial_text for row in rows], [row.reply.seed for row in rows]
+    return [_CHANGES[pair.change], *replies, *(str(row.error) if row.error else None for row in rows), *seeds]
+
+
+def _outcome(row: SweepRow) -> TableCell:
+    remark = f"[Error: {row.error}]" if row.error else row.reason and f"[{row.reason}]"
+    return cell("\n".join(filter(None, (row.reply.partial_text, remark))))

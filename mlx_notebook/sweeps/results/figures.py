@@ -1,0 +1,27 @@
+"""A sweep's estimates in words."""
+
+from mlx_notebook.sweeps.results.statistics import Estimate
+
+
+def percent(share: float) -> str:
+    """It is never rounded to 0% or 100%, which would say that no row, or every row, passed."""
+    text = f"{share:.0%}"
+    if text == "0%" and share > 0:
+        return "<1%"
+    return ">99%" if text == "100%" and share < 1 else text
+
+
+def points(difference: float) -> str:
+    """A difference of two rates, in signed percentage points."""
+    return f"{100 * difference:+.{1 if abs(difference) < 0.1 else 0}f}" if difference else "0"
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def mean_interval(estimate: Estimate) -> str:
+    if not estimate.interval:
+        return "too little variation for an interval"
+    low, high = estimate.interval
+    return f"95% interval {number(low)} to {number(high)}"

@@ -1,0 +1,82 @@
+"""A sweep's inputs as text, and short labels that tell its variants apart."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mlx_notebook.chat.values.pictures import holds_picture, is_picture
+from mlx_notebook.chat.values.third_party_types import is_from
+from mlx_notebook.formatting import clip
+from mlx_notebook.sweeps.running.row import SweepRow
+
+LABEL_CHARACTERS = 32
+
+VariantKey = tuple[int, ...]
+
+
+def as_text(value: Any) -> str:
+    """A value as a cell shows it. It never holds an object's address, which would differ on the next run."""
+    if value is None:
+        return ""
+    if is_from(value, "PIL", "Image"):
+        return f"[image, {value.width} × {value.height}]"
+    if holds_picture(value) and not is_picture(value):
+        return "[image]"
+    if isinstance(value, list | tuple) and any(callable(item) or holds_picture(item) for item in value):
+        return f"[{', '.join(map(as_text, value))}]"
+    text = value.__name__ if hasattr(value, "__qualname__") else str(value)
+    return f"<{type(value).__name__}>" if " at 0x" in text and not isinstance(value, str) else text
+
+
+def short_labels(texts: Sequence[str]) -> list[str]:
+    """A different label of one line for each text.
+
+    Texts that are short and differ are their own labels. Otherwise each label is a number, then the text from the
+    word where it parts from the text most like it.
+    """
+    lines = [" ".join(text.split()) for text in texts]
+    if len(set(lines)) == len(lines) and all(0 < len(line) <= LABEL_CHARACTERS for line in lines):
+        return lines
+    ordered = sorted(set(lines))
+    shared = dict.fromkeys(lines, 0)
+    for neighbours in zip(ordered, ordered[1:], strict=False):
+        length = len(os.path.commonprefix(neighbours))
+        shared |= {line: max(shared[line], length) for line in neighbours}
+    return [f"#{number} {_excerpt(line, shared[line])}" for number, line in enumerate(lines, 1)]
+
+
+def _excerpt(line: str, shared: int) -> str:
+    """A piece of the line that shows what follows its first `shared` characters."""
+    if len(line) <= LABEL_CHARACTERS or shared <= LABEL_CHARACTERS // 2:
+        return clip(line, LABEL_CHARACTERS) or "(empty)"
+    earliest = shared - LABEL_CHARACTERS // 2
+    start = line.find(" ", earliest, shared) + 1 or earliest
+    return clip(f"…{line[start:]}", LABEL_CHARACTERS)
+
+
+class Variants:
+    """The variants of a sweep, in row order. A sweep with no variant columns has one, whose key is empty."""
+
+    def __init__(self, rows: Iterable[SweepRow]) -> None:
+        self.values: dict[VariantKey, dict[Any, Any]] = {row.inputs.variant_key: row.inputs.variant for row in rows}
+        self.columns = list(next(iter(self.values.values())))
+        self._labels: list[dict[int, str]] = []  # for each column, by the value's place in its axis
+        for axis, column in enumerate(self.columns):
+            values = {key[axis]: variant[column] for key, variant in self.values.items()}
+            texts = ["None" if value is None else as_text(value) for value in values.values()]
+            self._labels.append(dict(zip(values, short_labels(texts), strict=True)))
+
+    def labels(self, key: VariantKey) -> dict[Any, str]:
+        """The short label of the variant's value in each column."""
+        return {column: labels[at] for column, labels, at in zip(self.columns, self._labels, key, strict=True)}
+
+    def name(self, key: VariantKey) -> str:
+        return ", ".join(f"{column}={label}" for column, label in self.labels(key).items()) or "all rows"
+
+    def index_entry(self, key: VariantKey) -> dict[Any, Any]:
+        """What a DataFrame's index calls the variant: its own numbers and short texts, and labels for the rest."""
+        entry: dict[Any, Any] = self.labels(key)
+        for column, value in self.values[key].items():
+            if isinstance(value, int | float) and str(value) == entry[column]:
+                entry[column] = value
+        return entry

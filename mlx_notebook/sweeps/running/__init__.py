@@ -1,0 +1,1 @@
+"""Sending a sweep's rows, and grading their replies."""
