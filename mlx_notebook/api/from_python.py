@@ -1,27 +1,26 @@
 """Starting a sweep from Python's arguments, as `Session.sweep` and `Sweep.then` take them."""
 
-from collections.abc import Callable
 from typing import Any
 
-from mlx_notebook.chat.log.context import Context
-from mlx_notebook.chat.log.history import History
-from mlx_notebook.chat.options.declarations import OPTIONS
-from mlx_notebook.chat.options.resolution import checked, checked_value, main_name
-from mlx_notebook.chat.templating.render import render_message, render_object, render_option
+from mlx_notebook.chat.log.log import History
+from mlx_notebook.chat.options.resolution import checked, checked_value
+from mlx_notebook.chat.templating.options import OptionTemplates
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.store.memory import Memory
 from mlx_notebook.sweeps.inputs.axes import prompts_axis
 from mlx_notebook.sweeps.inputs.grid import Axis, Grid
 from mlx_notebook.sweeps.results.labels import as_text
 from mlx_notebook.sweeps.running.grading import Grader
-from mlx_notebook.sweeps.running.memory import RowMemory
-from mlx_notebook.sweeps.running.planning import ONLY_THE_PROMPT, Recipe, Variables, plan_sweep
+from mlx_notebook.sweeps.running.planning import Parent, plan_sweep
 from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.spec import ONLY_THE_PROMPT, SweepSpec
+from mlx_notebook.worker import Worker
 
 
 def start_sweep(
     history: History,
-    memory: RowMemory,
-    parent: Callable[[Variables], Context] | None,
+    memory: Memory,
+    parent: Parent | None,
     template: Any,
     axes: list[Axis],
     *,
@@ -33,7 +32,7 @@ def start_sweep(
     calibrate: bool | None = None,
     **options: Any,
 ) -> SweepRun:
-    """Plan and start a sweep. It waits only if there is a `min_pass`. `parent` is as in `Recipe`."""
+    """Plan and start a sweep. It waits only if there is a `min_pass`."""
     checked(dict.fromkeys(options))  # A misspelt name raises here, once, instead of failing every row.
     if not isinstance(template, str):
         if prompts is not None:
@@ -45,15 +44,10 @@ def start_sweep(
     grader = Grader(expect, score)
     written = {"template": template, **options, "expect": expect, "score": list(grader.scores) or None}
     written["calibrate"] = calibrate or None
-    recipe = Recipe(
-        text=lambda variables: render_message(template, variables),
-        options=lambda variables: checked({key: _rendered(key, value, variables) for key, value in options.items()}),
-        parent=parent,
-        source={key: _as_texts(value) for key, value in written.items() if value is not None},
-    )
-    run = plan_sweep(history, Grid(axes, samples), recipe, grader, min_pass, calibrate)
-    run.memory = memory
-    run.start(history)
+    source = {key: _as_texts(value) for key, value in written.items() if value is not None}
+    spec = SweepSpec(template, OptionTemplates(options), Grid(axes, samples), source, min_pass, calibrate)
+    run = plan_sweep(spec, grader, history, parent, memory.for_run(spec.grid.size), Worker("tools", 0))
+    history.start(run)
     run.check_min_pass()
     return run
 
@@ -62,20 +56,3 @@ def _as_texts(value: Any) -> list[str]:
     """An option as a saved sweep describes it. Functions and classes are given by name."""
     items = value if isinstance(value, list | tuple) else [value]
     return [getattr(item, "__qualname__", type(item).__name__) if callable(item) else as_text(item) for item in items]
-
-
-def _rendered(key: str, value: Any, variables: Variables) -> Any:
-    repeats = OPTIONS[main_name(key)].repeats
-    if OPTIONS[main_name(key)].item and value is not None:
-        given = value if isinstance(value, list | tuple) else [value]
-        return [render_object(item, variables) if isinstance(item, str) else item for item in given]
-    if repeats and isinstance(value, str | list | tuple):
-        items = [value] if isinstance(value, str) else value
-        return [
-            text
-            for item in items
-            for text in (render_option(item, variables, repeats) if isinstance(item, str) else [item])
-        ]
-    if isinstance(value, str):
-        return next(iter(render_option(value, variables, repeats)), "" if key == "system" else None)
-    return value

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_notebook.api.session import Session, sessions
 from mlx_notebook.api.sweep import Sweep
-from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.messages import make_message, read_message, with_images_first
 from mlx_notebook.chat.options.resolution import checked
 from mlx_notebook.chat.replies.reply import Reply
@@ -59,7 +59,7 @@ def _continue(text: str, given: dict[str, Any]) -> Reply:
 
 
 def _ask(history: tuple[Message, ...], given: dict[str, Any]) -> Reply:
-    turn = Context({}, (Entry(history),)).plan_turn(default_runtime, (), given)
+    turn = Conversation.of({}, (Entry(history),)).plan_turn(default_runtime, (), given)
     turn.start()
     return turn.reply
 

@@ -7,8 +7,10 @@ from typing import Any, cast
 from mlx_notebook.api.from_python import start_sweep
 from mlx_notebook.api.sweep import Sweep, axes_from, earlier_axis
 from mlx_notebook.chat.files import session_file
-from mlx_notebook.chat.log.context import Context
-from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.log.conversation import Conversation
+from mlx_notebook.chat.log.log import History
+from mlx_notebook.chat.log.operations import Branch, Load, Reset, Undo
+from mlx_notebook.chat.log.place import END
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.options.resolution import checked, with_key_tied
@@ -18,8 +20,8 @@ from mlx_notebook.chat.templating.render import render
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
 from mlx_notebook.protocol.messages import Message, to_openai
+from mlx_notebook.store.memory import Memory
 from mlx_notebook.sweeps.running.grading import RowFunction
-from mlx_notebook.sweeps.running.memory import RowMemory
 
 Path = str | os.PathLike[str]
 
@@ -39,8 +41,8 @@ class Session:
     ) -> None:
         given = {"model": model, "system": system, "revision": revision, "adapter_path": adapter_path}
         given = checked(given | {"base_url": base_url, "api_key_env": api_key_env})
-        self._history = History(default_runtime, Context(with_key_tied(given, default_runtime.defaults)))
-        self._row_memory = RowMemory()
+        self._history = History(default_runtime, Conversation.of(with_key_tied(given, default_runtime.defaults)))
+        self._row_memory = Memory()
 
     @property
     def name(self) -> str | None:
@@ -50,20 +52,23 @@ class Session:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The committed conversation, in OpenAI's shapes. An answer that came with reasoning also has `thinking`."""
-        messages = map(to_openai, transcript(self._history.context(), self._history.runtime.defaults))
+        messages = map(to_openai, transcript(self._history.conversation(), self._history.runtime.defaults))
         return [{key: value for key, value in message.items() if key != "spacing"} for message in messages]
 
     def send(self, text: str, *, once: bool = False, **options: Any) -> Reply:
         """Ask, and return at once. Options are the flags of %%chat, with underscores."""
         given = checked(options)
-        return self._history.send(question(text, given), given, commit=not once).reply
+        history, messages = self._history, question(text, given)
+        if once:
+            return END.ask_once(history, messages, given, Branch(history.conversation()))[1].reply
+        return END.ask(history, messages, given)[1].reply
 
     def count_tokens(self, text: str = "") -> int:
         """The prompt's size if `text` were sent now, even where that is too long. It waits for pending turns."""
         history = self._history
         # Nothing is sampled, so a random seed among the defaults is no reason for a recording to refuse.
         given = {"task": "count", "seed": 0}
-        turn = history.context().settled().plan_turn(history.runtime, (make_message("user", text),), given)
+        turn = history.conversation().settled().plan_turn(history.runtime, (make_message("user", text),), given)
         turn.start()
         turn.wait()
         if turn.feed.lost:
@@ -72,22 +77,22 @@ class Session:
 
     def add(self, role: str, content: str) -> None:
         """Add a message and generate nothing. A system message replaces the one before it."""
-        self._history.add(make_message(role, content), {})
+        END.add(self._history, make_message(role, content), {})
 
     def fork(self) -> "Session":
         """A session with the same past, pending turns included, and its own future."""
-        return _session_at(self._history.context())
+        return _session_at(self._history.conversation())
 
     def undo(self, n: int = 1) -> None:
         """Drop the last `n` turns. A question with its reply is one turn, and so is an added message."""
-        self._history.undo(turn_count(n))
+        END.apply(self._history, Undo(turn_count(n)))
 
     def reset(self) -> None:
         """Drop every turn. It keeps the model that it started with, and a system prompt given to `Session()`."""
-        self._history.reset()
+        END.apply(self._history, Reset())
 
     def save(self, path: Path) -> None:
-        session_file.save(self._history.context(), self._history.runtime.defaults, path)
+        session_file.save(self._history.conversation(), self._history.runtime.defaults, path)
 
     @staticmethod
     def load(path: Path) -> "Session":
@@ -115,11 +120,11 @@ class Session:
         if from_ and then is not None:
             raise ChatError("then and from_ contradict each other. Remove one of them.")
 
-        def parent(variables: Mapping[str, Any]) -> Context:
+        def parent(variables: Mapping[str, Any]) -> Conversation:
             session = from_ or self
             if not isinstance(session, Session):
                 session = find_session(render(session, variables))
-            return history_of(session).context()
+            return history_of(session).conversation()
 
         axes = axes_from(each) if then is None else [earlier_axis(then), *axes_from(each)]
         options |= {"samples": samples, "expect": expect, "score": score, "min_pass": min_pass, "calibrate": calibrate}
@@ -127,7 +132,7 @@ class Session:
         return Sweep(run, self._history)
 
     def __repr__(self) -> str:
-        context = self._history.context()
+        context = self._history.conversation()
         turns = plural(context.turn_count, "turn")
         model = context.settings(self._history.runtime.defaults).get("model", "the default model")
         return f"<Session {f'{self.name}, ' if self.name else ''}{turns}, {model}>"
@@ -140,7 +145,7 @@ def find_session(name: str) -> Session:
     if name not in sessions:
         advice = did_you_mean(name, sessions) or " `%chat list` shows those that exist."
         raise ChatError(f"There is no session {name!r}.{advice}")
-    sessions[name]._history.name = name  # A user may have put it in `sessions` under this name by hand.
+    sessions[name]._history.rename(name)  # A user may have put it in `sessions` under this name by hand.
     return sessions[name]
 
 
@@ -148,7 +153,7 @@ def turn_count(value: Any) -> int:
     return int(check_value("The number of turns", value, number(0, whole=True)))
 
 
-def transcript(context: Context, defaults: Mapping[str, Any]) -> list[Message]:
+def transcript(context: Conversation, defaults: Mapping[str, Any]) -> list[Message]:
     """A conversation's messages, once its pending turns have ended."""
     context = context.settled()
     return context.messages(context.settings(defaults).get("system"))
@@ -163,7 +168,7 @@ def find_history(name: str) -> History:
     return history_of(find_session(name))
 
 
-def _session_at(context: Context) -> Session:
+def _session_at(context: Conversation) -> Session:
     session = Session()
-    session._history.replace(context)
+    END.apply(session._history, Load(context))
     return session

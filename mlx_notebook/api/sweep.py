@@ -6,13 +6,14 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, overload
 
 from mlx_notebook.api.from_python import start_sweep
-from mlx_notebook.chat.log.context import Context
-from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.log.conversation import Conversation
+from mlx_notebook.chat.log.log import History
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.replies.streaming import until
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.store.memory import Memory
 from mlx_notebook.sweeps.files import sweep_file
 from mlx_notebook.sweeps.inputs.axes import named_axis, table_axis
 from mlx_notebook.sweeps.inputs.grid import Axis
@@ -21,7 +22,7 @@ from mlx_notebook.sweeps.results.comparison import Comparison
 from mlx_notebook.sweeps.results.confusion import confusion_frame
 from mlx_notebook.sweeps.results.summary import summary_frame
 from mlx_notebook.sweeps.running.following import sweep_axis
-from mlx_notebook.sweeps.running.memory import RowMemory
+from mlx_notebook.sweeps.running.rows import SweepRows
 from mlx_notebook.sweeps.running.run import SweepRun
 
 
@@ -32,14 +33,15 @@ class SweepWarning(UserWarning):
 class Sweep(Sequence[Reply]):
     """The replies of a sweep, in row order."""
 
-    def __init__(self, run: SweepRun, history: History | None = None, has_view: bool = False) -> None:
+    def __init__(self, run: SweepRows, history: History | None = None, has_view: bool = False) -> None:
         self._run = run
         self._has_view = has_view  # A cell's view shows the warnings itself.
         self._warned: set[str] = set()
-        self._history = history or History(default_runtime, Context({}))  # whose work a sweep from `then` is
-        self._then_memory = RowMemory()
+        self._history = history or History(default_runtime, Conversation())  # whose work a sweep from `then` is
+        self._then_memory = Memory()
         # With a minimum the sweep has been waited for, and its results may never be read.
-        self._warn(run.outline.warnings if run.min_pass is None else run.warnings)
+        was_waited_for = isinstance(run, SweepRun) and run.min_pass is not None
+        self._warn(run.warnings if was_waited_for else run.outline.warnings)
 
     @overload
     def __getitem__(self, index: int) -> Reply: ...
@@ -128,7 +130,7 @@ class Sweep(Sequence[Reply]):
             state = f"{len(self) - ran:,} {why}, {rest}"
         return f"<Sweep {plural(len(self), 'row')}, {state}>"
 
-    def _finished(self) -> SweepRun:
+    def _finished(self) -> SweepRows:
         """The run, once it is done and its warnings have been issued."""
         self._run.wait()
         self._warn(self._run.warnings)
@@ -164,6 +166,6 @@ def earlier_axis(sweep: Any) -> Axis:
     return axis_of_table(sweep)
 
 
-def _pass_rate(run: SweepRun) -> float | None:
+def _pass_rate(run: SweepRows) -> float | None:
     verdicts = [row.passed for row in run.rows if row.passed is not None]
     return sum(verdicts) / len(verdicts) if verdicts else None

@@ -6,12 +6,14 @@ from datetime import date
 from mlx_notebook.backends.recording.recorder import Recorder
 from mlx_notebook.backends.recording.verification import at_commit
 from mlx_notebook.backends.remote.backend import RemoteBackend
+from mlx_notebook.backends.reuse import Reusing
 from mlx_notebook.forks import parent_ran_mlx
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, LocalBackend, Status
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Ending, Finished
 from mlx_notebook.protocol.request import ModelSpec
+from mlx_notebook.store.store import Store
 
 FORKED = (
     "This process was forked from one that had used MLX, which does not survive a fork. Send the request "
@@ -45,14 +47,17 @@ class Router:
         """The date that chat templates see."""
         return self.recorder.today if self.recorder else self.first_day
 
-    def route(self, needs: Iterable[Feature] = (), base_url: str | None = None) -> Backend:
-        """The back end for a request made now. Raises ChatError if it lacks a feature that the request needs."""
+    def route(self, needs: Iterable[Feature] = (), base_url: str | None = None, memory: Store | None = None) -> Backend:
+        """The back end for a request made now. Raises ChatError if it lacks a feature that the request needs.
+
+        `memory` has the replies of earlier runs. A recording takes its place, since only what that holds passes in CI.
+        """
         backend = self.recorder or self._generator(base_url)
         for feature in needs:
             if base_url:  # A recording can do no more than the server behind it.
                 self.remote.capabilities.require(feature)
             backend.capabilities.require(feature)
-        return backend
+        return Reusing(memory, backend) if memory and not self.recorder else backend
 
     def _generator(self, base_url: str | None) -> Backend:
         return self.remote if base_url else self.engine()
@@ -77,7 +82,7 @@ class Router:
         """The text of each token in a reply that ended with `ending`, or None where there is no tokenizer to ask."""
         if Feature.TOKEN_LABELS not in self.route().capabilities.features:
             return None
-        if isinstance(ending, Finished) and ending.source != "generated":
+        if isinstance(ending, Finished) and ending.source not in ("generated", "reused"):
             model = at_commit(model, ending.revision)
         return self.engine().token_labels(model, ids)
 
@@ -97,7 +102,7 @@ class Router:
         recorder = None if path is None else Recorder(path, mode, self.first_day, self._generator, tolerance)
         if self.recorder:
             self.recorder.flush()
-        # A cell reuses its last reply only on the same back end, so naming the same recording again keeps it.
+        # Naming the same recording again keeps its recorder, which knows what is being generated for it.
         if not (recorder and self.recorder and recorder.matches(self.recorder)):
             self.recorder = recorder
 

@@ -13,6 +13,8 @@ class Work(Protocol):
     @property
     def done(self) -> bool: ...
 
+    def start(self) -> None: ...
+
     def cancel(self, note: str = "") -> None:
         """End it now. `note` tells the user why."""
 

@@ -13,6 +13,7 @@ from mlx_notebook.chat.options import checks
 from mlx_notebook.chat.options.declarations import OPTIONS, SETTINGS, Group
 from mlx_notebook.chat.options.resolution import checked, main_name, origin
 from mlx_notebook.chat.pending import PendingWork
+from mlx_notebook.chat.replies.feed import follow_ups
 from mlx_notebook.interrupts import StateLock, uninterrupted
 from mlx_notebook.protocol.backend import EngineSettings
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
@@ -56,7 +57,9 @@ class Runtime:
         for work in self.pending:
             work.cancel_unsent(name, "its model was unloaded")
         engine = self.router.started_engine
-        if not (engine and engine.unload(name)) and name is not None:
+        was_loaded = engine and engine.unload(name)
+        follow_ups.drain()
+        if not was_loaded and name is not None:
             loaded = [model.name for model in self.router.status().models]
             raise ChatError(f"{name} is not loaded.{did_you_mean(name, loaded) or ' `%chat status` lists what is.'}")
 
@@ -65,6 +68,7 @@ class Runtime:
         """End every reply and thread. Sessions stay, and the next request starts a new engine."""
         self.pending.cancel(note)
         self.router.close()
+        follow_ups.finish()
 
 
 # Only the entry points use this: the public classes and functions, the IPython extension and the command.

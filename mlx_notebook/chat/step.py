@@ -1,5 +1,6 @@
 """One step of a turn: a request to a back end, and the message that it gives."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import PurePath
@@ -8,6 +9,7 @@ from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.replies.loops import LoopWatch
 from mlx_notebook.protocol.backend import Backend
 from mlx_notebook.protocol.events import Delta, Event, Finished, Notice
+from mlx_notebook.protocol.key import request_key
 from mlx_notebook.protocol.messages import Message, Reasoning
 from mlx_notebook.protocol.request import Request
 
@@ -35,6 +37,10 @@ class Step:
         """Made afresh each time, since keeping it would keep a list of the whole history for each turn."""
         return self._make_request()
 
+    @functools.cached_property
+    def key(self) -> str:
+        return request_key(self.request)
+
     @property
     def messages(self) -> tuple[Message, ...]:
         """What it adds to the history, once its turn has finished. Calls that were never run are left out."""
@@ -60,10 +66,11 @@ class Step:
         def receive(event: Event) -> None:
             try:
                 # The warning goes first, so that a script that ends with the reply still prints it.
-                if isinstance(event, Finished) and event.dropped_messages:
-                    notify(dropped_messages_note(event.dropped_messages))
-                if isinstance(event, Finished) and event.other_model and not request.background:
-                    notify(other_model_note(event.other_model))
+                if isinstance(event, Finished) and event.source != "reused":
+                    if event.dropped_messages:
+                        notify(dropped_messages_note(event.dropped_messages))
+                    if event.other_model and not request.background:
+                        notify(other_model_note(event.other_model))
             finally:
                 feed.push(event)
             if isinstance(event, Notice):

@@ -1,4 +1,4 @@
-"""A question and all that answers it: planned with the settings of one moment, and sent when its past is whole."""
+"""A question and its answer. It takes its settings when made, and is sent once the previous turn has finished."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +13,15 @@ from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.step import Step
 from mlx_notebook.chat.tools.rounds import DEFAULT_MAX_STEPS, Rounds, StepFeed
-from mlx_notebook.chat.tools.thread import ToolThread
-from mlx_notebook.filesystem.model_folders import is_named, signature
+from mlx_notebook.filesystem.model_folders import is_named
 from mlx_notebook.interrupts import uninterrupted
-from mlx_notebook.protocol.backend import Feature
+from mlx_notebook.protocol.backend import Backend, Feature
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Notice, Progress
 from mlx_notebook.protocol.messages import Message, check_prompt_size
 from mlx_notebook.protocol.request import ModelSpec, Request
+from mlx_notebook.store.store import Store
+from mlx_notebook.worker import Worker
 
 EARLIER_REPLIES = 10
 SAVED_FROM_A_SERVER = (
@@ -73,6 +74,7 @@ class Turn:
         messages: tuple[Message, ...],
         given: Mapping[str, Any],
         session: str | None = None,
+        memory: Store | None = None,
         background: bool = False,
     ) -> None:
         given = with_key_tied(given, past.settings)
@@ -85,7 +87,7 @@ class Turn:
         name = settings.get("model") or runtime.router.default_model(server)
         revision, adapter_path, key = (settings.get(each) for each in ("revision", "adapter_path", "api_key_env"))
         self.model = ModelSpec(name, revision, adapter_path, server, key)
-        self._backend = runtime.router.route(_needs(self.model, resolved), server)
+        self._backend: Backend | None = runtime.router.route(_needs(self.model, resolved), server, memory)
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages
         self.sticky = {key: given[key] for key in LASTING if key in given}
@@ -95,7 +97,6 @@ class Turn:
         self.system: str | None = settings.get("system")
         self.past = past
         self.steps: list[Step] = []
-        self.reused = False  # whether its reply is a copy of an earlier turn's
         # If it fails, this is called before a turn that was waiting for it is cancelled, and may end that turn first.
         self.on_failure: Callable[[], object] = lambda: None
         self.feed = Feed(is_remote=bool(server))
@@ -105,14 +106,12 @@ class Turn:
         self._runtime = runtime
         self._today, self._planned_at = runtime.router.today, time.monotonic()
         self._background = background
-        self._previous: Turn | None = None
-        # A sweep looks at the model's files once for all its rows, so they skip that cost.
-        self._files = None if background else signature(self.model)
+        self._drafts: list[tuple[int, ...]] = []  # for each step, a guess at its tokens
         self._unloaded_tools = () if "tools" in settings else settings.get("unloaded_tools", ())
         self._rounds: Rounds | None = None
         # A reply that is scored or only counted is shown the tools, but cannot call them.
         if self.tools and self.options.task == "chat" and not self.options.among:
-            limit, thread = settings.get("max_steps", DEFAULT_MAX_STEPS), given.get("tool_thread") or ToolThread()
+            limit, thread = settings.get("max_steps", DEFAULT_MAX_STEPS), given.get("tool_thread") or Worker("tools", 0)
             self._rounds = Rounds(settings["tools"], limit, thread, self.feed, self._send_next_step)
         self._refuse_if_it_waits_for_this_tool()
         if not past.pending:
@@ -125,7 +124,7 @@ class Turn:
     @property
     def answers(self) -> tuple[Message, ...]:
         """The messages that its steps add to the history."""
-        return tuple(message for step in self.steps for message in step.messages)
+        return sum((step.messages for step in self.steps), ())
 
     @property
     def done(self) -> bool:
@@ -138,18 +137,19 @@ class Turn:
             return self.feed.lost
         return self.past.pending is not None and self.past.pending.feed.lost
 
-    def repeats(self, other: "Turn") -> bool:
-        """Whether `other` finished on the request that this turn makes, and the back end still stands by its reply.
+    def same_as(self, other: "Turn") -> bool:
+        """Whether both have finished, on the same request and with the same answer."""
+        if not (self.feed.finished and other.feed.finished):
+            return False
+        return self.steps[-1].messages == other.steps[-1].messages and self.steps[-1].key == other.steps[-1].key
 
-        A turn with tools never does, since they must run again.
-        """
-        return not self.runs_tools and bool(self.steps) and self._reply_to_repeat(other) is not None
-
-    def succeed(self, previous: "Turn", last_finished: "Turn | None") -> None:
-        """Take over from the last run of the same cell, whose reply is reused or serves as a draft."""
-        self._previous = last_finished or previous
+    def replace_previous(self, previous: "Turn") -> None:
+        """Take the place of the same cell's last turn, whose reply then serves as a draft."""
         earlier = (previous.reply, *previous.reply.earlier) if previous.feed.text else previous.reply.earlier
         self.reply.earlier, previous.reply.earlier = earlier[:EARLIER_REPLIES], ()
+        if previous.model == self.model:
+            written = [tuple(token.id for token in step.feed.tokens if token.id is not None) for step in previous.steps]
+            self._drafts = written if previous.feed.finished else previous._drafts or written
 
     @uninterrupted()
     def start(self) -> None:
@@ -158,6 +158,8 @@ class Turn:
             check.add_request(self.raw_feed)
         if self.done:
             return
+        # The back end may hold the results of earlier runs, which a turn that has ended must not keep alive.
+        self.when_done(lambda: setattr(self, "_backend", None))
         if self._unloaded_tools:
             self.feed.push(Notice(note := unloaded_tools_note(self._unloaded_tools)))
             self._runtime.notify(note)
@@ -198,27 +200,10 @@ class Turn:
                 raise ChatError(WAITS_FOR_ITSELF)
             earlier = earlier.past.pending
 
-    def _feed_of_step(self, index: int) -> Feed:
-        """Where the back end writes that step."""
-        return self.steps[index].feed if self.runs_tools else self.raw_feed
-
-    def _identity(self, step: int) -> tuple[object, ...]:
-        return self.steps[step].request, self._backend, self._files, self.resolved.parser
-
-    def _reply_to_repeat(self, other: "Turn") -> Feed | None:
-        """The finished reply that `other` got to the request of this turn's latest step, if it still stands."""
-        step = len(self.steps) - 1
-        if step >= len(other.steps) or not (feed := other._feed_of_step(step)).finished:
-            return None
-        is_same = self._identity(step) == other._identity(step)
-        stands = is_same and self._backend.would_repeat(self.steps[step].request, "".join(feed.text), feed.tokens)
-        return feed if stands else None
-
     def _follow(self, parent: "Turn") -> None:
         if parent.feed.error and not self.done:
             parent.on_failure()
         if parent.feed.lost:
-            self._previous = None
             self.cancel(f"{parent.label}, which it follows, {'failed' if parent.feed.error else 'was cancelled'}")
         elif not self.done:
             try:
@@ -249,22 +234,11 @@ class Turn:
         self._send()
 
     def _send(self) -> None:
-        """Send the latest step, unless the last run of the same cell or row has its reply."""
-        previous, index = self._previous, len(self.steps) - 1
-        step, feed = self.steps[index], self._feed_of_step(index)
+        index, step = len(self.steps) - 1, self.steps[-1]
         if not index:
             self.raw_feed.restart_clock()
-            # Holding on to the last run would keep every run before it alive too.
-            self.when_done(lambda: setattr(self, "_previous", None))
         if self._rounds:
             self._rounds.follow(step)
-        if previous and (earlier := self._reply_to_repeat(previous)):
-            self.reply.earlier = tuple(reply for reply in self.reply.earlier if reply is not previous.reply)
-            self.reused = True
-            feed.repeat(earlier)
-            return
-        self.reused, draft = False, []
-        if previous and previous.model == self.model and index < len(previous.steps):
-            draft = previous.steps[index].feed.tokens
-        ids = tuple(token.id for token in draft if token.id is not None)
-        step.send(self._backend, feed, ids, self._runtime.notify)
+        draft = self._drafts[index] if index < len(self._drafts) else ()
+        if backend := self._backend:
+            step.send(backend, step.feed if self._rounds else self.raw_feed, draft, self._runtime.notify)

@@ -9,7 +9,9 @@ import platformdirs
 
 from mlx_notebook.api.session import Session, history_of
 from mlx_notebook.chat.files import session_file
-from mlx_notebook.chat.log.context import Context
+from mlx_notebook.chat.log.conversation import Conversation
+from mlx_notebook.chat.log.operations import Load
+from mlx_notebook.chat.log.place import END
 from mlx_notebook.chat.options.declarations import STICKY
 from mlx_notebook.chat.options.resolution import checked, with_settings
 from mlx_notebook.chat.replies.reply import feed_of
@@ -28,8 +30,9 @@ class TerminalChat:
         if load:
             loaded = session_file.load(load)
             history = history_of(self._session)
-            settings = with_settings(loaded.settings({}), history.context().base)
-            history.replace(Context(settings, tuple(e for e in loaded.entries if e.messages)))
+            settings = with_settings(loaded.settings({}), history.conversation().base)
+            turns = [entry for entry in loaded.entries if entry.messages]
+            END.apply(history, Load(Conversation.of(settings, turns)))
         self._interactive = sys.stdin.isatty()
         default_runtime.notify = terminal.aside
 

@@ -4,10 +4,10 @@ import shutil
 import sys
 
 from mlx_notebook.chat.replies.feed import Feed
-from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import use_text
 from mlx_notebook.formatting import clip, inert
+from mlx_notebook.worker import Worker
 
 
 def aside(text: str, end: str = "\n") -> None:
@@ -16,14 +16,14 @@ def aside(text: str, end: str = "\n") -> None:
     print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end=end, file=sys.stderr, flush=True)
 
 
-def stream(feed: Feed, tools: ToolThread | None = None) -> None:
+def stream(feed: Feed, tools: Worker | None = None) -> None:
     """Print until the reply ends, and run its tools. An interrupt cancels it, and is raised again."""
     thinking_shown = text_shown = calls_shown = 0
     progress = None
 
     def has_news() -> bool:
         is_new = (len(feed.thinking), len(feed.text), feed.progress) != (thinking_shown, text_shown, progress)
-        return is_new or bool(tools and tools.is_due)
+        return is_new or bool(tools and tools.has_calls)
 
     def end_line() -> None:
         if thinking_shown or text_shown:
@@ -35,7 +35,7 @@ def stream(feed: Feed, tools: ToolThread | None = None) -> None:
         while True:
             feed.wait_until(has_news)
             # These are read in the reverse of the order that they arrive in, so that nothing earlier is missed.
-            is_due = tools and tools.is_due
+            is_due = tools and tools.has_calls
             ended, text, thinking = feed.ending, feed.text[text_shown:], feed.thinking[thinking_shown:]
             progress = feed.progress
             if not thinking_shown and not text_shown:

@@ -71,7 +71,8 @@ def statistics(feed: Feed) -> str:
     tokens = "" if usage.completion_tokens is None else plural(usage.completion_tokens, "token")
     if isinstance(feed.ending, Finished) and (source := feed.ending.source) != "generated":
         how = "replayed unchecked" if source == "unchecked" else source
-        return " · ".join(filter(None, (tokens, f"{how} from the recording")))
+        where = "an earlier run" if source == "reused" else "the recording"
+        return " · ".join(filter(None, (tokens, f"{how} from {where}")))
     timing = measure(feed)
     if timing.time_to_first_token is None:
         return ""

@@ -3,8 +3,7 @@
 Callers' threads import this module, so it must not import mlx_lm, transformers or NumPy, which are slow to load.
 """
 
-import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -14,9 +13,9 @@ from mlx_notebook.filesystem.model_folders import is_named, local_folder, signat
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
 from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
-from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress, Token
+from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress
 from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
-from mlx_notebook.serial_executor import SerialExecutor
+from mlx_notebook.worker import Worker
 
 if TYPE_CHECKING:
     from mlx_notebook.engine.decoding.row import Row
@@ -47,9 +46,9 @@ class Engine:
         self._settings = settings
         self._open: dict[_OpenRequest, None] = {}  # a set that keeps its order
         self._models: dict[Hashable, ModelThread] = {}
-        self._threads: list[threading.Thread] = []  # of all models, including unloaded ones that have yet to end
+        self._workers: list[Worker] = []  # of all models, including unloaded ones that have yet to end
         self._engine_thread: EngineThread | None = None  # started with the first prepared request
-        self._events = SerialExecutor("events")  # calls the listeners, so that a slow one never delays a pass
+        self._events = Worker("events")  # calls the listeners, so that a slow one never delays a pass
         self._closed = False
 
     @property
@@ -68,9 +67,6 @@ class Engine:
                 self._emit(opened, model.progress)
             model.post(lambda: self._prepare(opened))
         return lambda: self._cancel(opened, "")
-
-    def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
-        return True
 
     def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str]:
         with self._lock:
@@ -148,11 +144,11 @@ class Engine:
                 self._cancel(opened, "the engine was closed")
             for model in self._models.values():
                 model.stop()
-        for thread in self._threads:
-            thread.join(CLOSE_SECONDS)
+        for worker in self._workers:
+            worker.finish(CLOSE_SECONDS)
         if self._engine_thread:
             self._engine_thread.close()
-        self._events.close()
+        self._events.finish()
 
     def _model_thread(self, spec: ModelSpec) -> ModelThread:
         """The model's thread, or a new one if its last load failed or its files have changed. Needs the lock."""
@@ -170,7 +166,7 @@ class Engine:
         model = self._models[key] = ModelThread(
             spec, files, trust, self._report_loading, self._stop_failed, self._stop_if_unwanted
         )
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), model.thread]
+        self._workers = [*(worker for worker in self._workers if worker.is_running), model.worker]
         return model
 
     def _report_loading(self, model: ModelThread, progress: Progress) -> None:

@@ -19,7 +19,7 @@ from mlx_notebook.notebook.views.pump import pump
 # Like the sessions, what is known of the cells outlasts %reload_ext.
 notebook = Notebook(default_runtime)
 # A forked worker has its own copy of each session, and what it does to one is no concern of the page.
-os.register_at_fork(after_in_child=lambda: notebook.stop_observing())
+os.register_at_fork(after_in_child=lambda: notebook.release())
 _undo_on_unload: list[Callable[[], None]] = []
 
 

@@ -88,7 +88,7 @@ def parse(line: str, flags: Mapping[str, Option], help_name: str) -> Parsed:
         name, equals, value = unit.partition("=")
         if name not in flags:
             near = did_you_mean(name, flags) or f" `{help_name}?` lists the options."
-            raise ChatError(f"There is no option {name}.{near}")
+            raise ChatError(f"There is no option {name if name.isprintable() else repr(name)}.{near}")
         flag = flags[name]
         if flag.name in parsed.values and not flag.repeats:
             raise ChatError(f"{name} is given twice. Keep one.")

@@ -11,7 +11,7 @@ from mlx_notebook.notebook.views.marking import markup_of
 def correct_page(shell: Any, notebook: Notebook, page: Page) -> None:
     """Send the page whatever makes its outputs right. js/extension/output-updates.js applies it."""
     for shown in page.cells:
-        for call in notebook.order.get(shown.id) or ():
+        for call in cell.magic_calls if (cell := notebook.order.get(shown.id)) else ():
             if call.view:
                 call.view.reconcile(shown.outputs)
     for cell_id, link, mark in saved_replies.judge(notebook, page):

@@ -1,16 +1,17 @@
 """What every back end promises, and what the local engine offers beyond that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Protocol
 
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Event, Token
+from mlx_notebook.protocol.events import Event
 from mlx_notebook.protocol.request import ModelSpec, Request
 
 Emit = Callable[[Event], None]
 Cancel = Callable[[], None]
+Submit = Callable[[Request, Emit], Cancel]  # as `Backend.submit`
 
 
 class Feature(Enum):
@@ -51,9 +52,6 @@ class Backend(Protocol):
         `emit` gets the request's events in order, from any thread, and last of all exactly one Ending. The
         result cancels the request. Calling it after the ending, or twice, does nothing.
         """
-
-    def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
-        """Whether a finished reply that it gave to this request may be shown again in place of a new `submit`."""
 
 
 @dataclass(frozen=True)

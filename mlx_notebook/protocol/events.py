@@ -1,5 +1,6 @@
 """What a back end says about a request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,7 +56,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Started:
-    prompt_ids: tuple[int, ...] | None  # None from a server, whose counts come in `Counted`
+    prompt_ids: Sequence[int] | None  # None from a server, whose counts come in `Counted`
     cached_tokens: int
     cache_note: str  # why reuse ends where it does
     lead: str = ""  # the --prefill text, which precedes the first token
@@ -82,14 +83,17 @@ class Called:
     calls: tuple[ToolCall, ...]
 
 
+# A "reused" reply is an earlier run's. An "unchecked" one is a server's, and was replayed in verify mode.
+Source = Literal["generated", "reused", "replayed", "verified", "unchecked"]
+
+
 @dataclass(frozen=True)
 class Finished:
     cause: Cause
     revision: str | None = None  # the Hub commit that answered
     spacing: tuple[str, ...] = ()  # as in Reasoning
     margin: float = 0.0  # for a verified reply, the largest margin of any of its tokens or scores
-    # "unchecked" is a server's reply that was replayed in verify mode.
-    source: Literal["generated", "replayed", "verified", "unchecked"] = "generated"
+    source: Source = "generated"
     scores: Scores = ()  # one for each text of `among`
     dropped_messages: int = 0  # how many of the conversation's oldest messages were left out of the prompt
     other_model: str | None = None  # what a server answered with, if it has no model of the name that was asked

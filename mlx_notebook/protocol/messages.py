@@ -1,8 +1,9 @@
 """A message as a role and typed parts, and the JSON form that files and callers use."""
 
+import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlx_notebook.protocol.errors import ChatError
@@ -51,6 +52,7 @@ Part = Text | Reasoning | Image | ToolCall | ToolResult
 class Message:
     role: str
     parts: tuple[Part, ...]
+    _digest: str = field(default="", init=False, repr=False, compare=False)
 
     @staticmethod
     def of(role: str, text: str, reasoning: Reasoning | None = None) -> "Message":
@@ -78,9 +80,11 @@ class Message:
         return next((part for part in self.parts if isinstance(part, ToolResult)), None)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it has only text and reasoning, as all messages in version 1 of each file format do."""
-        return all(isinstance(part, Text | Reasoning) for part in self.parts)
+    def digest(self) -> str:
+        """A hash of all that a model sees of it."""
+        if not self._digest:
+            object.__setattr__(self, "_digest", hashlib.sha256(json.dumps(to_json(self)).encode()).hexdigest()[:32])
+        return self._digest
 
     @property
     def shown(self) -> str:

@@ -42,7 +42,10 @@ def _chosen(runtime: Runtime) -> dict[str, ModelSpec]:
     So is a model on another server: the engine would try to download it.
     """
     found = {}
-    for settings in (runtime.defaults, *(history_of(each).context().settings({}) for each in list(sessions.values()))):
+    for settings in (
+        runtime.defaults,
+        *(history_of(each).conversation().settings({}) for each in list(sessions.values())),
+    ):
         if (name := settings.get("model")) and name not in found and not is_remote({**runtime.defaults, **settings}):
             adapter = settings.get("adapter_path") if settings is runtime.defaults else None
             found[name] = ModelSpec(name, settings.get("revision"), adapter)

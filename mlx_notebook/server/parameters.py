@@ -187,7 +187,7 @@ def _continues_last_message(body: Mapping[str, Any], messages: tuple[Message, ..
     continues = _checked(body, "continue_final_message", checks.switch, False)
     if _checked(body, "add_generation_prompt", checks.switch, not continues) == continues:
         raise bad_parameter("add_generation_prompt", "must be the opposite of continue_final_message. Leave it out")
-    if continues and not (len(messages) > 1 and messages[-1].role == "assistant" and messages[-1].is_plain):
+    if continues and not (len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls):
         raise bad_parameter("continue_final_message", "needs a question, and then the start of the assistant's text")
     return bool(continues)
 

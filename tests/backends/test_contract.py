@@ -243,9 +243,8 @@ def test_among_gives_a_score_for_each_text_and_answers_with_the_likeliest(subjec
     assert subject.ask().ending.scores == ()
 
 
-def test_a_repeated_request_gets_the_same_reply_which_may_be_reused(subject):
+def test_a_repeated_request_gets_the_same_reply(subject):
     first = subject.ask()
-    assert subject.backend.would_repeat(first.request, first.text, first.tokens)
     assert subject.ask().text == first.text
 
 

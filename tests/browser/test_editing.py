@@ -25,6 +25,8 @@ def saved_texts(lab, path):
 
 def do(lab, index, command):
     lab.select(index)
+    # JupyterLab joins actions that come within half a second into one, which a single undo would take back.
+    lab.page.evaluate(f"() => {NOTEBOOK}.model.sharedModel.undoManager.stopCapturing()")
     lab.page.evaluate("name => jupyterapp.commands.execute(name).then(() => {})", f"notebook:{command}")
 
 

@@ -10,7 +10,7 @@ from support import scripted
 
 import mlx_notebook as mn
 from mlx_notebook.chat.replies.reply import feed_of
-from mlx_notebook.protocol.shared_sequence import IDS_IN_A_BLOCK, shared_ids, shared_objects
+from mlx_notebook.protocol.shared_ids import IDS_IN_A_BLOCK, shared_ids
 
 
 def memory_after(work):
@@ -29,11 +29,6 @@ def test_ids_read_back_as_they_were_given(patterns, extra):
     lists = [[id for id in pattern for _ in range(IDS_IN_A_BLOCK // 2)] + [7] * extra for pattern in patterns]
     for ids, shared in zip(lists, list(map(shared_ids, lists)), strict=True):
         assert (len(shared), list(shared), list(reversed(shared))) == (len(ids), ids, ids[::-1])
-
-
-def test_objects_that_are_only_equal_are_not_shared():
-    ones, trues = shared_objects((1,) * 70), shared_objects((True,) * 70)
-    assert ones == trues and {type(item) for item in ones} == {int} and {type(item) for item in trues} == {bool}
 
 
 def test_a_late_turn_keeps_no_more_than_an_early_one():

@@ -16,10 +16,10 @@ MESSAGES = [
 LINES = [json.dumps(message, ensure_ascii=False) for message in MESSAGES]
 
 
-def test_format_1_opens_whole_and_saves_unchanged(engine, tmp_path):
+def test_format_1_opens_whole_and_saves_the_same_in_format_2(engine, tmp_path):
     session = mn.Session.load(V1)
     session.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_text() == V1.read_text()
+    assert (tmp_path / "again.json").read_text() == V1.read_text().replace('"version": 1', '"version": 2')
     session.send("More")
     request = engine.calls[0].request
     assert (request.model.name, request.model.revision, request.turn) == ("owner/model", "main", 2)
@@ -115,7 +115,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         b'{"messages": [], "results": [1, 2]}',
         f'{{"messages": [{LINES[1]}]}}\n'.encode() * 2,
         V1.read_bytes().replace(b'"version": 1', b'"version": 3'),
-        SWEEP.read_bytes().replace(b'"version": 1', b'"version": 3'),
+        SWEEP.read_bytes().replace(b'"version": 1', b'"version": 4'),
     ],
     ids=[
         "notebook",

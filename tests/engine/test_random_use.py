@@ -74,7 +74,7 @@ class Notebook:
 
     def undo(self):
         # `Session.messages` would wait for replies that only this test can step.
-        if begun := [session for session in self.sessions if history_of(session).context().entries]:
+        if begun := [session for session in self.sessions if history_of(session).conversation().entries]:
             self.random.choice(begun).undo()
 
     def fork(self):

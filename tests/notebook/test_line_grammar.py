@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_notebook import ChatError
+from mlx_notebook.chat.templating.render import render
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.notebook import line_grammar as line
 from mlx_notebook.notebook.magics.arguments import Arguments
@@ -40,7 +41,7 @@ def test_an_option_always_takes_the_next_unit():
 @given(TEXT)
 def test_any_line_parses_or_gets_a_chat_error(text):
     try:
-        assert isinstance(Arguments(line.parse(text, BY_FLAG, "")).options({}), dict)
+        assert isinstance(Arguments(line.parse(text, BY_FLAG, "")).options.render({}), dict)
     except ChatError as error:
         assert str(error) and "\n" not in str(error)
 
@@ -50,7 +51,7 @@ def test_any_line_parses_or_gets_a_chat_error(text):
 def test_quoted_values_round_trip_even_when_escaped_in_pieces(pieces, key):
     quoted = "".join(line.escape(piece, with_escapes=key == "prefill") for piece in pieces)
     parsed = line.parse(f'--{key} "{quoted}" --once', BY_FLAG, "")
-    assert Arguments(parsed).texts(key, {}) == ["".join(pieces)] and "once" in parsed.values
+    assert render(Arguments(parsed).options.values[key], {}) == "".join(pieces) and "once" in parsed.values
 
 
 @pytest.mark.parametrize("unit", ["(", "{{", "{{ '", '{% "a" ', "[\\"])

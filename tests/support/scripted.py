@@ -141,9 +141,6 @@ class ScriptedEngine:
             call.echo(0)
         return call.cancel
 
-    def would_repeat(self, request, text, tokens):
-        return True
-
     def token_labels(self, model, ids):
         return [chr(id) for id in ids]
 

@@ -139,7 +139,7 @@ def test_another_file_is_neither_loaded_nor_replaced(engine, path, text):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda file: file.update(version=3), "format 3.*Upgrade"),
+        (lambda file: file.update(version=4), "format 4.*Upgrade"),
         (lambda file: file["rows"].pop(), "3 of its 4 rows"),
         (lambda file: file["rows"][1].update(passed="no"), 'row 1, is damaged \\("passed"'),
         (lambda file: file["rows"][1].update(scores={"logprob": float("nan")}), "cannot be nan"),
@@ -163,6 +163,23 @@ def test_a_file_of_version_1_loads_without_mlx():
     )
     printed = subprocess.run([sys.executable, "-c", code, FIXTURE], capture_output=True, text=True, check=True).stdout
     assert printed == "<Sweep 4 rows, 75% passed> {7: 'bad', 3: 'bad'} set()\n"
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_every_released_version_opens_whole_and_survives_a_save(path, version):
+    """The expected values are what the release that wrote each file reads from it."""
+
+    def read(runs):
+        rows = json.loads(runs.to_pandas(details=True, expand=True).to_json(orient="records"))
+        replies = [
+            [reply.thinking, reply.prompt_ids, repr(reply.tokens), repr(reply.tool_calls), str(reply.error)]
+            for reply in runs
+        ]
+        return {"rows": rows, "replies": replies}
+
+    runs = mn.Sweep.load(TESTS / "fixtures" / f"sweep-v{version}.json")
+    expected = json.loads((TESTS / "fixtures" / "sweep-contents.json").read_text())[str(version)]
+    assert read(runs) == expected == read(reloaded(runs, path))
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from mlx_notebook.filesystem.model_folders import local_folder
 from mlx_notebook.protocol.backend import Backend, Cancel, Emit
 from mlx_notebook.protocol.errors import MissingRevisionError, RecordingError
 from mlx_notebook.protocol.events import Called, Delta, Event, Failed, Finished, Started
 from mlx_notebook.protocol.request import Expected, ModelSpec, Request
-from mlx_notebook.store.recording import entry
+from mlx_notebook.protocol.result import Json, Result
 from mlx_notebook.store.recording.contents import REGENERATE
 
 _DERIVED = ("text", "thinking", "tool_calls", "finish", "dropped_messages")  # These follow from an entry's tokens.
@@ -22,11 +23,11 @@ def at_commit(model: ModelSpec, commit: str | None) -> ModelSpec:
 def verify(
     engine: Backend,
     request: Request,
-    recorded: entry.Json,
+    recorded: Json,
     tolerance: float,
     file_name: str,
     emit: Emit,
-    on_pass: Callable[[Finished], None],
+    on_pass: Callable[[Finished], object],
 ) -> Cancel:
     """Check an entry against the model.
 
@@ -34,9 +35,9 @@ def verify(
     reply that may yet fail. Otherwise `emit` gets the ending.
     """
     model = at_commit(request.model, recorded["weights"].get("revision"))
-    token_ids = tuple(token[0] for token in recorded["tokens"])
-    scores, ends_in_loop = entry.scores_of(recorded), recorded["finish"] == "loop"
-    expected = Expected(tuple(recorded["prompt_ids"]), token_ids, tolerance, scores, ends_in_loop)
+    result = Result.from_json(recorded)
+    token_ids, ending = tuple(token[0] for token in recorded["tokens"]), cast(Finished, result.ending)
+    expected = Expected(tuple(result.prompt_ids), token_ids, tolerance, ending.scores, ending.cause == "loop")
     events: list[Event] = []
 
     def fail(problem: object, remedy: str = "If that is intended") -> None:
@@ -46,11 +47,11 @@ def verify(
         events.append(event)
         match event:
             case Finished():
-                now = entry.from_events(recorded["request"], None, events)
+                now = Result.from_events(events, event).to_json()
                 if edited := [key for key in _DERIVED if now.get(key) != recorded.get(key)]:
                     fail(f"An entry's {edited[0]} is not what its tokens give, so it has been edited.")
                 else:
-                    on_pass(replace(event, source="verified"))
+                    on_pass(event)
             case Failed(error=MissingRevisionError()) if model != request.model:
                 # The user's own cache may still hold that commit as `main`, and refresh would then record it again.
                 fail(

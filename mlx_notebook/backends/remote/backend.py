@@ -3,7 +3,6 @@
 import asyncio
 import importlib.util
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from mlx_notebook.backends.remote.api_key import ApiKey
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, Feature
 from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
-from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Started, Token
+from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Started
 from mlx_notebook.protocol.request import Request
 
 if TYPE_CHECKING:
@@ -40,9 +39,6 @@ class RemoteBackend:
         self._lock = StateLock()  # It guards starting and ending the thread.
         self._running: _Loop | None = None
         self._parents_loops: list[object] = []  # Freeing one would disturb the parent's sockets, so they are kept.
-
-    def would_repeat(self, request: Request, text: str, tokens: Sequence[Token]) -> bool:
-        return True
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
         with self._lock:

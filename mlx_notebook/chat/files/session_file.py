@@ -11,7 +11,7 @@ from mlx_notebook.chat.files.foreign_messages import Notify, read_foreign
 from mlx_notebook.chat.files.located_json import Located, parse
 from mlx_notebook.chat.files.saving import has_content, save_text
 from mlx_notebook.chat.files.transcripts import read_transcript
-from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.options.declarations import SAVED
 from mlx_notebook.chat.options.resolution import checked, is_remote
 from mlx_notebook.chat.runtime import default_runtime
@@ -19,16 +19,14 @@ from mlx_notebook.filesystem.files import decode_text
 from mlx_notebook.formatting import size
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message, to_openai
+from mlx_notebook.store import migrations
 
-FORMAT = "mlx_notebook.session"
-# Version 2 adds calls, results, images, the names of tools, and whether the model was a server's. A session with none
-# of those is still written as 1.
-VERSION = 2
+FORMAT = migrations.format_name("session")
 MAX_BYTES = 64_000_000
 MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since it holds its images.
 
 
-def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+def save(context: Conversation, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a conversation, once its pending turns have ended. It replaces only a session that was saved so."""
     context = context.settled()
     in_force = context.settings(defaults)
@@ -39,8 +37,7 @@ def save(context: Context, defaults: Mapping[str, Any], path: str | os.PathLike[
     turns = [{"messages": list(map(to_openai, entry.all_messages))} for entry in context.entries if entry.messages]
     added: dict[str, Any] = {"tools": names} if (names := context.tool_names) else {}
     added |= {"remote": True} if is_remote(in_force) else {}
-    version = VERSION if added or not all(message.is_plain for message in context.messages(None)) else 1
-    document = {"format": FORMAT, "version": version, "settings": settings, **added, "turns": turns}
+    document = {**migrations.header("session"), "settings": settings, **added, "turns": turns}
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
     if len(text.encode(errors="backslashreplace")) > MAX_OWN_BYTES:
         raise ChatError(f"The session is over the limit of {size(MAX_OWN_BYTES)} for a file. Undo some of its images.")
@@ -58,7 +55,7 @@ def _refuse(note: str) -> None:
     raise ChatError(note)
 
 
-def load(path: str | os.PathLike[str], notify: Notify | None = None, only_own: bool = False) -> Context:
+def load(path: str | os.PathLike[str], notify: Notify | None = None, only_own: bool = False) -> Conversation:
     """Read a saved session or a transcript. Raises ChatError, with the line, if the file is damaged.
 
     `notify`, or else the runtime's own, is told once of each kind of thing that had to be left out.
@@ -93,13 +90,10 @@ def _read_text(path: str | os.PathLike[str]) -> str:
     return decode_text(data, file, ChatError)
 
 
-def _read_own(document: Located, notify: Notify) -> Context:
+def _read_own(document: Located, notify: Notify) -> Conversation:
     version, settings, turns = (document.value.get(key) for key in ("version", "settings", "turns"))
     with document.errors_with_location():
-        if version not in range(1, VERSION + 1):
-            raise ChatError(
-                f"this is session format {version!r}, and this release reads up to {VERSION}. Upgrade mlx_notebook."
-            )
+        migrations.check_version("session", version)
         if not (isinstance(settings, dict) and settings.keys() <= set(SAVED) and isinstance(turns, list)):
             raise ChatError('its "settings" or "turns" are damaged. Restore the file.')
         names = document.value.get("tools", [])
@@ -113,7 +107,7 @@ def _read_own(document: Located, notify: Notify) -> Context:
             if not (isinstance(turn.value, dict) and isinstance(turn.value.get("messages"), list)):
                 raise ChatError('a turn must have a list of "messages". Restore the file.')
         entries.append(Entry(tuple(_read_message(item, notify) for item in turn.child("messages").items())))
-    return Context({}, tuple(entries))
+    return Conversation.of({}, tuple(entries))
 
 
 def _read_message(item: Located, notify: Notify) -> Message:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mlx_notebook.chat.files.foreign_messages import Notify, read_foreign, reasoning_text
 from mlx_notebook.chat.files.located_json import Located
-from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message, Reasoning, Text
@@ -30,7 +30,7 @@ _UNSEEN_KEY = re.compile(
 )
 
 
-def read_transcript(values: list[Located], notify: Notify) -> Context:
+def read_transcript(values: list[Located], notify: Notify) -> Conversation:
     """Read a file's top-level values as one conversation. Raises ChatError if they are several, or none."""
     items = values[0].items() if len(values) == 1 and isinstance(values[0].value, list) else values
     if count := sum(item.get("role") is None and item.get(key) is not None for item in items for key in _EXPORT_KEYS):
@@ -144,7 +144,7 @@ def _read_messages(items: list[Located], notify: Notify) -> Iterator[tuple[Locat
         yield item, message
 
 
-def _as_turns(messages: Iterator[tuple[Located, Message]]) -> Context:
+def _as_turns(messages: Iterator[tuple[Located, Message]]) -> Conversation:
     """Make a turn of each user's message and all that answers it, so that one undo drops them together."""
     system: list[str] = []
     entries: list[Entry] = []
@@ -165,4 +165,4 @@ def _as_turns(messages: Iterator[tuple[Located, Message]]) -> Context:
         else:
             entries.append(Entry((message,)))
     opening = [Entry(settings={"system": "\n\n".join(filter(None, system))})] if system else []
-    return Context({}, (*opening, *entries))
+    return Conversation.of({}, (*opening, *entries))

@@ -33,7 +33,9 @@ from mlx_notebook.protocol.events import (
     Usage,
 )
 from mlx_notebook.protocol.messages import ToolCall
-from mlx_notebook.protocol.shared_sequence import shared_ids
+from mlx_notebook.protocol.result import Result
+from mlx_notebook.protocol.shared_ids import shared_ids
+from mlx_notebook.worker import Worker
 
 Callback = Callable[[], None]
 ONLY_THE_WAIT_ENDED = "The wait has ended, but the reply goes on. To stop it, call its cancel(), or run `%chat stop`."
@@ -45,6 +47,8 @@ WAITS_FOR_ITSELF = (
 )
 # While a tool runs, these are the feeds of the turns that cannot end before it returns.
 awaiting_this_tool: ContextVar[tuple["Feed", ...]] = ContextVar("awaiting_this_tool", default=())
+# What follows a reply, such as sending the next turn, runs here. So the threads that deliver tokens only deliver.
+follow_ups = Worker("turns")
 _local = threading.local()
 # One lock guards every feed. An interrupt could leave a Condition held, since its methods are written in Python.
 _lock = threading.RLock()
@@ -92,6 +96,18 @@ class Feed:
         return self.ending.error if isinstance(self.ending, Failed) else None
 
     @property
+    def is_reused(self) -> bool:
+        """Whether it came from a store, and was not generated now."""
+        return isinstance(self.ending, Finished) and self.ending.source != "generated"
+
+    @property
+    def result(self) -> Result:
+        """The whole reply. It waits for the end."""
+        ending, usage = self.wait(), self.usage if self.is_remote else None
+        text, thinking = "".join(self.text), "".join(self.thinking)
+        return Result(ending, text, thinking, tuple(self.tokens), self.calls, self.prompt_ids, usage)
+
+    @property
     def usage(self) -> Usage:
         """The counts so far: those of the last prompt, and the tokens of every step."""
         if not self.is_remote:
@@ -107,13 +123,17 @@ class Feed:
             if self.ending:
                 return
             self._apply(event)
-            callbacks = list(self._watchers)
+            watchers, when_done = list(self._watchers), self._when_done if self.ending else []
             if self.ending:
-                callbacks += self._when_done
                 self._watchers, self._when_done = [], []
             while self._waiters:
                 self._waiters.pop().put(None)
-        _call_in_turn(callbacks)
+        for watcher in watchers:
+            _call_logged(watcher)
+        if when_done and threading.current_thread() is threading.main_thread():
+            _call_in_order(when_done)
+        elif when_done:
+            follow_ups.post(_call_in_order, when_done)
 
     def restart_clock(self) -> None:
         self.began_at = time.perf_counter()
@@ -128,7 +148,7 @@ class Feed:
         self.push(Cancelled(note))
 
     def watch(self, callback: Callback) -> None:
-        """Call after each event, on whichever thread brought it."""
+        """Call after each event, on whichever thread brought it. The callback must be quick."""
         with _lock:
             if not self.ending:
                 self._watchers.append(callback)
@@ -138,11 +158,12 @@ class Feed:
             self._watchers = [each for each in self._watchers if each is not callback]
 
     def when_done(self, callback: Callback) -> None:
+        """Call once it has ended: on the main thread if that ends it, and otherwise on the `follow_ups` thread."""
         with _lock:
             if not self.ending:
                 self._when_done.append(callback)
                 return
-        _call_in_turn([callback])
+        _call_in_order([callback])
 
     def wait(self) -> Ending:
         self.wait_until(lambda: False)
@@ -163,19 +184,6 @@ class Feed:
                     next_event.get()
         except KeyboardInterrupt:
             raise KeyboardInterrupt(ONLY_THE_WAIT_ENDED) from None
-
-    def repeat(self, other: "Feed") -> None:
-        """Become a copy of a finished reply."""
-        ids = None if other.is_remote else tuple(other.prompt_ids)
-        self.push(Started(ids, len(other.prompt_ids), "The cell's last reply was reused.", other.lead))
-        for token in other.tokens:
-            self.push(Delta(token=token))
-        self.push(Delta("".join(other.text), "".join(other.thinking)))
-        if other.is_remote:
-            self.push(Counted(other.usage))
-        if other.calls:
-            self.push(Called(other.calls))
-        self.push(other.wait())
 
     def _apply(self, event: Event | ToolUse) -> None:
         if isinstance(event, Delta):
@@ -218,7 +226,14 @@ class Feed:
             _unended.discard(self)
 
 
-def _call_in_turn(callbacks: list[Callback]) -> None:
+def _call_logged(callback: Callback) -> None:
+    try:
+        callback()
+    except Exception:
+        logging.getLogger("mlx_notebook").exception("A reply's callback failed")
+
+
+def _call_in_order(callbacks: list[Callback]) -> None:
     """Run callbacks from a queue. One may end another feed, and a long chain of nested calls would overflow."""
     if (queued := getattr(_local, "queued", None)) is not None:
         queued.extend(callbacks)
@@ -228,9 +243,7 @@ def _call_in_turn(callbacks: list[Callback]) -> None:
     try:
         while queued:
             try:
-                queued.popleft()()
-            except Exception:
-                logging.getLogger("mlx_notebook").exception("A reply's callback failed")
+                _call_logged(queued.popleft())
             except KeyboardInterrupt as error:
                 interrupt = error  # It broke out of a callback that had stalled. Other replies depend on the rest.
     finally:

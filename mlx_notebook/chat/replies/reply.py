@@ -39,14 +39,13 @@ class Timing:
 def measure(feed: Feed) -> Timing:
     """The timing so far, without waiting."""
     span = feed.last_token_at - feed.first_token_at - feed.seconds_between_steps
-    generated = not isinstance(feed.ending, Finished) or feed.ending.source == "generated"
     count = feed.usage.completion_tokens
     # A server that holds its tokens back and sends them in a few pieces does not show how fast it made them.
     if count and count > 4 * feed.timed_deltas:
         count = None
     return Timing(
         feed.first_token_at - feed.began_at if feed.timed_deltas else None,
-        (count - 1) / span if count and span > 0 and generated else None,
+        (count - 1) / span if count and span > 0 and not feed.is_reused else None,
     )
 
 
@@ -61,7 +60,17 @@ class Reply:
         self.turn = turn
         self.model = model
         self.seed = resolved.options.seed
-        self.earlier: tuple[Reply, ...] = ()  # what its cell gave on past runs, latest first
+        self._earlier: tuple[Reply, ...] = ()
+
+    @property
+    def earlier(self) -> tuple["Reply", ...]:
+        """What its cell gave on past runs, latest first. A reply that was reused is not listed beside itself."""
+        own = self.partial_text if self._feed.is_reused else None
+        return tuple(reply for reply in self._earlier if reply.partial_text != own)
+
+    @earlier.setter
+    def earlier(self, replies: tuple["Reply", ...]) -> None:
+        self._earlier = replies
 
     @property
     def done(self) -> bool:

@@ -11,11 +11,11 @@ from mlx_notebook.chat.replies.feed import Feed, awaiting_this_tool
 from mlx_notebook.chat.replies.tool_use import ToolUse
 from mlx_notebook.chat.step import Step
 from mlx_notebook.chat.tools.running import run_call
-from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Called, Delta, Ending, Event, Failed, Finished, Progress
 from mlx_notebook.protocol.messages import Message, Text, ToolResult
+from mlx_notebook.worker import Worker
 
 if TYPE_CHECKING:
     from mlx_notebook.chat.schemas.functions import Tool
@@ -47,7 +47,7 @@ class Rounds:
     """Follows each step of one turn, and ends the turn's feed when there is no further step."""
 
     def __init__(
-        self, tools: Sequence["Tool"], limit: int, thread: ToolThread, feed: Feed, send_next_step: Callable[[], None]
+        self, tools: Sequence["Tool"], limit: int, thread: Worker, feed: Feed, send_next_step: Callable[[], None]
     ) -> None:
         self._tools = {tool.spec.name: tool for tool in tools}
         self._rounds_left = limit

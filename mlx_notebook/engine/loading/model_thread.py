@@ -15,6 +15,7 @@ from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.errors import ChatError, as_fault
 from mlx_notebook.protocol.events import Progress
 from mlx_notebook.protocol.request import ModelSpec
+from mlx_notebook.worker import Worker
 
 if TYPE_CHECKING:
     from mlx_notebook.engine.loading.model_files import ModelFiles
@@ -49,13 +50,13 @@ class ModelThread:
         self._on_progress, self._on_failure = on_progress, on_failure
         self._stop_if_unwanted = stop_if_unwanted
         self._blocked_callers: set[int] = set()
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run, name="mlx_notebook model", daemon=True)
-        self.thread.start()
+        # Importing mlx-lm leaves MLX state on the thread, and the interpreter can abort at exit if that remains.
+        self.worker = Worker("model", before_end=lambda: mx.clear_streams())
+        self.worker.post(self._run)
 
     def post(self, task: Callable[[], None]) -> None:
-        """Run a task, which must not raise, once loading has succeeded or failed. Not after `stop`."""
-        self._tasks.put(task)
+        """Run a task once loading has succeeded or failed. Not after `stop`."""
+        self.worker.post(task)
 
     @uninterrupted()
     def wait_for_files(self) -> "ModelFiles":
@@ -74,12 +75,12 @@ class ModelThread:
     def stop(self) -> None:
         """End the thread after the tasks that were posted so far, without waiting for it."""
         self.stopping = True
-        self._tasks.put(None)
+        self.worker.stop()
 
     def wait_for_end(self) -> None:
         """After `stop`, wait for the thread to let go of the tokenizer, unless it is still loading one."""
         if self.files.done():
-            self.thread.join(END_SECONDS)
+            self.worker.finish(END_SECONDS)
 
     def _run(self) -> None:
         try:
@@ -87,12 +88,6 @@ class ModelThread:
         except BaseException as error:
             self._on_failure(self)
             self.files.set_exception(as_fault(error, f"Loading {self.spec.name}", "Check its files."))
-        while task := self._tasks.get():
-            task()
-            # An idle thread should not keep the last request, with its whole prompt, alive.
-            del task
-        # Importing mlx-lm leaves MLX state on this thread, and the interpreter can abort at exit if that remains.
-        mx.clear_streams()
 
     def _load(self) -> "ModelFiles":
         # These imports take seconds, which is why this thread makes them and not the caller's.

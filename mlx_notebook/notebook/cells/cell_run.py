@@ -1,26 +1,26 @@
 """One run of a cell, whose magics act at that cell's place in the notebook."""
 
-from collections import deque
-
-from mlx_notebook.chat.log.context import Context, Entry
-from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.log.conversation import Conversation
+from mlx_notebook.chat.log.gaps import Gap
+from mlx_notebook.chat.log.log import History
+from mlx_notebook.chat.log.operations import Branch, Call, Load, Operation, Read, Reset, Undo
+from mlx_notebook.chat.log.session_state import SessionState
+from mlx_notebook.chat.log.state import State
 from mlx_notebook.chat.pending import PendingWork, Work
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
-from mlx_notebook.notebook.cells.cell import Branch, Call, Cell
-from mlx_notebook.notebook.cells.conversation import Conversation, Gap
+from mlx_notebook.notebook.cells.cell import Cell, MagicCall
 from mlx_notebook.notebook.cells.links import Link
-from mlx_notebook.notebook.cells.marks import refusal_for
+from mlx_notebook.notebook.cells.magic_place import MagicPlace
+from mlx_notebook.notebook.cells.marks import mark_for, refusal_for
 from mlx_notebook.notebook.cells.notebook import Notebook
-from mlx_notebook.notebook.cells.place import Given, Messages, Place, basis_of
-from mlx_notebook.notebook.cells.reading import Reading
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.messages import Message
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.store.memory import Memory
+from mlx_notebook.store.store import Store
 
 
-class CellRun(Place):
-    """One run of a cell. Its n-th call replaces the n-th call of its last run, unless it raises.
+class CellRun(MagicPlace):
+    """Its n-th call replaces the n-th call of the cell's last run, unless it raises.
 
     Where the order of cells is only inferred, commands act on the whole session as Python's calls do, since
     people there run them from a scratch cell that could be anywhere.
@@ -31,12 +31,12 @@ class CellRun(Place):
         self.cell, self.source = cell, source
         self._notebook, self._order_is_known = notebook, order_is_known
         self._has_called = False
+        self._memory: Store | None = None
         if cell.document is None:
             cell.source = None
         notebook.forget_missing_python_turns(cell)
-        old = [*cell.calls, *cell.not_yet_replaced]
-        cell.calls = [call for call in old if call.by_python]
-        cell.not_yet_replaced = deque(call for call in old if not call.by_python)
+        cell.not_yet_replaced = tuple(cell.magic_calls)
+        cell.calls = tuple(call for call in cell.calls if call.by_python)
         for call in cell.not_yet_replaced:
             if call.view:
                 call.view.cleared()
@@ -48,30 +48,37 @@ class CellRun(Place):
         with self._notebook.lock:
             if succeeded or self._has_called:
                 cell.ran_source, cell.last_run_failed = self.source, False
-                withdrawn, cell.not_yet_replaced = cell.not_yet_replaced, deque()
+                withdrawn, cell.not_yet_replaced = cell.not_yet_replaced, ()
                 for call in withdrawn:
-                    self._withdraw(call)
+                    _withdraw(call)
+                if not self._has_called:
+                    cell.memory = Memory()
             else:
                 cell.last_run_failed = True
                 # No page reports this cell's source, and the cells below need it to say what they lack.
                 if cell.document is None and not cell.not_yet_replaced:
                     cell.source = self.source
             self._notebook.update()
-            self._notebook.forget_unused()
+            self._notebook.release_unused()
 
-    def context(self, history: History) -> Context:
-        return self._above(history).context()
+    def conversation(self, history: History) -> Conversation:
+        return self._state_above(history).conversation(history)
 
-    def shown(self, history: History) -> Context:
-        return self.context(history) if self._knows_its_place else history.context()
+    def memory(self, rows: int | None = None) -> Store:
+        # A cell may call the magic many times, and they are all one run.
+        self._memory = self._memory or self.cell.memory.for_run(rows)
+        return self._memory
 
-    def gaps(self, history: History) -> list[Gap]:
+    def shown(self, history: History) -> Conversation:
+        return self.conversation(history) if self._knows_its_place else history.conversation()
+
+    def gaps(self, history: History) -> tuple[Gap, ...]:
         return self._above(history).gaps
 
     def latest(self, history: History) -> Turn | None:
         with self._notebook.lock:
             # A --once turn that Python sent has no place among the cells.
-            has_place = any(call.work is history.latest for _, call in self._notebook.calls())
+            has_place = any(call.work is history.latest for call in self._notebook.calls())
         if self._knows_its_place and (has_place or history.latest is None):
             return self._above(history).latest
         return super().latest(history)
@@ -89,129 +96,75 @@ class CellRun(Place):
             below = self._notebook.work_below(self.cell) if self._knows_its_place else set()
         return [work for work in pending if work not in below]
 
-    def ask(self, history: History, fork: Branch | None, messages: Messages, given: Given) -> tuple[Call, Turn]:
-        with self._notebook.lock:
-            above = self._read_above(history)
-            basis = basis_of(above.conversations[history].context(), fork)
-            gaps = above.gaps_in(fork or Branch(basis, history))
-            turn = self._renewed(history, basis.plan_turn(history.runtime, messages, given, history.name), gaps)
-            call = self._put(Call(history, start=fork, basis=basis, entry=Entry.of_turn(turn), work=turn), above)
-            self._notebook.update_if_lost(turn)
-            self._start(call, turn)
-        return call, turn
+    def _lost_with(self, basis: Conversation) -> None:
+        """None, since a message that a cell writes stays as long as the cell does."""
 
-    def add(self, history: History, fork: Branch | None, message: Message, settings: Given) -> Call:
-        with self._notebook.lock:
-            above = self._read_above(history)
-            basis_of(above.conversations[history].context(), fork)
-            return self._put(Call(history, start=fork, entry=Entry.written(message, settings)), above)
-
-    def ask_once(self, history: History, branch: Branch, messages: Messages, given: Given) -> tuple[Call, Turn]:
-        with self._notebook.lock:
-            turn = branch.context.plan_turn(history.runtime, messages, given, history.name)
-            if old := self._old:
-                _take_over(turn, old)
-            call = self._put(Call(history, reads=(branch,), work=turn))
-            self._start(call, turn)
-        return call, turn
-
-    def sweep(self, history: History, branches: tuple[Branch, ...], run: SweepRun) -> Call:
-        with self._notebook.lock:
-            if self._old and isinstance(self._old.work, SweepRun):
-                run.memory = self._old.work.memory
-            call = self._put(Call(history, reads=branches, work=run))
-            run.start(history)
+    def _record(self, history: History, operation: Operation, work: Work | None = None) -> MagicCall:
+        cell, notebook = self.cell, self._notebook
+        if isinstance(operation, Undo | Reset | Load):
+            if not self._order_is_known:
+                return super()._record(history, operation)
+            self._prepare_command(history, operation)
+        above, call = self._state_above(history), MagicCall(history, operation, work, cell, by_python=False)
+        call.link = self._link(call, above)
+        old = cell.not_yet_replaced[0] if cell.not_yet_replaced else None
+        if old and old.turn and call.turn:
+            call.turn.replace_previous(old.turn)
+        cell.calls, cell.not_yet_replaced = (*cell.calls, call), cell.not_yet_replaced[1:]
+        cell.ran_source, cell.last_run_failed, self._has_called = self.source, False, True
+        # This comes before any reply below is marked, since a reply that is reused at once leaves them as they are.
+        if work:
+            self._start(history, call, work, above.after(call).gaps)
+        notebook.update()
+        if call.entry:
+            notebook.cut_what_is_stale(history)
+        if old:
+            _withdraw(old)
+        if call.turn and call.entry:
+            notebook.update_when_ended(call.turn)
         return call
-
-    def undo(self, history: History, count: int) -> None:
-        if not self._order_is_known:
-            return history.undo(count)
-        with self._notebook.lock:
-            if count > (turns := len(self._above(history).undoable())):
-                where = " above this cell" if history.context().turn_count > turns else ""
-                raise ChatError(f"Cannot undo {plural(count, 'turn')}: the session has {turns}{where}.")
-            self._put(Call(history, undoes=count))
-        return None
-
-    def reset(self, history: History) -> None:
-        if self._order_is_known:
-            self._restart(Call(history, resets=True))
-        else:
-            history.reset()
-
-    def load(self, history: History, context: Context) -> None:
-        if self._order_is_known:
-            self._restart(Call(history, start=Branch(context)))
-        else:
-            history.replace(context)
 
     @property
     def _knows_its_place(self) -> bool:
         return self._order_is_known or self._notebook.order.in_run_all
 
-    @property
-    def _old(self) -> Call | None:
-        """The call of the last run that the next call replaces."""
-        return self.cell.not_yet_replaced[0] if self.cell.not_yet_replaced else None
+    def _above(self, history: History) -> SessionState:
+        return self._state_above(history).sessions[history]
 
-    def _above(self, history: History) -> Conversation:
-        return self._read_above(history).conversations[history]
-
-    def _read_above(self, history: History) -> Reading:
+    def _state_above(self, history: History) -> State:
         with self._notebook.lock:
             self._notebook.adopt(history)
-            return self._notebook.read(until=self.cell)
+            return self._notebook.state_above(self.cell)
 
-    def _renewed(self, history: History, turn: Turn, gaps: tuple[Gap, ...]) -> Turn:
-        """The last run's own turn if this one repeats it, so that the replies below it still follow."""
-        if not (old := self._old):
-            return turn
-        finished = old.last_finished
-        if finished and old.history is history and turn.repeats(finished) and turn.sticky == finished.sticky:
-            return turn if refusal_for(gaps) else finished
-        _take_over(turn, old)
-        return turn
+    def _prepare_command(self, history: History, command: Undo | Reset | Load) -> None:
+        if not isinstance(command, Undo):
+            self._notebook.excuse_failures(history)
+            self._notebook.remove_python_calls_below(self.cell, history)
+        elif command.count > (turns := len(self._above(history).undoable())):
+            where = " above this cell" if history.conversation().turn_count > turns else ""
+            raise ChatError(f"Cannot undo {plural(command.count, 'turn')}: the session has {turns}{where}.")
 
-    def _restart(self, call: Call) -> None:
-        with self._notebook.lock:
-            self._notebook.excuse_failures(call.history)
-            self._notebook.discard_python_calls_below(self.cell, call.history)
-            self._put(call)
-
-    def _put(self, call: Call, above: Reading | None = None) -> Call:
-        cell, notebook = self.cell, self._notebook
-        call.link = self._link(call, above or self._read_above(call.history))
-        old = cell.not_yet_replaced.popleft() if cell.not_yet_replaced else None
-        call.finished_before = old.last_finished if old else None
-        cell.calls.append(call)
-        cell.ran_source, cell.last_run_failed, self._has_called = self.source, False, True
-        reading = notebook.update()
-        call.mark_when_sent = call.mark
-        if call.entry:
-            notebook.cut_what_is_stale(call.history, reading)
-        if old:
-            self._withdraw(old)
-        return call
-
-    def _link(self, call: Call, above: Reading) -> Link | None:
-        branches = call.branches or (Branch(above.branch(call.history, None), call.history),)
-        if len(branches) > 1 or not (call.entry or call.reads) or not (parent := branches[0].history):
+    def _link(self, call: Call, above: State) -> Link | None:
+        branches = call.branches or (Branch(above.conversation(call.session), call.session),)
+        if len(branches) > 1 or not (call.entry or isinstance(call.operation, Read)) or not branches[0].follows:
             return None
-        after_cells = above.conversations[parent].ends_in_cell and branches[0].before is None
-        basis = branches[0].context
-        return Link(self.source, basis, after_cells, above.last_cell_turn(basis), call.entry, call.history.name)
+        basis, after_cells = branches[0].conversation, above.sessions[branches[0].follows].ends_in_cell
+        after_cells = after_cells and branches[0].before is None
+        of_cells = () if after_cells else (each for each in self._notebook.calls() if not each.by_python)
+        needs = next((each.entry for each in of_cells if each.entry and each.turn is basis.last_turn), None)
+        return Link(self.source, basis, after_cells, needs if basis.last_turn else None, call.entry, call.session.name)
 
-    def _start(self, call: Call, turn: Turn) -> None:
+    def _start(self, history: History, call: MagicCall, work: Work, gaps: tuple[Gap, ...]) -> None:
+        call.mark_when_sent = mark_for(gaps)
+        if refusal := refusal_for(gaps):
+            call.refused, call.refusal = True, refusal
+            work.fail(refusal)
         try:
-            call.history.start(turn)
+            history.start(work)
         except Exception as error:
-            turn.fail(as_chat_error(error, "Sending the request"))
-
-    def _withdraw(self, call: Call) -> None:
-        if call.work:
-            call.work.cancel("its cell was run again")
+            work.fail(as_chat_error(error, "Sending the request"))
 
 
-def _take_over(turn: Turn, old: Call) -> None:
-    if old.turn:
-        turn.succeed(old.turn, old.last_finished)
+def _withdraw(call: Call) -> None:
+    if call.work:
+        call.work.cancel("its cell was run again")

@@ -14,9 +14,9 @@ from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_run import CellRun
 from mlx_notebook.notebook.cells.cell_source import asks_about_error, split_magics
 from mlx_notebook.notebook.cells.error_question import question_about
+from mlx_notebook.notebook.cells.magic_place import MagicPlace
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.page import Page, read_page
-from mlx_notebook.notebook.cells.place import Place
 from mlx_notebook.protocol.errors import ChatError
 
 Audience = Literal["live", "headless", "terminal"]
@@ -39,7 +39,7 @@ class Wrapping:
 class Execution:
     id: str
     shell: Any
-    place: Place
+    place: MagicPlace
     audience: Audience
     cell_id: str | None  # as the front end knows the cell
     wrapping: Wrapping
@@ -97,7 +97,9 @@ class Executions:
         is_captured = isinstance(self._shell.display_pub, CapturingDisplayPublisher)
         audience: Audience = "terminal" if is_terminal else "live" if live and not is_captured else "headless"
         wrapping = next((each.wrapping for each in running if each.wrapping.names), Wrapping())
-        return Execution(outer.id, self._shell, outer.run or Place(), audience, outer.cell_id, wrapping, is_captured)
+        return Execution(
+            outer.id, self._shell, outer.run or MagicPlace(), audience, outer.cell_id, wrapping, is_captured
+        )
 
     def stop_streaming(self) -> None:
         """Cancel all that the cells' magics have started, as the kernel's interrupt should."""
@@ -178,6 +180,7 @@ class Executions:
             return order.get(cell_id)
         for deleted in filter(None, map(order.get, request.get("metadata", {}).get("deletedCells") or ())):
             deleted.deleted = True
+            self.notebook.refold()
         cell = order.infer(cell_id)
         self.notebook.update()
         return cell

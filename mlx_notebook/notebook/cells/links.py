@@ -7,36 +7,38 @@ the saved replies follow from one another.
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.protocol.messages import to_json
 
 EMPTY = ""  # the digest of a conversation with nothing in it
+# Each reply's link covers every entry above it, so each digest is worked out only once.
+_digests: WeakKeyDictionary[Entry | Conversation, str] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Link:
     source: str  # of the cell
-    basis: Context  # the conversation that it continued
+    basis: Conversation  # the conversation that it continued
     # Whether %%chat cells alone led to that. If a command or Python did, no saved output accounts for it.
     after_cells: bool
-    last_turn: Entry | None  # of `basis`, if a cell made it; even after a command, that cell must still have it
+    needs: Entry | None  # the last turn of `basis`, if a cell made it; even after a command, that cell must have it
     entry: Entry | None  # what it added to `session`
     session: str | None
 
     def as_metadata(self) -> dict[str, Any]:
         """Call this only once the cell's turn has ended. It is empty if that turn was lost."""
-        if any(entry.lost for entry in (*self.basis.entries, self.entry) if entry and entry.turn):
+        if any(turn and turn.lost for turn in (self.basis.last_turn, self.entry and self.entry.turn)):
             return {}
         link: dict[str, Any] = {"source": source_digest(self.source), "reads": self.basis.session}
         if self.entry:
             link |= {"writes": self.session, "adds": entry_digest(self.entry)}
         # A written message is shown at once, when the turns above it may still be pending.
         if self.entry is None or self.entry.turn:
-            link["follows"] = context_digest(self.basis)
-            link |= {"needs": entry_digest(self.last_turn)} if self.last_turn and not self.after_cells else {}
+            link["follows"] = conversation_digest(self.basis)
+            link |= {"needs": entry_digest(self.needs)} if self.needs else {}
         return link | {"after_cells": self.after_cells}
 
 
@@ -49,21 +51,22 @@ def extended(conversation: str, entry: str) -> str:
     return _hash(conversation + entry)
 
 
-def context_digest(context: Context) -> str:
-    digest = EMPTY
-    for entry in context.entries:
-        digest = extended(digest, entry_digest(entry))
+def conversation_digest(conversation: Conversation) -> str:
+    """Saved outputs hold these, so the method must never change."""
+    newer, rest = [], conversation
+    while rest.earlier and rest not in _digests:
+        newer.append(rest)
+        rest = rest.earlier
+    digest = _digests.get(rest, EMPTY)
+    for each in reversed(newer):
+        digest = _digests[each] = extended(digest, entry_digest(cast(Entry, each.last)))
     return digest
 
 
-# Each reply's link covers every entry above it, so an entry's own digest is worked out only once.
-_entry_digests: WeakKeyDictionary[Entry, str] = WeakKeyDictionary()
-
-
 def entry_digest(entry: Entry) -> str:
-    if (digest := _entry_digests.get(entry)) is None:
+    if (digest := _digests.get(entry)) is None:
         content = [dict(entry.settings), list(map(to_json, entry.all_messages))]
-        digest = _entry_digests[entry] = _hash(json.dumps(content, sort_keys=True, default=_tool_json))
+        digest = _digests[entry] = _hash(json.dumps(content, sort_keys=True, default=_tool_json))
     return digest
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mlx_notebook.notebook.cells.conversation import Gap, Reason
+from mlx_notebook.chat.log.gaps import Gap, Origin, Reason
+from mlx_notebook.chat.log.operations import Call, Removed
+from mlx_notebook.chat.log.state import State
 from mlx_notebook.protocol.errors import ChatError
 
 NAMED_GAPS = 6
@@ -23,10 +25,25 @@ STALE = Mark("stale", "Stale: the conversation above has changed, so this is no 
 EDITED = Mark("stale", "Stale: this cell has changed since it last ran. Run it again.")
 
 
+def mark_of(call: Call, state: State, dropper: Call | None) -> Mark | None:
+    """What a call's output should say, given the state after it and the command below that drops it, if any."""
+    is_edited, is_removed = state.cell is not None and state.cell.is_edited, isinstance(call.operation, Removed)
+    if not (state.is_stale or state.gaps or dropper or is_edited or is_removed) or call.lost or call.refused:
+        return None  # The output of a turn that was lost already says that it is not in the history.
+    if state.is_stale:
+        return STALE
+    if is_edited:
+        return EDITED
+    if isinstance(call.operation, Removed):
+        return _dropped(call.operation.by, (), is_newer=False)
+    gaps = state.gaps if call.work else ()
+    return _dropped(dropper.cell, gaps, is_newer=call.serial > dropper.serial) if dropper else mark_for(gaps)
+
+
 def mark_for(gaps: Sequence[Gap]) -> Mark | None:
     """The mark of a reply that is in its session, with these gaps above it."""
     if edited := next((gap for gap in gaps if gap.reason is Reason.EDITED), None):
-        text = f"Stale: {edited.cell} {edited.reason.value}, and this continues its old text. Run the cells again."
+        text = f"Stale: {edited.name} {edited.reason.value}, and this continues its old text. Run the cells again."
         return Mark("stale", text)
     missing = [gap for gap in gaps if gap.reason is not Reason.OUTSIDE]
     # A missing system prompt matters most, so those cells are the last to go unnamed.
@@ -38,9 +55,9 @@ def mark_for(gaps: Sequence[Gap]) -> Mark | None:
     return Mark("notice", " ".join(sentences)) if sentences else None
 
 
-def dropped(by: str | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
-    """The mark of a reply that the cell `by` drops. `is_newer` says that the reply came after that cell last ran."""
-    above = mark_for(gaps)
+def _dropped(cell: Origin | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
+    """The mark of a reply that this cell drops. `is_newer` says that the reply came after that cell last ran."""
+    above, by = mark_for(gaps), cell and cell.name
     if above and above.kind == "stale":
         return above
     lacks = f" {above.text}" if above else ""
@@ -51,7 +68,7 @@ def dropped(by: str | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
 
 def _describe(gap: Gap) -> str:
     with_it = ", and its system prompt" * gap.sets_system + ", and its tools" * gap.gives_tools
-    return f"{gap.cell}, which {gap.reason.value}{with_it}"
+    return f"{gap.name}, which {gap.reason.value}{with_it}"
 
 
 def refusal_to_save(gaps: Sequence[Gap], file: str) -> ChatError | None:
@@ -69,7 +86,7 @@ def refusal_for(gaps: Sequence[Gap]) -> ChatError | None:
     for gap in gaps:
         if gap.reason is Reason.FAILED and gap.turn and (error := gap.turn.feed.error):
             return type(error)(
-                f"Refused, only because {gap.turn.label} failed above, in {gap.cell}. "
+                f"Refused, only because {gap.turn.label} failed above, in {gap.name}. "
                 f"Mend or delete that cell, or run `%chat reset {gap.turn.reply.session}`."
             )
     return None

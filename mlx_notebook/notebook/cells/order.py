@@ -4,7 +4,8 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from mlx_notebook.notebook.cells.cell import Call, Cell
+from mlx_notebook.chat.log.operations import Call, Read, Removed
+from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.page import Page
 
 # A person takes longer than this to pick another cell, and Run All does not.
@@ -35,8 +36,9 @@ class CellOrder:
         names = {page.document, *(cell.document for cell in shown.values() if cell.document)}
         for each in page.cells:
             cell = shown[each.id]
-            cell.skipped = []
-            cell.source, cell.number, cell.document, cell.deleted = each.source, each.number, page.document, False
+            reported = each.source, each.number, page.document, False, ()
+            if (cell.source, cell.number, cell.document, cell.deleted, cell.skipped) != reported:
+                cell.source, cell.number, cell.document, cell.deleted, cell.skipped = reported
         behind: dict[str | None, list[Cell]] = {}
         previous = None
         for cell in self._cells.values():
@@ -63,7 +65,7 @@ class CellOrder:
         if self._run_all and is_next:
             cells = list(self._cells.values())
             jumped = cells[cells.index(self._run_all[-1]) + 1 : cells.index(cell)]
-            cell.skipped += [each for each in jumped if not each.deleted and any(call.entry for call in each)]
+            cell.skipped += tuple(each for each in jumped if not each.deleted and any(call.entry for call in each))
             self._move(cell, after=self._run_all[-1])
             self._run_all.append(cell)
         elif cell is next(each for each in self._cells.values() if not each.deleted):
@@ -74,7 +76,8 @@ class CellOrder:
             if cell.document is None:
                 self._guess_place(cell)
         for each in self._cells.values():
-            each.skipped = [other for other in each.skipped if other is not cell]
+            if cell in each.skipped:
+                each.skipped = tuple(other for other in each.skipped if other is not cell)
         return cell
 
     def append(self, cell_id: str) -> Cell:
@@ -92,19 +95,21 @@ class CellOrder:
         """A Run All would have reached this cell by now, so whichever cell jumped over it was only run early."""
         for jumper in [each for each in reversed(self._cells.values()) if cell in each.skipped]:
             self._move(jumper, after=jumper.skipped[-1])
-            jumper.skipped = []
+            jumper.skipped = ()
 
     def _guess_place(self, cell: Cell) -> None:
         cells = list(self._cells.values())
         below = cells[cells.index(cell) + 1 :]
-        if all(call.discarded or _has_lost_its_parent(call) for call in cell):
+        if all(isinstance(call.operation, Removed) or _has_lost_its_parent(call) for call in cell):
             # A fork takes the later cells of its session along, since they must stay below it.
-            forks = {call.history for call in cell if call.start}
-            for each in [cell, *(later for later in below if any(call.history in forks for call in later))]:
+            forks = {call.session for call in cell if call.fork}
+            for each in [cell, *(later for later in below if any(call.session in forks for call in later))]:
                 self._cells[each.id] = self._cells.pop(each.id)
-        elif all(call.reads and not any(branch.context.entries for branch in call.reads) for call in cell):
+        elif all(map(_reads_nothing, cell)):
             # It asked about an empty session, so it ran too early. The messages written since were meant for it.
-            written = list(itertools.takewhile(lambda later: not any(call.basis for call in later), below))
+            written = list(
+                itertools.takewhile(lambda later: not any(call.entry and call.turn for call in later), below)
+            )
             self._move(cell, after=written[-1] if written else cell)
 
     def _move(self, cell: Cell, after: Cell) -> None:
@@ -114,6 +119,10 @@ class CellOrder:
             self._cells = {each.id: each for each in cells}
 
 
+def _reads_nothing(call: Call) -> bool:
+    return isinstance(call.operation, Read) and not any(branch.conversation.last for branch in call.branches)
+
+
 def _has_lost_its_parent(call: Call) -> bool:
     """Whether it branched from turns that have since been undone or reset."""
-    return bool(call.work or call.entry) and bool(call.branches) and not any(each.history for each in call.branches)
+    return bool(call.work or call.entry) and bool(call.branches) and not any(each.follows for each in call.branches)

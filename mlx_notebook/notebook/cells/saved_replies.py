@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mlx_notebook.chat.log.conversation import Conversation
+from mlx_notebook.chat.log.operations import Call, Read
 from mlx_notebook.notebook.cells import cell_source, links, marks
-from mlx_notebook.notebook.cells.conversation import Conversation
 from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.cells.page import Page
@@ -20,11 +21,13 @@ def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, SavedLink, Mark
 
     A reply is left alone wherever what is above it cannot be known, since a false mark would fail in CI.
     """
-    shown, reading = {each.id: each for each in page.cells}, notebook.new_reading()
+    shown, states = (
+        {each.id: each for each in page.cells},
+        {item: state for item, state in notebook.steps() if isinstance(item, Call)},
+    )
     sessions: dict[str | None, SoFar] = {}
     turns: set[str | None] = set()  # digests of the turns above that are not stale, with UNKNOWN for any in doubt
     for cell in notebook.order:
-        reading.read_cell(cell)
         if cell.id in shown and all(call.by_python for call in cell):
             saved = [place for place in shown[cell.id].outputs if "reads" in place]
             for intent in cell_source.intents(cell.source or "") if not saved else ():
@@ -39,9 +42,9 @@ def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, SavedLink, Mark
                 if _must_change(link, mark, above):
                     yield cell.id, link, mark
         for call in cell:
-            if call in reading.standings and not call.reads:
-                sessions[call.history.name] = reading.conversations[call.history]
-                if call.turn and call.entry and not (reading.standings[call].stale or call.lost):
+            if call in states and not isinstance(call.operation, Read):
+                sessions[call.session.name] = states[call].conversation(call.session)
+                if call.turn and call.entry and not (states[call].is_stale or call.lost):
                     turns.add(links.entry_digest(call.entry) if call.turn.done else UNKNOWN)
 
 
@@ -70,5 +73,4 @@ def _must_change(link: SavedLink, mark: Mark | None, above: str | None) -> bool:
 def _digest(so_far: SoFar) -> str | None:
     if not isinstance(so_far, Conversation):
         return so_far
-    context = so_far.context()
-    return None if context.pending else links.context_digest(context)
+    return None if so_far.pending else links.conversation_digest(so_far)

@@ -7,7 +7,7 @@ import inspect
 from types import CodeType
 from typing import Any
 
-from mlx_notebook.notebook.magics.arguments import Variables, compile_expression, evaluate_code
+from mlx_notebook.chat.templating.expressions import Variables, compile_expression, evaluate_code
 from mlx_notebook.protocol.errors import ChatError
 
 

@@ -7,25 +7,26 @@ from typing import Any
 
 from mlx_notebook.api.session import Session, find_history, find_session, history_of, sessions
 from mlx_notebook.api.sweep import Sweep
-from mlx_notebook.chat.log.context import Context
-from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.log.log import History
+from mlx_notebook.chat.log.operations import Branch
 from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.options.resolution import with_key_tied
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.render import single_brace_hint
-from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar as grammar
-from mlx_notebook.notebook.cells.cell import Branch
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.showing import Showing, raise_failure
-from mlx_notebook.notebook.magics.sweep_cell import plan_cell
+from mlx_notebook.notebook.magics.sweep_cell import grader_of, spec_of
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.store.store import Store
+from mlx_notebook.sweeps.running.planning import plan_sweep
 from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.worker import Worker
 
 
 class ChatCell:
@@ -43,10 +44,10 @@ class ChatCell:
         self._session = find_session(self._name) if self._name in sessions else Session()
         self._history = history_of(self._session)
         if self._name not in sessions:
-            self._history.name = self._name
+            self._history.rename(self._name)
             self._place.will_make(self._history)
         self._out = arguments.value("out", variables)
-        self._tool_thread = ToolThread(run_by_caller=True)
+        self._tool_thread = Worker("tools", 0, paused=True)
         self._showing = Showing(
             execution,
             self._tool_thread,
@@ -66,27 +67,30 @@ class ChatCell:
                 self._ask()
         except BaseException:
             # A turn that was sent all the same must not wait for this cell for ever.
-            self._tool_thread.run_in_background()
+            self._tool_thread.resume()
             raise
 
     def _add(self, role: str) -> None:
-        text, settings = self._text(self._variables), self._arguments.options(self._variables)
+        text, settings = self._text(self._variables), self._arguments.options.render(self._variables)
         message = make_message(role, text, settings.pop("images", ()))
         if role != "system" and not message.shown.strip():
             raise ChatError("The message is empty. Write it below the %%chat line.")
         fork = self._fork_point()
         if "api_key_env" in settings:
-            above = fork.context if fork else self._place.context(self._history)
+            above = fork.conversation if fork else self._place.conversation(self._history)
             settings = with_key_tied(settings, above.settings(self._history.runtime.defaults))
         with uninterrupted():
-            call = self._place.add(self._history, fork, message, settings)
+            call = self._place.add(self._history, message, settings, fork)
             self._keep(None)
             self._showing.added(call, self._name, message)
         self._in_later_loops(lambda: None, was_reused=False)
 
     def _ask(self) -> None:
         variables, once = self._variables, "once" in self._arguments
-        text, given = self._text(variables), self._arguments.options(variables) | {"tool_thread": self._tool_thread}
+        text, given = (
+            self._text(variables),
+            self._arguments.options.render(variables) | {"tool_thread": self._tool_thread},
+        )
         messages = question(text, given)
         if "timeit" in self._wrapping.names:
             self._branch(variables)  # Later loops need the conversation as it is before this turn joins it.
@@ -94,25 +98,25 @@ class ChatCell:
         # The model must not get a turn that has no output, so an interrupt is held until the cell waits or ends.
         with uninterrupted():
             if once and branch:
-                call, turn = self._place.ask_once(self._history, branch, messages, given)
+                call, turn = self._place.ask_once(self._history, messages, given, branch)
             else:
-                call, turn = self._place.ask(self._history, branch, messages, given)
+                call, turn = self._place.ask(self._history, messages, given, branch)
             self._keep(turn.reply)
             self._showing.hint += _redefined_hint(turn, variables)
             self._showing.reply(call, turn, once)
 
         def ask_again() -> None:
-            again = self._branch(variables).context.plan_turn(self._history.runtime, messages, given, self._name)
+            again = self._branch(variables).conversation.plan_turn(self._history.runtime, messages, given, self._name)
             again.start()
             self._showing.block(again)
             if again.feed.error:
                 raise again.feed.error
 
-        self._in_later_loops(ask_again, was_reused=turn.reused or turn is call.finished_before)
+        self._in_later_loops(ask_again, was_reused=turn.feed.is_reused)
 
     def _sweep(self) -> None:
         history = self._history
-        run = self._plan_sweep()
+        run = self._plan_sweep(self._place.memory)
         with uninterrupted():
             call = self._place.sweep(history, tuple(self._branches.values()), run)
             self._keep(Sweep(run, history, has_view=True))
@@ -120,18 +124,18 @@ class ChatCell:
             self._showing.sweep(call, self._name, run)
 
         def sweep_again() -> None:
-            again = self._plan_sweep()
-            again.start(history)
+            again = self._plan_sweep(lambda rows: None)
+            history.start(again)
             self._showing.block(again)
             raise_failure(again)
 
-        self._in_later_loops(sweep_again, was_reused=any(row.reused for row in run.rows))
+        self._in_later_loops(sweep_again, was_reused=any(row.feed.is_reused for row in run.rows))
 
-    def _plan_sweep(self) -> SweepRun:
-        def parent(row: Variables) -> Context:
-            return self._branch(row).context
-
-        return plan_cell(self._arguments, self._body, self._variables, self._history, parent, self._tool_thread)
+    def _plan_sweep(self, memory_for: Callable[[int], Store | None]) -> SweepRun:
+        spec = spec_of(self._arguments, self._body, self._variables)
+        grader = grader_of(self._arguments, spec.grid, self._variables)
+        parent = None if "then" in self._arguments else lambda row: self._branch(row).conversation
+        return plan_sweep(spec, grader, self._history, parent, memory_for(spec.grid.size), self._tool_thread)
 
     def _in_later_loops(self, repeat: Callable[[], None], was_reused: bool) -> None:
         """Under %%timeit, have every loop generate what the first asked for, while only the first is kept and shown."""
@@ -141,7 +145,7 @@ class ChatCell:
                 repeat()
 
     def _text(self, variables: Variables) -> str:
-        return self._arguments.message(self._body, variables)
+        return self._arguments.options.message(self._body, variables)
 
     def _fork_point(self) -> Branch | None:
         if "from" not in self._arguments:
@@ -160,7 +164,7 @@ class ChatCell:
         if key not in self._branches:
             if parent is not self._history and not self._place.has(parent):
                 raise ChatError(f"{parent.name} begins below this cell, so --from finds nothing. Move the cell down.")
-            context = self._place.context(parent)
+            context = self._place.conversation(parent)
             if before is not None:
                 context = context.before(
                     check_value("--before", before, number(1, context.answer_count + 1, whole=True))

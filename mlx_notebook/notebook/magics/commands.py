@@ -10,7 +10,8 @@ from mlx_notebook.api.session import Session, find_history, history_of, sessions
 from mlx_notebook.backends.recording.environment import MODES
 from mlx_notebook.chat.files import session_file
 from mlx_notebook.chat.files.saving import has_content
-from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.log.log import History
+from mlx_notebook.chat.log.operations import Load, Reset, Undo
 from mlx_notebook.chat.options.declarations import Group, Option
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
@@ -22,7 +23,7 @@ from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar
 from mlx_notebook.notebook.cells import marks
 from mlx_notebook.notebook.cells.executions import Execution
-from mlx_notebook.notebook.cells.place import Place
+from mlx_notebook.notebook.cells.magic_place import MagicPlace
 from mlx_notebook.notebook.magics.arguments import Variables, session_name
 from mlx_notebook.notebook.views.html import Bundle
 from mlx_notebook.notebook.views.inspector import inspection
@@ -50,7 +51,7 @@ class Scope:
     """What a command acts on."""
 
     runtime: Runtime
-    place: Place
+    place: MagicPlace
     explain: Callable[[str], None]  # asks the named session about the last error
 
 
@@ -103,7 +104,7 @@ def _undo(scope: Scope, session: str = "default", count: Any = None) -> Result:
     if count is None and re.fullmatch(r"-?\d+", session):
         session, count = "default", session
     history, count = find_history(session), turn_count(1 if count is None else count)
-    scope.place.undo(history, count)
+    scope.place.apply(history, Undo(count))
     return _remark(f"Dropped {plural(count, 'turn')}. {_holds(scope, history)}.")
 
 
@@ -113,7 +114,7 @@ def _reset(scope: Scope, session: str = "default") -> Result:
         return _remark("default has no turns to drop.")
     history = find_history(session)
     dropped = scope.place.shown(history).turn_count
-    scope.place.reset(history)
+    scope.place.apply(history, Reset())
     return _remark(f"Dropped {plural(dropped, 'turn')}. {session} is empty.")
 
 
@@ -177,7 +178,7 @@ def _load(scope: Scope, session: str, file: str) -> Result:
         if name not in sessions:
             sessions[name] = Session()
             scope.place.will_make(history_of(sessions[name]))
-        scope.place.load(find_history(name), context)
+        scope.place.apply(find_history(name), Load(context))
     notes += [unloaded_tools_note(context.tool_names)] if context.tool_names else []
     text = "\n".join([f"Loaded {plural(context.turn_count, 'turn')} from {file} into {name}.", *notes])
     if "system" not in context.settings({}) and (default := scope.runtime.defaults.get("system")):

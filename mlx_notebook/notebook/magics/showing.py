@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from mlx_notebook.chat.tools.thread import ToolThread
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import terminal, wording
-from mlx_notebook.notebook.cells.cell import Call
+from mlx_notebook.notebook.cells.cell import MagicCall
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.views.output import Output
 from mlx_notebook.notebook.views.reply_output import ReplyOutput, added_bundle
@@ -15,20 +14,21 @@ from mlx_notebook.notebook.views.sweep_stream import SweepStream
 from mlx_notebook.protocol.errors import ChatError, RecordingError
 from mlx_notebook.protocol.messages import Message
 from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.worker import Worker
 
 
 @dataclass
 class Showing:
     execution: Execution
-    tool_thread: ToolThread
+    tool_thread: Worker
     format: str
     wait: bool
     hint: str
 
-    def added(self, call: Call, session: str, message: Message) -> None:
+    def added(self, call: MagicCall, session: str, message: Message) -> None:
         Output(self.execution, call, lambda: added_bundle(session, message)).show()
 
-    def reply(self, call: Call, turn: Turn, once: bool) -> None:
+    def reply(self, call: MagicCall, turn: Turn, once: bool) -> None:
         """A cell that waits raises its reply's failure. One that does not wait shows it, however soon it comes."""
         final = ReplyOutput(turn, self.format, once)
         output, is_live = Output(self.execution, call, final.bundle), self.execution.audience == "live"
@@ -49,7 +49,7 @@ class Showing:
         if final.raises and (error := turn.feed.error):
             raise _explained(error, call)
 
-    def sweep(self, call: Call, session: str, run: SweepRun) -> None:
+    def sweep(self, call: MagicCall, session: str, run: SweepRun) -> None:
         final = SweepOutput(session, run, self.format)
         output = Output(self.execution, call, final.bundle)
         is_live, waits = self.execution.audience == "live", self.wait or run.runs_tools
@@ -71,18 +71,20 @@ class Showing:
         """Wait for a cell's own work, and run its tools. An interrupt cancels it."""
         try:
             if work.runs_tools:
-                self.tool_thread.serve(work)
+                work.when_done(lambda: self.tool_thread.post(lambda: None))  # This ends the last wait below.
+                while not work.done:
+                    self.tool_thread.run_next()
             work.wait()
         except KeyboardInterrupt:
             work.cancel()
             raise KeyboardInterrupt from None
 
-    def _hint_for(self, call: Call) -> str:
+    def _hint_for(self, call: MagicCall) -> str:
         """What the live view says from its start, so that nobody waits for a reply that lacks what it needs."""
         return " ".join(filter(None, (call.mark.text if call.mark else "", self.hint.strip())))
 
 
-def raise_failure(run: SweepRun, call: Call | None = None) -> None:
+def raise_failure(run: SweepRun, call: MagicCall | None = None) -> None:
     """A row with an error is a result of the sweep. The cell fails if every row has one, or if a recording does."""
     errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
     if not errors and all(row.error for row in run.rows):
@@ -91,7 +93,7 @@ def raise_failure(run: SweepRun, call: Call | None = None) -> None:
         raise _explained(errors[0], call, f"{len(errors)} of {len(run.rows)} rows failed. The first: ")
 
 
-def _explained(error: ChatError, call: Call | None, lead: str = "") -> ChatError:
+def _explained(error: ChatError, call: MagicCall | None, lead: str = "") -> ChatError:
     """The error to raise. A miss in a recording may only follow from a cell above that has no turn."""
     if isinstance(error, RecordingError) and call and call.mark_when_sent and not call.refusal:
         lead = f"This may only follow from a cell above. {call.mark_when_sent.text}\n{lead}"

@@ -6,53 +6,41 @@ import functools
 import inspect
 import re
 from collections import ChainMap
-from collections.abc import Callable
 
 from mlx_notebook.api.sweep import axis_of_table, earlier_axis
-from mlx_notebook.chat.log.context import Context
-from mlx_notebook.chat.log.history import History
 from mlx_notebook.chat.replies.reply import Reply
+from mlx_notebook.chat.templating.expressions import evaluate
 from mlx_notebook.chat.templating.render import is_template, names_in, render, unknown_name
-from mlx_notebook.chat.tools.thread import ToolThread
-from mlx_notebook.notebook.magics.arguments import Arguments, Variables, evaluate
+from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs.axes import named_axis, prompts_axis
 from mlx_notebook.sweeps.inputs.grid import Axis, Grid
 from mlx_notebook.sweeps.inputs.values import WatchedCells
 from mlx_notebook.sweeps.running.grading import Grader, RowFunction
-from mlx_notebook.sweeps.running.planning import ONLY_THE_PROMPT, Recipe, plan_sweep
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.spec import ONLY_THE_PROMPT, SweepSpec
 
 _NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 
 
-def plan_cell(
-    arguments: Arguments,
-    body: str,
-    variables: Variables,
-    history: History,
-    parent: Callable[[Variables], Context],
-    tool_thread: ToolThread,
-) -> SweepRun:
-    """The cell's sweep, checked and ready to start. `parent` gives the conversation that a row continues."""
+def spec_of(arguments: Arguments, body: str, variables: Variables) -> SweepSpec:
     for name, other in (("then", "from"), ("then", "before"), ("prompts", "raw")):
         if name in arguments and other in arguments:
             raise ChatError(f"--{name} and --{other} contradict each other. Remove one of them.")
     if "prompts" in arguments and not body.strip():
         body = ONLY_THE_PROMPT
     grid = Grid(_axes(arguments, variables), arguments.value("samples", variables) or 1)
-    recipe = Recipe(
-        text=lambda names: arguments.message(body, names),
-        options=arguments.options,
-        parent=None if "then" in arguments else parent,
+    checks = [*arguments.written.get("expect", []), *arguments.written.get("score", [])]
+    return SweepSpec(
+        body,
+        arguments.options,
+        grid,
         source={"template": [body], **arguments.written},
+        min_pass=arguments.value("min_pass", variables),
+        calibrate="calibrate" in arguments,
         variables=variables,
-        names_in_checks=_words_in([*arguments.written.get("expect", []), *arguments.written.get("score", [])]),
-        tool_thread=tool_thread,
+        names_in_checks=_words_in(checks),
     )
-    grader, min_pass = _grader(arguments, grid, variables), arguments.value("min_pass", variables)
-    return plan_sweep(history, grid, recipe, grader, min_pass, "calibrate" in arguments)
 
 
 def _axes(arguments: Arguments, variables: Variables) -> list[Axis]:
@@ -72,7 +60,7 @@ def _axes(arguments: Arguments, variables: Variables) -> list[Axis]:
     ]
 
 
-def _grader(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
+def grader_of(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
     variables = dict(variables)  # This is a copy, since rows are graded after the cell has ended.
     known = {**variables, **grid.variables(dict.fromkeys(grid.columns)), "reply": None}
 

@@ -36,9 +36,12 @@ class HtmlStream:
             delta["settled"] = self._render(self._tail[:cut])
             self._settled.append(delta["settled"])
             self._tail = self._tail[cut:]
-        html = self._render(self._tail)
+        # Rendering drops white space at the end, which the plain text that may come next must still follow.
+        source = self._tail if last or len(self._tail) <= SHORT_BLOCK else self._tail.rstrip()
+        delta |= {"plain": space} if (space := self._tail[len(source) :]) else {}
+        html = self._render(source)
         same = os.path.commonprefix([html, self._tail_html])
-        self._tail_html, self._rendered = html, len(self._tail)
+        self._tail_html, self._rendered = html, len(source)
         # JavaScript counts UTF-16 units.
         return delta | {"keep": len(same.encode("utf-16-le", "surrogatepass")) // 2, "tail": html[len(same) :]}
 

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mlx_notebook.notebook.cells.cell import Call
+from mlx_notebook.chat.runtime import default_runtime
+from mlx_notebook.notebook.cells.cell import MagicCall
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.notebook.views.html import Bundle
@@ -20,7 +21,7 @@ WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 class Output:
     """It follows its call's mark. In a live front end it is sent again whenever that changes."""
 
-    def __init__(self, execution: Execution, call: Call, make_bundle: Callable[[], Bundle]) -> None:
+    def __init__(self, execution: Execution, call: MagicCall, make_bundle: Callable[[], Bundle]) -> None:
         self.lock = threading.RLock()
         self._publisher, self._cell_id = execution.shell.display_pub, execution.cell_id
         self._make_bundle, self._link = make_bundle, None if execution.is_captured else call.link
@@ -32,7 +33,7 @@ class Output:
         self._placeholder: Bundle | None = None
         self._saved: Bundle | None = None
         self._page_has_had_it = False
-        with call.history.runtime.history_lock:
+        with default_runtime.history_lock:
             # A captured output is in no cell, and may later be shown in any, so it has no link and follows no mark.
             self._mark, call.view = call.mark, None if execution.is_captured else self
 

@@ -9,12 +9,13 @@ from datetime import date
 from typing import Any
 
 from mlx_notebook.protocol.errors import RecordingError
+from mlx_notebook.protocol.key import key_of
+from mlx_notebook.store import migrations
 from mlx_notebook.store.recording import entry
 from mlx_notebook.store.recording.blocks import Decoder, Encoder, MissingBlock, name_of
 from mlx_notebook.store.recording.entry import Json, to_line
 
-FORMAT = "mlx_notebook.recording"
-VERSION = 2
+FORMAT = migrations.format_name("recording")
 REFRESH = "`mlx-notebook refresh NOTEBOOK`"
 REGENERATE = "`mlx-notebook refresh NOTEBOOK --regenerate`"
 CONFLICT_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
@@ -62,7 +63,7 @@ class Contents:
         blocks = {name: block for name, block in encoder.blocks.items() if name not in self.blocks}
         decoder = Decoder(json.loads(encoder.line), encoder.blocks)
         # Reading it back puts its blocks in the order that a later reader of the file finds.
-        return Stored(entry.key_of(decoder.entry()["request"]), encoder.line, tuple(decoder.used)), blocks
+        return Stored(key_of(decoder.entry()["request"]), encoder.line, tuple(decoder.used)), blocks
 
     def add(self, stored: Stored, blocks: dict[str, Json]) -> None:
         self.blocks.update(blocks)
@@ -74,7 +75,7 @@ class Contents:
         Entries are in the order of their keys, so the additions of two branches seldom touch. A block comes just
         before the first entry that uses it, so a new entry is one hunk of a diff. Unused blocks are left out.
         """
-        lines = [to_line({"format": FORMAT, "version": VERSION, "date": self.day.isoformat()})]
+        lines = [to_line({**migrations.header("recording"), "date": self.day.isoformat()})]
         blocks = dict(self.blocks)
         written: set[str] = set()
         for _, stored in sorted(self.entries.items()):
@@ -140,11 +141,7 @@ def _load(line: str) -> Json:
 
 
 def _header_date(header: Json, date_above: date | None) -> date:
-    if header.get("version") not in range(1, VERSION + 1):
-        raise RecordingError(
-            f"this is recording format {header.get('version')!r}, and this release reads up to {VERSION}. "
-            "Upgrade mlx_notebook."
-        )
+    migrations.check_version("recording", header.get("version"), RecordingError)
     with suppress(KeyError, TypeError, ValueError):
         if (stated := date.fromisoformat(header["date"])) == (date_above or stated):
             return stated
@@ -153,7 +150,7 @@ def _header_date(header: Json, date_above: date | None) -> date:
 
 def _check(line: str, value: Json, blocks: dict[str, Json]) -> Stored | None:
     """Check an entry's line of either format. Returns None if one of its blocks is missing."""
-    decoder = None if "request" in value else Decoder(value, blocks)
+    decoder = None if migrations.is_whole_entry(value) else Decoder(value, blocks)
     try:
         whole = decoder.entry() if decoder else value
     except MissingBlock:
@@ -162,4 +159,4 @@ def _check(line: str, value: Json, blocks: dict[str, Json]) -> Stored | None:
         raise RecordingError(DAMAGED) from None
     if not entry.is_whole(whole):
         raise RecordingError(DAMAGED)
-    return Stored(entry.key_of(whole["request"]), line, tuple(decoder.used) if decoder else None)
+    return Stored(key_of(whole["request"]), line, tuple(decoder.used) if decoder else None)

@@ -1,124 +1,21 @@
-"""An entry of a recording: a request and its finished reply, as JSON values.
+"""An entry of a recording: the JSON of a `Result`, with its described request under "request".
 
-To record something new, give it a key in `from_events`, leave that out when it is empty, and read it with a default
-in `to_events`. The file keeps any further key of an entry, and any further item of an alternative, as it is.
+The file keeps any further key of an entry, and any further item of an alternative, as it is.
 """
 
-import hashlib
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, astuple, replace
 from typing import Any, get_args
 
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Alternative, Called, Counted, Delta, Event, Finished, Started, Token, Usage
-from mlx_notebook.protocol.messages import ToolCall, checked_call, to_json
-from mlx_notebook.protocol.request import Cause, Options, Request
-from mlx_notebook.protocol.scores import Scores
+from mlx_notebook.protocol.messages import checked_call
+from mlx_notebook.protocol.request import Cause
 
 Json = dict[str, Any]
-_DEFAULTS = asdict(Options())
-
-
-def describe(request: Request, model: str, adapter: str | None) -> Json:
-    """The request as it is keyed. Defaults are left out, so that a new option changes no old key."""
-    options = {key: value for key, value in asdict(request.options).items() if value != _DEFAULTS[key]}
-    options.pop("enforced_schema", None)
-    if request.tools:
-        options["tools"] = [[tool.name, tool.description, tool.parameters] for tool in request.tools]
-    if request.requires_call:
-        options["require_tool"] = True
-    named = {"model": model, "revision": request.model.revision, "adapter": adapter}
-    # A hash tells two servers apart, and leaves the file with no address that a prompt could be sent to.
-    if url := request.model.base_url:
-        named["server"] = hashlib.sha256(url.encode()).hexdigest()[:12]
-    given = {key: value for key, value in named.items() if value is not None}
-    return {**given, "messages": list(map(to_json, request.messages)), "options": options}
-
-
-def key_of(described: Json) -> str:
-    """What a request is looked up by. Committed files depend on it, so it must never change."""
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
-
-
-def weights(revision: str | None, fingerprint: str | None) -> Json:
-    """What made a reply: the Hub commit, and the fingerprint of any local files."""
-    return {key: value for key, value in (("revision", revision), ("fingerprint", fingerprint)) if value}
-
-
-def from_events(described: Json, fingerprint: str | None, events: list[Event]) -> Json:
-    """The entry for a request whose events ran to Finished."""
-    started = next(event for event in events if isinstance(event, Started))
-    finished = next(event for event in events if isinstance(event, Finished))
-    deltas = [event for event in events if isinstance(event, Delta)]
-    calls = [asdict(call) for event in events if isinstance(event, Called) for call in event.calls]
-    counted = [event.usage for event in events if isinstance(event, Counted)]
-    # JSON has no infinity, so a text that was ruled out has null.
-    scores = [score if math.isfinite(score) else None for score in finished.scores]
-    return {
-        "request": described,
-        "text": "".join(delta.text for delta in deltas),
-        "thinking": "".join(delta.thinking for delta in deltas),
-        "finish": finished.cause,
-        **({"tool_calls": calls} if calls else {}),
-        **({"scores": scores} if scores else {}),
-        **({"dropped_messages": finished.dropped_messages} if finished.dropped_messages else {}),
-        **({"other_model": finished.other_model} if finished.other_model else {}),
-        **({"usage": list(astuple(counted[-1]))} if counted else {}),
-        "spacing": list(finished.spacing),
-        "weights": weights(finished.revision, fingerprint),
-        "prompt_ids": list(started.prompt_ids or ()),
-        "tokens": [
-            [
-                token.id,
-                token.text,
-                token.logprob,
-                [[other.id, other.text, other.logprob] for other in token.top],
-            ]
-            for delta in deltas
-            if (token := delta.token)
-        ],
-    }
-
-
-def to_events(entry: Json, finished: Finished) -> Iterator[Event]:
-    """The entry as a back end's events. The last one takes its source and margin from `finished`."""
-    prompt = tuple(entry["prompt_ids"])
-    lead = entry["request"]["options"].get("prefill", "")
-    note = f"The reply was {finished.source} from a recording."
-    yield Started(None if "usage" in entry else prompt, len(prompt), note, lead)
-    for token in tokens_of(entry):
-        yield Delta(token=token)
-    yield Delta(entry["text"], entry["thinking"])
-    if "usage" in entry:
-        yield Counted(Usage(*entry["usage"]))
-    if calls := entry.get("tool_calls"):
-        yield Called(tuple(ToolCall(**call) for call in calls))
-    yield replace(
-        finished,
-        cause=entry["finish"],
-        revision=entry["weights"].get("revision"),
-        spacing=tuple(entry["spacing"]),
-        scores=scores_of(entry),
-        dropped_messages=entry.get("dropped_messages", 0),
-        other_model=entry.get("other_model"),
-    )
-
-
-def scores_of(entry: Json) -> Scores:
-    return tuple(-math.inf if score is None else score for score in entry.get("scores", ()))
-
-
-def tokens_of(entry: Json) -> list[Token]:
-    return [
-        Token(id, text, logprob, tuple(Alternative(*other) for other in top))
-        for id, text, logprob, top in entry["tokens"]
-    ]
 
 
 def is_whole(entry: Any) -> bool:
-    """Whether a value read from a file has all that the other functions here rely on."""
+    """Whether a value read from a file has all that a request and a finished `Result` need."""
 
     def is_token(token: Any) -> bool:
         has_id = _is_id(token[0]) or (token[0] is None and "server" in entry["request"])

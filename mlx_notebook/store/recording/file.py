@@ -11,11 +11,13 @@ from pathlib import Path
 
 from mlx_notebook.filesystem.files import decode_text, write_atomically
 from mlx_notebook.protocol.errors import RecordingError
-from mlx_notebook.store.recording.contents import FORMAT, VERSION, Contents, parse
-from mlx_notebook.store.recording.entry import Json, key_of, to_line
+from mlx_notebook.protocol.key import key_of
+from mlx_notebook.store import migrations
+from mlx_notebook.store.recording.contents import Contents, parse
+from mlx_notebook.store.recording.entry import Json, to_line
 
 # A file that starts like this is in our own format and encoding, so lines can be appended to it.
-OWN_HEADER = to_line({"format": FORMAT, "version": VERSION}).removesuffix("}").encode() + b","
+OWN_HEADER = to_line(migrations.header("recording")).removesuffix("}").encode() + b","
 # An appended line starts with this in place of its "{" until it is whole. That tells the remains of a killed
 # kernel, which are skipped, from a file that was damaged later, which is an error.
 UNFINISHED = b"~"

@@ -3,26 +3,26 @@
 import json
 import math
 from array import array
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
 from mlx_notebook.chat.files.foreign_messages import read_foreign
-from mlx_notebook.chat.log.context import Context, Entry
+from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.options.declarations import SAVED
 from mlx_notebook.chat.options.resolution import Resolved, checked, is_remote
 from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.replies.reply import Reply, options_of
 from mlx_notebook.chat.replies.tool_use import ToolUse
-from mlx_notebook.protocol.errors import ChatError, FaultError, RecordingError
-from mlx_notebook.protocol.events import Alternative, Cancelled, Ending, Failed, Finished, Token, Usage
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.request import Options
-from mlx_notebook.protocol.shared_sequence import shared_ids
+from mlx_notebook.protocol.result import Result, error_from_json, error_to_json
 from mlx_notebook.sweeps.files.value_json import decode, encode
 from mlx_notebook.sweeps.inputs.grid import Combination
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import Outline
+from mlx_notebook.sweeps.running.rows import Outline
 
 Json = dict[str, Any]
 _DEFAULT_OPTIONS = vars(Options())
@@ -55,17 +55,15 @@ class RowWriter:
             "input_key": list(inputs.input_key),
             "variant_key": list(inputs.variant_key),
             "prompt": row.prompt,
-            "text": reply.partial_text,
             "value": row.value,
             "passed": row.passed,
             "reason": row.reason,
             "scores": row.scores,
-            "error": _error_json(row.error),
+            "error": row.error and error_to_json(row.error),
             **{flag: True for flag in _RARE_FLAGS if getattr(row, flag)},
             "session": reply.session,
             "turn": reply.turn,
             "seed": reply.seed,
-            "reused": row.reused,
             "settings": self._share({key: settings[key] for key in SAVED if settings.get(key) is not None}),
             "options": self._share(options),
             "messages": [self._share(to_openai(message)) for message in conversation.messages(None)],
@@ -73,30 +71,23 @@ class RowWriter:
             **({"tools": names} if (names := conversation.tool_names) else {}),
             **({"tool_calls": [use for _, use in row.feed.tool_uses]} if row.feed.tool_uses else {}),
         }
-        return {**encode(record, self.lost_types), **self._feed_json(row.feed)}
+        return encode(record | self._feed_json(row.feed), self.lost_types)
 
     def _share(self, value: Any) -> int:
         return self.shared.setdefault(dumps(encode(value, self.lost_types)), len(self.shared))
 
     def _feed_json(self, feed: Feed) -> Json:
-        ids = list(feed.prompt_ids)
+        result = feed.result.to_json()
+        ids, first = result["prompt_ids"], feed.first_token_at
         same = len(commonprefix([ids, self._last_prompt]))
         self._last_prompt = ids
-        first = feed.first_token_at
-        tokens = [
-            [token.id, token.text, token.logprob, [[each.id, each.text, each.logprob] for each in token.top]]
-            for token in feed.tokens
-        ]
+        seconds = [first - feed.began_at, feed.last_token_at - first - feed.seconds_between_steps]
         return {
-            "thinking": "".join(feed.thinking),
-            "ending": encode(_ending_json(feed.wait()), self.lost_types),
-            "seconds": [first - feed.began_at, feed.last_token_at - first - feed.seconds_between_steps]
-            if feed.timed_deltas
-            else [0, 0],
-            **({"usage": list(astuple(feed.usage)), "timed_deltas": feed.timed_deltas} if feed.is_remote else {}),
+            "result": result | {"prompt_ids": {"as_row_above": same, "then": ids[same:]}},
+            **({"source": feed.ending.source} if isinstance(feed.ending, Finished) else {}),
+            "seconds": seconds if feed.timed_deltas else [0, 0],
+            **({"timed_deltas": feed.timed_deltas} if feed.is_remote else {}),
             "cached_tokens": feed.cached_tokens,
-            "prompt_ids": {"as_row_above": same, "then": ids[same:]},
-            "tokens": encode(tokens, self.lost_types),
         }
 
 
@@ -110,10 +101,10 @@ class RowReader:
         self._last_prompt = array("I")
 
     def read(self, index: int, record: Json) -> SweepRow:
-        record = dict.fromkeys(_RARE_FLAGS, False) | decode(record)
+        record = dict.fromkeys(_RARE_FLAGS, False) | record
         settings = checked(self._shared[record["settings"]], SAVED)
         options = replace(Options(**self._shared[record["options"]]), seed=typed(record, "seed", int))
-        feed, error = self._feed(record), _error_from(record["error"])
+        feed, error = self._feed(record), record["error"] and error_from_json(record["error"])
         resolved = Resolved(options, False, _SavedValue(record["value"], error))
         messages = tuple(map(self._message, record["messages"]))
         settings |= {"unloaded_tools": typed(record, "tools", list)} if "tools" in record else {}
@@ -126,7 +117,7 @@ class RowReader:
             feed,
             turn=None,
             prompt=typed(record, "prompt", str),
-            conversation=Context(settings, (Entry(messages),)),
+            conversation=Conversation.of(settings, (Entry(messages),)),
             passed=typed(record, "passed", bool | None),
             reason=typed(record, "reason", str | None),
             scores={name: typed(scores, name, int | float | None) for name in self._outline.score_names},
@@ -134,7 +125,6 @@ class RowReader:
             error=error,
             rejected=typed(record, "rejected", bool),
             grading_stopped=typed(record, "grading_stopped", bool),
-            reused=typed(record, "reused", bool),
         )
 
     def _message(self, number: int) -> Message:
@@ -159,24 +149,17 @@ class RowReader:
         )
 
     def _feed(self, record: Json) -> Feed:
-        feed, ids = Feed(is_remote="usage" in record), record["prompt_ids"]
-        feed.text = list(filter(None, [typed(record, "text", str)]))
-        feed.thinking = list(filter(None, [typed(record, "thinking", str)]))
-        feed.tokens = [
-            Token(id, text, logprob, tuple(Alternative(*each) for each in top))
-            for id, text, logprob, top in record["tokens"]
-        ]
+        ids = record["result"]["prompt_ids"]
         self._last_prompt = self._last_prompt[: ids["as_row_above"]] + array("I", ids["then"])
-        feed.prompt_ids = shared_ids(self._last_prompt)
-        feed.cached_tokens = typed(record, "cached_tokens", int)
-        if feed.is_remote:
-            feed.reported = [Usage(*(typed({"usage": count}, "usage", int | None) for count in record["usage"]))]
+        result = Result.from_json(record["result"] | {"prompt_ids": self._last_prompt})
+        feed, cached_tokens = Feed(is_remote=result.usage is not None), typed(record, "cached_tokens", int)
+        for event in result.coming_from(record.get("source", "generated")).events(cached_tokens=cached_tokens):
+            feed.push(event)
         feed.timed_deltas = typed(record, "timed_deltas", int) if feed.is_remote else len(feed.tokens)
         # The clock is set so that the first token came at 0.
         to_first_token, after_it = map(float, record["seconds"])
-        feed.began_at, feed.last_token_at = -to_first_token, after_it
+        feed.began_at, feed.first_token_at, feed.last_token_at = -to_first_token, 0.0, after_it
         feed.tool_uses = [(0, ToolUse(**use)) for use in record.get("tool_calls", [])]
-        feed.push(_ending_from(record["ending"]))
         return feed
 
 
@@ -203,30 +186,3 @@ def typed(record: Json, key: str, kind: Any) -> Any:
     if not isinstance(value := record[key], kind) or (isinstance(value, float) and not math.isfinite(value)):
         raise ValueError(f'"{key}" cannot be {value!r:.40}')
     return value
-
-
-def _error_json(error: ChatError | None) -> Json | None:
-    fault = {"is_fault": True} if isinstance(error, FaultError) else {}
-    return {"message": str(error), "in_recording": isinstance(error, RecordingError), **fault} if error else None
-
-
-def _error_from(record: Json | None) -> ChatError | None:
-    if record is None:
-        return None
-    kind = RecordingError if record["in_recording"] else FaultError if record.get("is_fault") else ChatError
-    return kind(record["message"])
-
-
-def _ending_json(ending: Ending) -> Json:
-    if isinstance(ending, Failed):
-        return {"failed": _error_json(ending.error)}
-    if isinstance(ending, Cancelled):
-        return {"stopped": ending.note}
-    # Version 1 has no such key.
-    return {"finished": {key: value for key, value in vars(ending).items() if value or key != "other_model"}}
-
-
-def _ending_from(record: Json) -> Ending:
-    if error := _error_from(record.get("failed")):
-        return Failed(error)
-    return Cancelled(record["stopped"]) if "stopped" in record else Finished(**record["finished"])

@@ -9,22 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from mlx_notebook.chat.files.saving import save_text
-from mlx_notebook.chat.log.context import Context
 from mlx_notebook.chat.options.declarations import OF_THE_SERVER
 from mlx_notebook.filesystem.files import read_text
 from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.store import migrations
 from mlx_notebook.sweeps.files.row_json import RowReader, RowWriter, dumps, typed
 from mlx_notebook.sweeps.files.value_json import decode, encode
 from mlx_notebook.sweeps.inputs.grid import IndexLevel
 from mlx_notebook.sweeps.results.frames import import_pandas
-from mlx_notebook.sweeps.running.run import Outline, SweepRun
+from mlx_notebook.sweeps.running.rows import Outline, SweepRows
 
-FORMAT = "mlx_notebook.sweep"
-VERSION = 2  # It adds tools, images and servers' replies. A sweep with none of those is still written as version 1.
+FORMAT = migrations.format_name("sweep")
 _SMALL_FILE_BYTES = 16_000_000
 
 
-def save(run: SweepRun, path: str | os.PathLike[str]) -> None:
+def save(run: SweepRows, path: str | os.PathLike[str]) -> None:
     """Write a sweep once it is done. It replaces only a file that is empty or that `load` accepts."""
     run.wait()
     text = _as_text(run)
@@ -38,7 +37,7 @@ def save(run: SweepRun, path: str | os.PathLike[str]) -> None:
     save_text(path, text, "saved sweep", _load_if_sweep)
 
 
-def load(path: str | os.PathLike[str]) -> SweepRun:
+def load(path: str | os.PathLike[str]) -> SweepRows:
     """Read a saved sweep. Raises ChatError, with the place, if the file is anything else or is damaged."""
     try:
         document = json.loads(read_text(Path(path).expanduser()))
@@ -50,14 +49,14 @@ def load(path: str | os.PathLike[str]) -> SweepRun:
         document = None
     if not (isinstance(document, dict) and document.get("format") == FORMAT):
         raise ChatError(f"{path} is not a saved sweep. Give a file that Sweep.save wrote.")
-    if (version := document.get("version")) not in range(1, VERSION + 1):
-        raise ChatError(
-            f"{path} is in sweep format {version!r}, and this release reads up to {VERSION}. Upgrade mlx_notebook."
-        )
     return _run_from(document, path)
 
 
-def _run_from(document: dict[str, Any], path: object) -> SweepRun:
+def _run_from(document: dict[str, Any], path: object) -> SweepRows:
+    try:
+        migrations.check_version("sweep", document.get("version"))
+    except ChatError as error:
+        raise ChatError(f"{path}: {error}") from None
     with _blamed(path):
         about = decode(document["sweep"])
         outline = _outline_from(about)
@@ -67,11 +66,11 @@ def _run_from(document: dict[str, Any], path: object) -> SweepRun:
     rows = []
     for index, record in enumerate(records):
         with _blamed(f"{path}, row {index},"):
-            rows.append(reader.read(index, record))
-    return SweepRun(rows, outline)
+            rows.append(reader.read(index, migrations.sweep_row(document["version"], decode(record))))
+    return SweepRows.already_graded(rows, outline)
 
 
-def _load_if_sweep(file: Path) -> SweepRun:
+def _load_if_sweep(file: Path) -> SweepRows:
     """As `load`, but it does not read gigabytes of some other file to learn that they are no sweep."""
     with file.open("rb") as opened:
         # Without its zero bytes, UTF-16 spells the format's name as UTF-8 does.
@@ -81,7 +80,7 @@ def _load_if_sweep(file: Path) -> SweepRun:
     return load(file)
 
 
-def _as_text(run: SweepRun) -> str:
+def _as_text(run: SweepRows) -> str:
     writer = RowWriter()
     rows = ",\n".join(dumps(writer.write(row)) for row in run.rows)
     about = {
@@ -101,16 +100,8 @@ def _as_text(run: SweepRun) -> str:
     lost = [f"Values of type {name} were saved as text." for name in sorted(writer.lost_types)]
     about["warnings"] = run.warnings + lost
     shared = ",\n".join(writer.shared)
-    is_plain = '{"$image": [' not in rows and not any(row.feed.is_remote for row in run.rows)
-    is_plain = is_plain and all(_is_plain(row.conversation) for row in run.rows)
-    return (
-        f'{{"format": "{FORMAT}", "version": {1 if is_plain else VERSION},\n"sweep": {dumps(about)},\n'
-        f'"rows": [\n{rows}\n],\n"shared": [\n{shared}\n]}}\n'
-    )
-
-
-def _is_plain(conversation: Context) -> bool:
-    return not conversation.tool_names and all(message.is_plain for message in conversation.messages(None))
+    header = dumps(migrations.header("sweep")).removesuffix("}")
+    return f'{header},\n"sweep": {dumps(about)},\n"rows": [\n{rows}\n],\n"shared": [\n{shared}\n]}}\n'
 
 
 def _level_json(level: IndexLevel) -> dict[str, Any]:

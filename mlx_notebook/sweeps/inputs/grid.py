@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from mlx_notebook.chat.log.context import Context
+from mlx_notebook.chat.log.conversation import Conversation
 from mlx_notebook.chat.options.resolution import checked_value
 from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.protocol.errors import ChatError
@@ -29,7 +29,7 @@ class Combination:
     input_key: tuple[str, ...] = ()
     frame_index: tuple[Any, ...] = ()  # as `index`, but also where that only counts rows
     template: str | None = None  # its wording from --prompts
-    conversation: Context | None = None  # for a row of an earlier sweep, all that was said up to its reply
+    conversation: Conversation | None = None  # for a row of an earlier sweep, all that was said up to its reply
     follows: Feed | None = None  # for a row of an earlier sweep, its outcome
 
     @property
@@ -60,13 +60,16 @@ class Axis:
 class Grid:
     def __init__(self, axes: list[Axis], samples: Any) -> None:
         self.samples: int = checked_value("samples", samples)
-        if (rows := math.prod(len(axis.points) for axis in axes) * self.samples) > MAX_ROWS:
-            raise ChatError(f"The sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
+        self.size = math.prod(len(axis.points) for axis in axes) * self.samples
+        if self.size > MAX_ROWS:
+            raise ChatError(f"The sweep has {self.size:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
         self.has_prompts = any(axis.kind == "prompts" for axis in axes)
+        templates = (point.template for axis in axes if axis.kind == "prompts" for point in axis.points)
+        self.wordings = [template for template in dict.fromkeys(templates) if template is not None]
         self.has_table_of_several = any(axis.kind == "table" and len(axis.points) > 1 for axis in axes)
         self.has_previous = any(axis.kind == "sweep" for axis in axes)
         self._row_is_named = any(axis.kind == "list" and axis.columns == ["row"] for axis in axes)
-        self.renamed: dict[Any, Any] = {}  # the inputs that gave their name up, with the columns that show them
+        self.renamed: dict[Any, Any] = {}  # columns renamed to avoid a clash, by their old names
         for kind, name in (("prompts", PROMPT), ("sweep", PREVIOUS)):
             if any(axis.kind == kind for axis in axes):
                 axes = self._make_room(axes, kind, name)

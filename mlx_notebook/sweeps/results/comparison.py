@@ -15,7 +15,7 @@ from mlx_notebook.sweeps.results.statistics import estimate_mean
 from mlx_notebook.sweeps.results.summary import clustered
 from mlx_notebook.sweeps.results.table import CellTable, TableCell, cell
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 MAX_SHOWN_ROWS = 50
 _CHANGES = {-1: "broken", 1: "fixed"}
@@ -29,7 +29,7 @@ class Comparison:
     pass rate and `interval` its 95% interval. `p_value` is the chance of so large a change if neither were better.
     """
 
-    def __init__(self, run: SweepRun, before: SweepRun | None) -> None:
+    def __init__(self, run: SweepRows, before: SweepRows | None) -> None:
         self._run = run
         self._result = result = compare_sweeps(before, run) if before else compare_variants(run)
         self.fixed, self.broken = result.fixed, result.broken

@@ -7,13 +7,13 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.results.frames import import_pandas
 from mlx_notebook.sweeps.results.labels import Variants, as_text
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 MISSING, ERROR, STOPPED, NOT_RUN = "(missing)", "(error)", "(stopped)", "(not run)"
 MAX_CELLS = 10_000_000
 
 
-def confusion_frame(run: SweepRun, column: Any) -> Any:
+def confusion_frame(run: SweepRows, column: Any) -> Any:
     """The frame that `Sweep.confusion` describes. It waits."""
     pandas = import_pandas("confusion")
     if column not in run.columns:

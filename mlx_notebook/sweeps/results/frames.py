@@ -10,7 +10,7 @@ from mlx_notebook.sweeps.inputs.grid import input_name
 from mlx_notebook.sweeps.inputs.values import Cells
 from mlx_notebook.sweeps.running.grading import RESULT_COLUMNS
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 
 def import_pandas(purpose: str) -> Any:
@@ -21,7 +21,7 @@ def import_pandas(purpose: str) -> Any:
     return pandas
 
 
-def to_frame(run: SweepRun, details: bool = False, expand: bool = False) -> Any:
+def to_frame(run: SweepRows, details: bool = False, expand: bool = False) -> Any:
     """Inputs, then results, scores, fields and details. An input gives way to any of those that has its name."""
     pandas = import_pandas("to_pandas")
     groups = [[_results(row) for row in run.rows], [row.scores for row in run.rows]]
@@ -51,7 +51,7 @@ def to_frame(run: SweepRun, details: bool = False, expand: bool = False) -> Any:
     return frame
 
 
-def index_of(run: SweepRun, rows: Sequence[SweepRow]) -> Any:
+def index_of(run: SweepRows, rows: Sequence[SweepRow]) -> Any:
     """The input table's index for these rows, or None if the inputs did not come from pandas."""
     pandas = import_pandas("to_pandas")
     levels = [
@@ -71,8 +71,8 @@ def _results(row: SweepRow) -> Cells:
 
 def _details(row: SweepRow) -> Cells:
     reply = row.reply
-    # Copying an earlier reply takes no time, which says nothing of the model's speed.
-    timing = dict.fromkeys(vars(reply.timing)) if row.reused else vars(reply.timing)
+    # Reusing a stored reply takes no time, which says nothing of the model's speed.
+    timing = dict.fromkeys(vars(reply.timing)) if row.feed.is_reused else vars(reply.timing)
     return {"reason": row.reason, "prompt": row.prompt, "model": reply.model or None, **vars(reply.usage), **timing}
 
 

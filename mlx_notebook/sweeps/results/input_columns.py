@@ -8,7 +8,7 @@ from mlx_notebook.sweeps.inputs.grid import input_name
 from mlx_notebook.sweeps.results.labels import Variants, as_text
 from mlx_notebook.sweeps.results.table import TableCell, cell
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 USUAL_COLUMNS = 8
 
@@ -20,7 +20,7 @@ class InputColumns:
     """
 
     def __init__(
-        self, run: SweepRun, variants: Variants, taken: Collection[str], without: Collection[Any] = ()
+        self, run: SweepRows, variants: Variants, taken: Collection[str], without: Collection[Any] = ()
     ) -> None:
         self._variants = variants
         columns = [column for column in run.columns if column not in without]

@@ -12,7 +12,7 @@ from mlx_notebook.sweeps.inputs.values import content_key
 from mlx_notebook.sweeps.results.labels import as_text
 from mlx_notebook.sweeps.running.grading import RESULT_COLUMNS
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 RowKey = Callable[[SweepRow], Hashable]
 
@@ -23,7 +23,7 @@ class MatchedRows:
     ignored_columns: list[str]  # the inputs that had no part in the matching
 
 
-def match_rows(before: SweepRun, after: SweepRun, by_variant: bool) -> MatchedRows:
+def match_rows(before: SweepRows, after: SweepRows, by_variant: bool) -> MatchedRows:
     """Match every row of both sweeps, in any order, on the inputs that both have. It raises rather than guess."""
     runs = before, after
     variant: RowKey = _variant_of if by_variant else lambda row: ()
@@ -61,13 +61,13 @@ def _variant_of(row: SweepRow) -> Hashable:
     return frozenset((column, as_text(value)) for column, value in row.inputs.variant.items())
 
 
-def _input_columns(run: SweepRun) -> list[Any]:
+def _input_columns(run: SweepRows) -> list[Any]:
     """The columns of the data, which leaves out the variants and an earlier sweep's replies."""
     others = [*run.rows[0].inputs.variant, *[PREVIOUS] * run.has_previous]
     return [column for column in run.columns if column not in others]
 
 
-def _shared_columns(before: SweepRun, after: SweepRun) -> list[Any]:
+def _shared_columns(before: SweepRows, after: SweepRows) -> list[Any]:
     """The columns to match on. It raises if they cannot show that the two sweeps had the same inputs."""
     old, new = _input_columns(before), _input_columns(after)
     both = [column for column in new if column in old]
@@ -89,7 +89,7 @@ def _content(row: SweepRow, columns: list[Any]) -> str:
     return content_key({column: row.inputs.row[column] for column in columns})
 
 
-def _numbered(run: SweepRun, key: RowKey) -> dict[Hashable, SweepRow]:
+def _numbered(run: SweepRows, key: RowKey) -> dict[Hashable, SweepRow]:
     """Each row under its key and the number of earlier rows with that key, which tells samples and repeats apart."""
     seen: Counter[Hashable] = Counter()
     numbered: dict[Hashable, SweepRow] = {}
@@ -100,13 +100,13 @@ def _numbered(run: SweepRun, key: RowKey) -> dict[Hashable, SweepRow]:
     return numbered
 
 
-def _matched(before: SweepRun, after: SweepRun, key: RowKey) -> list[tuple[SweepRow, SweepRow]]:
+def _matched(before: SweepRows, after: SweepRows, key: RowKey) -> list[tuple[SweepRow, SweepRow]]:
     """The rows with equal keys, side by side. It is empty unless every row has a partner."""
     old, new = _numbered(before, key), _numbered(after, key)
     return [(old[identity], row) for identity, row in new.items()] if old.keys() == new.keys() else []
 
 
-def _mixed_keys(run: SweepRun, key: RowKey) -> set[Hashable]:
+def _mixed_keys(run: SweepRows, key: RowKey) -> set[Hashable]:
     """The keys that rows with different inputs have in common."""
     columns = _input_columns(run)
     inputs: dict[Hashable, set[str]] = defaultdict(set)
@@ -115,7 +115,7 @@ def _mixed_keys(run: SweepRun, key: RowKey) -> set[Hashable]:
     return {identity for identity, found in inputs.items() if len(found) > 1}
 
 
-def _different_inputs(before: SweepRun, after: SweepRun, key: RowKey, columns: list[Any]) -> str:
+def _different_inputs(before: SweepRows, after: SweepRows, key: RowKey, columns: list[Any]) -> str:
     old, new = _numbered(before, key), _numbered(after, key)
     only_old = [row for identity, row in old.items() if identity not in new]
     only_new = [row for identity, row in new.items() if identity not in old]

@@ -11,7 +11,7 @@ from mlx_notebook.sweeps.results.matching import match_rows
 from mlx_notebook.sweeps.results.statistics import SIGNIFICANCE, paired_p_value, rate_difference_interval
 from mlx_notebook.sweeps.results.summary import clustered, has_one_input
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class PairedResult:
         return text
 
 
-def compare_variants(run: SweepRun) -> PairedResult:
+def compare_variants(run: SweepRows) -> PairedResult:
     """The second variant of a sweep against its first. It waits."""
     _require_check(run, "This sweep")
     variants = Variants(run.rows)
@@ -97,7 +97,7 @@ def compare_variants(run: SweepRun) -> PairedResult:
     return PairedResult(first, second, pairs)
 
 
-def compare_sweeps(before: SweepRun, after: SweepRun) -> PairedResult:
+def compare_sweeps(before: SweepRows, after: SweepRows) -> PairedResult:
     """One sweep against an earlier one. Their rows may be in any order. It waits for both."""
     _require_check(before, "The earlier sweep")
     _require_check(after, "This sweep")
@@ -119,6 +119,6 @@ def compare_sweeps(before: SweepRun, after: SweepRun) -> PairedResult:
     return PairedResult("the earlier sweep", "this sweep", pairs, match.ignored_columns)
 
 
-def _require_check(run: SweepRun, subject: str) -> None:
+def _require_check(run: SweepRows, subject: str) -> None:
     if not run.has_check:
         raise ChatError(f"{subject} has no check, so no row passed or failed. Run it with --expect.")

@@ -9,7 +9,7 @@ from mlx_notebook.sweeps.results.frames import import_pandas
 from mlx_notebook.sweeps.results.labels import VariantKey, Variants
 from mlx_notebook.sweeps.results.statistics import Clusters, Estimate, estimate_mean, estimate_rate
 from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 NAN = float("nan")
 
@@ -42,7 +42,7 @@ def clustered(values: Iterable[tuple[Hashable, float | None]]) -> Clusters:
     return list(clusters.values())
 
 
-def summarise(run: SweepRun, variants: Variants, ended: Iterable[SweepRow]) -> list[VariantSummary]:
+def summarise(run: SweepRows, variants: Variants, ended: Iterable[SweepRow]) -> list[VariantSummary]:
     """Summarise the rows that have ended, for each variant in row order."""
     # A sweep of one input asks about that input alone, and for that question its samples are independent.
     by_input = not has_one_input(run.rows)
@@ -69,7 +69,7 @@ def summarise(run: SweepRun, variants: Variants, ended: Iterable[SweepRow]) -> l
     return summaries
 
 
-def summary_frame(run: SweepRun) -> Any:
+def summary_frame(run: SweepRows) -> Any:
     """The frame that `Sweep.summary` describes. It waits."""
     pandas = import_pandas("summary")
     run.wait()

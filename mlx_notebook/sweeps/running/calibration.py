@@ -17,7 +17,7 @@ from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, FaultError
-from mlx_notebook.protocol.events import Cancelled, Delta, Failed, Finished, Notice, Progress, Started
+from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Notice, Progress
 from mlx_notebook.protocol.scores import Scores, likeliest
 from mlx_notebook.sweeps.running.row import SweepRow
 from mlx_notebook.sweeps.running.run import SweepRun
@@ -118,13 +118,13 @@ def _mean(scores: list[float]) -> float:
 
 def _answer(turn: Turn, scores: Scores) -> None:
     raw, feed = turn.raw_feed, turn.feed
-    ending, chosen = cast(Finished, raw.ending), likeliest(scores)
-    feed.push(Started(tuple(raw.prompt_ids), raw.cached_tokens, raw.cache_note, raw.lead))
-    feed.push(Notice(raw.notice))
+    own, chosen = raw.result, likeliest(scores)
+    ending = cast(Finished, own.ending)
     # A back end reports the tokens of its own answer only, and they must not pass for those of another text.
-    if chosen == likeliest(ending.scores):
-        for token in raw.tokens:
-            feed.push(Delta(token=token))
-    feed.push(Delta(turn.options.among[chosen], "".join(raw.thinking)))
+    tokens = own.tokens if chosen == likeliest(ending.scores) else ()
+    result = replace(own, ending=replace(ending, scores=scores), text=turn.options.among[chosen], tokens=tokens)
+    *events, last = result.events(raw.cache_note, raw.lead, raw.cached_tokens)
+    for event in (*events, Notice(raw.notice)):
+        feed.push(event)
     feed.began_at, feed.first_token_at, feed.last_token_at = raw.began_at, raw.first_token_at, raw.last_token_at
-    feed.push(replace(ending, scores=scores))
+    feed.push(last)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from mlx_notebook.sweeps.inputs.grid import PREVIOUS, Axis, input_name
 from mlx_notebook.sweeps.inputs.values import Cells
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.rows import SweepRows
 
 
-def sweep_axis(run: SweepRun) -> Axis:
+def sweep_axis(run: SweepRows) -> Axis:
     """The rows of an earlier sweep, which may still be running. They keep their variants, index and keys."""
     # In a chain of sweeps `previous` is always the latest reply, but a user's column of that name is kept.
     names = {column: column for column in run.columns if column != PREVIOUS}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_notebook.chat.log.context import Context
+from mlx_notebook.chat.log.conversation import Conversation
 from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.replies.reply import Reply, options_of
 from mlx_notebook.chat.turn import Turn
@@ -21,7 +21,7 @@ class SweepRow:
     feed: Feed
     turn: Turn | None  # None if it could not be planned, or was loaded from a file
     prompt: str = ""  # the message as it was sent; empty if it could not be planned
-    conversation: Context = field(default_factory=lambda: Context({}))  # what it continued, then its own turn
+    conversation: Conversation = field(default_factory=lambda: Conversation())  # what it continued, then its own turn
     # The rest is filled in when the row is graded.
     passed: bool | None = None  # stays None if it was not run, or with no check
     reason: str | None = None  # what the check said of its verdict
@@ -31,7 +31,6 @@ class SweepRow:
     rejected: bool = False  # whether its error is only that the schema rejected its reply
     grading_stopped: bool = False  # whether its check or a score needed a reply that was stopped
     checked_columns: set[Any] = field(default_factory=set)  # those that its check read
-    reused: bool = False  # whether its reply came from an earlier run
     _validated: Feed = field(default_factory=Feed, init=False)
 
     @property

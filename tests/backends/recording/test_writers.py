@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 from support import scripted
 from support.entries import DAY, by_question, entry_for, read, write
 from support.kernels import child_environment
+from support.waiting import eventually
 
 import mlx_notebook as mn
-from mlx_notebook.backends.recording import worker
 from mlx_notebook.filesystem import fingerprint
-from mlx_notebook.store.recording import file
+from mlx_notebook.store.recording import file, recording
 from mlx_notebook.store.recording.file import RecordingFile
 
 WRITER = """
@@ -146,7 +146,7 @@ def test_the_file_is_sorted_in_a_pause_but_not_while_a_reply_is_on_its_way(engin
     def is_sorted():
         return path.read_text() == RecordingFile(path, DAY).read().text()
 
-    monkeypatch.setattr(worker, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(recording, "PAUSE_SECONDS", 0.01)
     mn.record(path, "auto")
     engine.manual = True
     slow = mn.Session("m").send("slow")
@@ -154,10 +154,8 @@ def test_the_file_is_sorted_in_a_pause_but_not_while_a_reply_is_on_its_way(engin
     assert all(mn.Session("m").send(prompt).text for prompt in "abcdef")
     time.sleep(0.1)
     assert not is_sorted()
-    (thread,) = [thread for thread in threading.enumerate() if thread.name == "mlx_notebook recording"]
     slow.cancel()
-    thread.join(30)
-    assert is_sorted()
+    eventually(is_sorted)
 
 
 def test_only_the_recordings_thread_syncs_files_or_hashes_large_ones(path, tmp_path, monkeypatch):

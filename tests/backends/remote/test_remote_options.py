@@ -151,7 +151,7 @@ def test_a_saved_sweep_keeps_what_was_not_reported_and_chooses_no_server(server,
     mn.configure(base_url=None)
     loaded = mn.Sweep.load(path)
     assert loaded.to_pandas(details=True).round(3).equals(runs.to_pandas(details=True).round(3))
-    assert loaded.to_pandas(details=True).prompt_tokens.isna().all() and json.loads(path.read_text())["version"] == 2
+    assert loaded.to_pandas(details=True).prompt_tokens.isna().all() and json.loads(path.read_text())["version"] == 3
     assert [reply.timing.tokens_per_second is None for reply in loaded] == [False, True]
     pytest.raises(mn.ChatError, loaded.then, "More").match("never chooses where prompts go")
     assert list(loaded.then("More", base_url=server.url).to_pandas().reply) == ["More"] * 2

@@ -24,7 +24,7 @@ import mlx_notebook as mn
 from mlx_notebook.chat.schemas import patterns
 from mlx_notebook.chat.schemas.reading import read_schema
 from mlx_notebook.protocol.grammar import JSON_STYLE
-from mlx_notebook.store.recording.entry import describe
+from mlx_notebook.protocol.key import describe
 
 BYTES = LLTokenizer("byte")
 TODAY = dt.date.today()
@@ -163,7 +163,7 @@ def test_a_models_recording_key_holds_pydantics_own_schema(engine):
     mn.Session("m").send("q", schema=model)
     request = engine.calls[0].request
     assert request.options.enforced_schema
-    assert describe(request, "m", None)["options"] == {"schema": json.dumps(model.model_json_schema())}
+    assert describe(request)["options"] == {"schema": json.dumps(model.model_json_schema())}
 
 
 def test_a_field_that_json_cannot_hold_is_named(engine):

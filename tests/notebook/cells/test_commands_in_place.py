@@ -54,8 +54,11 @@ def test_commands_that_read_see_only_the_cells_above(notebook, capsys, tmp_path)
     seen = []
     for _ in range(2):
         page.run_all()
-        seen.append((page.text("R"), capsys.readouterr().out, (tmp_path / "f.json").read_text()))
+        seen.append(
+            (page.text("R").partition("Prompt:")[0], capsys.readouterr().out, (tmp_path / "f.json").read_text())
+        )
     assert seen[0] == seen[1] and seen[0][1] == "default: 1 turn, scripted\n"
+    assert seen[0][0].endswith("default · turn 1 · scripted\n")
 
 
 def test_unload_waits_for_the_replies_above_it(notebook, engine):

@@ -4,7 +4,7 @@ import pytest
 from support.front_end import chats, last_request
 
 import mlx_notebook as mn
-from mlx_notebook.chat.log.history import History
+from mlx_notebook.chat.log.log import History
 from mlx_notebook.protocol.events import Failed
 
 

@@ -106,3 +106,11 @@ def test_rendering_work_grows_with_the_text_and_not_its_square(monkeypatch, star
         totals.append(sum(rendered))
         rendered.clear()
     assert totals[1] < 4.5 * totals[0]
+
+
+def test_a_long_block_keeps_the_line_break_between_its_html_and_its_plain_text():
+    stream = HtmlStream(render_markdown)
+    first = stream.append("```\n" + "x = 1\n" * 400)
+    second = stream.append("y")
+    assert "tail" in first and "tail" not in second
+    assert first.get("plain", "") + second["plain"] == stream.whole()["plain"] == "\ny"

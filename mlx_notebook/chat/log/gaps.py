@@ -1,0 +1,59 @@
+"""What a conversation lacks, compared with the cells that the notebook shows above it."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Protocol
+
+from mlx_notebook.chat.turn import Turn
+
+
+class Origin(Protocol):
+    """A notebook's cell, as far as a log needs to know it."""
+
+    deleted: bool
+
+    @property
+    def name(self) -> str: ...
+
+
+class Reason(Enum):
+    """Why a cell's turn is not what the cell shows. Each value completes a sentence about the cell."""
+
+    NOT_RUN = "has not run in this kernel"
+    RUN_AGAIN = "must run again"
+    RAISED = "raised an error"
+    STOPPED = "was stopped"
+    FAILED = "failed"
+    REFUSED = "was refused"
+    STALE = "is stale"
+    SKIPPED = "was skipped"
+    WENT_TO_END = "went to the end of the session"
+    # With these two the model sees a turn that the notebook does not show. With the others, a turn is missing.
+    EDITED = "has changed or raised since its turn was made"
+    OUTSIDE = "is not in this notebook"
+
+
+@dataclass(frozen=True, eq=False)
+class Gap:
+    """A cell above whose turn is missing or out of date."""
+
+    cell: Origin
+    reason: Reason
+    is_turn: bool = False  # `%chat undo` counts it
+    sets_system: bool = False
+    gives_tools: bool = False
+    turn: Turn | None = None  # if this failed, the cells below are refused
+    by_python: bool = False
+    is_undone: bool = False
+
+    @property
+    def name(self) -> str:
+        """What to call it, so that the user can find it."""
+        if not self.by_python:
+            return self.cell.name
+        return f"Python's {'call' if self.reason is Reason.WENT_TO_END else 'turn'} in {self.cell.name}"
+
+    @property
+    def loses_work(self) -> bool:
+        """Whether the conversation lacks something that a Run All would give it. Python may handle its own failures."""
+        return not (self.by_python or self.is_undone or self.reason in (Reason.EDITED, Reason.OUTSIDE))

@@ -1,0 +1,142 @@
+"""What a log is made of: calls that each do one operation to a session, and the notebook's cells between them."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from mlx_notebook.chat.log.conversation import Conversation, Entry
+from mlx_notebook.chat.log.gaps import Gap, Origin
+from mlx_notebook.chat.pending import Work
+from mlx_notebook.chat.turn import Turn
+
+
+class Named(Protocol):
+    """A session, as far as the fold needs to know it."""
+
+    name: str | None
+
+
+@dataclass(eq=False)
+class Branch:
+    """The conversation that a fork, a --once turn or a sweep continued."""
+
+    conversation: Conversation
+    follows: Named | None = None  # the session that it came from, until Python drops those turns from it
+    before: int | None = None  # as in --before
+
+
+@dataclass(frozen=True)
+class Add:
+    """Add a turn or a written message. A turn counts only while the conversation above is still its `basis`."""
+
+    entry: Entry
+    basis: Conversation | None = None  # None for a written message, which follows anything
+    fork: Branch | None = None  # as in --from
+
+
+@dataclass(frozen=True)
+class Read:
+    """A --once turn or a sweep, which changes no session."""
+
+    branches: tuple[Branch, ...]
+
+
+@dataclass(frozen=True)
+class Undo:
+    count: int
+
+
+@dataclass(frozen=True)
+class Reset:
+    pass
+
+
+@dataclass(frozen=True)
+class Load:
+    conversation: Conversation
+
+
+@dataclass(frozen=True)
+class Removed:
+    """Stands where an operation was, after an undo, reset or load from Python has removed it for good."""
+
+    by: Origin | None  # the cell that was running then
+    entry: Entry | None  # what it had added
+    stays: Entry | None = None  # the settings that outlast it
+    fork: Branch | None = None
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Stands where Python added this entry, after a cell above it has changed."""
+
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Moved:
+    """Stands in a cell whose Python call went further down, to the end of its session."""
+
+    call: "Call"
+
+
+Operation = Add | Read | Undo | Reset | Load | Removed | Cut | Moved
+
+
+@dataclass(eq=False)
+class Call:
+    """One operation on one session, made by a magic or by Python."""
+
+    session: Named
+    operation: Operation
+    work: Work | None = None  # the turn or the sweep that it started
+    cell: Origin | None = None  # the cell that was running
+    by_python: bool = True
+    refused: bool = False  # its work failed only because a turn above it had
+    serial: int = field(default_factory=itertools.count().__next__)  # higher for a call that was made later
+
+    @property
+    def entry(self) -> Entry | None:
+        """What it adds to its session, if it still tries to."""
+        return self.operation.entry if isinstance(self.operation, Add) else None
+
+    @property
+    def turn(self) -> Turn | None:
+        return self.work if isinstance(self.work, Turn) else None
+
+    @property
+    def lost(self) -> bool:
+        """Whether its turn was stopped or failed, or is about to go with one that was."""
+        return isinstance(self.work, Turn) and self.work.lost
+
+    @property
+    def fork(self) -> Branch | None:
+        return self.operation.fork if isinstance(self.operation, Add | Removed) else None
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        if isinstance(self.operation, Read):
+            return self.operation.branches
+        return (self.fork,) if self.fork else ()
+
+
+class CellStart(NamedTuple):
+    """The calls that follow are in this cell."""
+
+    cell: Origin
+    document: str | None  # None if no page has reported the cell
+    is_edited: bool  # its magics on screen are no longer the ones that made its calls
+    skipped: tuple[Call, ...] = ()  # the calls of the cells that a Run All jumped over to get here
+
+
+@dataclass(frozen=True, eq=False)
+class NotRun:
+    """The cell's source would change a session, but it has made no such call."""
+
+    gap: Gap
+    session: str | None  # None if it could be any session
+    written: frozenset[str | None]  # the sessions that the cell does have calls on
+    has_run: bool
+
+
+Item = Call | CellStart | NotRun

@@ -1,0 +1,36 @@
+"""The Python expressions that some flags take."""
+
+import functools
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+from mlx_notebook.chat.templating.render import unknown_name
+from mlx_notebook.protocol.errors import ChatError, one_line
+
+Variables = Mapping[str, Any]
+
+
+@functools.lru_cache(maxsize=64)
+def compile_expression(source: str, flag: str, compiler_flags: int = 0) -> CodeType:
+    try:
+        code: CodeType = compile(source.strip(), flag, "eval", compiler_flags)
+        return code
+    except (SyntaxError, ValueError) as error:
+        problem = error.msg if isinstance(error, SyntaxError) else error
+        raise ChatError(f"{flag} takes a Python expression, and {source!r} is not one ({problem}).") from None
+
+
+def evaluate(source: str, variables: Variables, flag: str) -> Any:
+    return evaluate_code(compile_expression(source, flag), variables, flag)
+
+
+def evaluate_code(code: CodeType, variables: Variables, flag: str) -> Any:
+    try:
+        return eval(code, dict(variables))
+    except ChatError:
+        raise
+    except Exception as error:
+        if isinstance(error, NameError) and error.name:
+            raise unknown_name(error.name, variables) from None
+        raise ChatError(f"{flag} raised {type(error).__name__}: {one_line(error)}. Fix the expression.") from None

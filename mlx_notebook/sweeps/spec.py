@@ -1,0 +1,23 @@
+"""A sweep as data: a template, options and a table. A cell and Python's arguments each give one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlx_notebook.chat.templating.options import OptionTemplates
+from mlx_notebook.sweeps.inputs.grid import Grid
+
+ONLY_THE_PROMPT = "{{ prompt }}"  # the template that an empty one stands for, where there are prompts
+
+
+@dataclass(frozen=True)
+class SweepSpec:
+    template: str
+    options: OptionTemplates
+    grid: Grid
+    source: dict[str, list[str]]  # all that the user wrote, as text, by option; the body is under "template"
+    min_pass: Any = None
+    calibrate: bool = False
+    variables: Mapping[str, Any] = field(default_factory=dict)  # those beyond a row's own
+    # The names in a cell's check and scores. They tell the live table which columns to show before any row is graded.
+    names_in_checks: frozenset[Any] = frozenset()
