@@ -7,17 +7,19 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 from IPython.core.interactiveshell import InteractiveShell
 from support import scripted
 from support.front_end import FrontEnd, Page
+from support.kernels import Kernel, scripted_setup
 from support.tiny import LLAMA, write_model
 from traitlets.config import Config
 from transformers import AutoTokenizer
 
 import mlx_notebook as mn
-from benchmarks.common import report, require
+from benchmarks.common import medians, report, require
 
 MODELS: list[str] = []
 SHORT, LONG = 200, 2_000
@@ -25,6 +27,7 @@ FEW_CELLS, MANY_CELLS = 50, 500
 TIMED_TURNS = 15
 # Rendering and attention both go through the whole history, so one turn may cost more in proportion to it.
 IN_PROPORTION = LONG / SHORT
+CELL_TIME_RATIO = 2
 
 
 def question(number: int) -> str:
@@ -95,12 +98,58 @@ def time_of_a_cell() -> None:
         if number in (FEW_CELLS, MANY_CELLS):
             cell[number] = statistics.median(cpu_seconds(lambda: page.run(name)) for _ in range(TIMED_TURNS))  # noqa: B023
     require(len(mn.sessions["default"].messages) == 2 * MANY_CELLS, "MISSING TURNS in the notebook's session")
-    detail = f"{cell[MANY_CELLS] * 1000:.0f} ms and {cell[FEW_CELLS] * 1000:.0f} ms"
-    report("CPU time of cell 500 / of cell 50", cell[MANY_CELLS] / cell[FEW_CELLS], detail, at_most=IN_PROPORTION)
+    detail = f"{cell[MANY_CELLS] * 1000:.1f} ms and {cell[FEW_CELLS] * 1000:.1f} ms"
+    report("CPU time of cell 500 / of cell 50", cell[MANY_CELLS] / cell[FEW_CELLS], detail, at_most=CELL_TIME_RATIO)
+
+
+def cells_in_a_kernel() -> None:
+    """A real kernel, which is sent the order of all the cells with each request, as JupyterLab sends it."""
+    kernel, cells, marks = Kernel(), [], {}
+
+    def run(cell: dict[str, Any]) -> None:
+        report = {"mlx_notebook": {"version": 1, "document": "n.ipynb", "cells": cells}}
+        outputs = kernel.outputs(kernel.send(cell["source"], cell["id"], report))
+        cell["outputs"] = [output["metadata"]["mlx_notebook"]["place"] for output in outputs]
+        kernel.messages.clear()
+
+    def measure(expression: str) -> float:
+        return float(kernel.value(expression))
+
+    try:
+        kernel.run(f"{scripted_setup()}\nscripted.install(keep_calls=False)\nimport gc, psutil, time")
+        for number in range(1, MANY_CELLS + 1):
+            cells.append({"id": str(number), "number": number, "source": f"%%chat\n{question(number)}", "outputs": []})
+            if number in (FEW_CELLS - TIMED_TURNS + 1, MANY_CELLS - TIMED_TURNS + 1):
+                began = measure("time.process_time()")
+            run(cells[-1])
+            if number in (FEW_CELLS, MANY_CELLS):
+                marks["time", number] = (measure("time.process_time()") - began) / TIMED_TURNS
+            if number in (1, FEW_CELLS, MANY_CELLS):
+                marks["memory", number] = measure("gc.collect() * 0 + psutil.Process().memory_info().rss / 1e6")
+    finally:
+        kernel.close()
+    few, many = marks["time", FEW_CELLS], marks["time", MANY_CELLS]
+    detail = f"{many * 1000:.1f} ms and {few * 1000:.1f} ms"
+    report("A kernel's CPU time for a new cell, at 500 / at 50", many / few, detail, at_most=CELL_TIME_RATIO)
+    few, many = (marks["memory", number] - marks["memory", 1] for number in (FEW_CELLS, MANY_CELLS))
+    detail = f"{many:.1f} MB and {few:.1f} MB, to {marks['memory', MANY_CELLS]:.0f} MB in all"
+    report("Growth of a kernel, by 500 cells / by 50", many / few, detail, at_most=IN_PROPORTION * 1.1)
+
+
+def time_of_adding() -> None:
+    def add(count: int) -> None:
+        session = mn.Session("m")
+        for number in range(count):
+            session.add("assistant" if number % 2 else "user", question(number))
+
+    long, short = medians(lambda: cpu_seconds(lambda: add(10_000)), lambda: cpu_seconds(lambda: add(1_000)))
+    report("Session.add, 10,000 messages / 1,000", long / short, f"{long:.2f} s and {short:.3f} s", at_most=12)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         time_of_a_turn(Path(folder))
     memory_of_a_session()
+    time_of_adding()
     time_of_a_cell()
+    cells_in_a_kernel()

@@ -24,28 +24,16 @@ settings.register_profile("quick", max_examples=100, **QUICK)
 settings.register_profile("long", max_examples=1500, **QUICK)
 settings.load_profile("quick")
 
-# A test is slow if it takes one of these fixtures, or its own body names one of these helpers.
+# A test that takes one of these fixtures is slow. Any other that starts a process is marked by hand.
 SLOW_FIXTURES = {"smol", "running_lab", "kernel", "spawn"}
-SLOW_HELPERS = {
-    "Kernel",
-    "start_lab",
-    "nbval",
-    "refresh",
-    "run_module",
-    "run_python",
-    "child_environment",
-    "start_writer",
-}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark the tests that use the real model, a browser or another process as slow, before `-m` selects."""
+    """Add the marks before `-m` selects."""
     for item in items:
-        if isinstance(item, pytest.Function):
-            names_used = item.function.__code__.co_names
-            if SLOW_FIXTURES.intersection(item.fixturenames) or SLOW_HELPERS.intersection(names_used):
-                item.add_marker(pytest.mark.slow)
+        if isinstance(item, pytest.Function) and SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

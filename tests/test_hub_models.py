@@ -1,12 +1,14 @@
 """The suite's own guard against a model's `main` moving on the Hub."""
 
 import huggingface_hub
+import pytest
 from support.hub_models import COMMITS, SMOL, pinned_hub
 from support.kernels import run_python
 
 FIND = f"import huggingface_hub; print(huggingface_hub.snapshot_download({SMOL!r}))"
 
 
+@pytest.mark.slow
 def test_main_is_the_pinned_commit_here_and_in_children_whatever_the_developers_cache_says(tmp_path, monkeypatch):
     theirs = tmp_path / "hub" / f"models--{SMOL.replace('/', '--')}"
     for commit in (COMMITS[SMOL], "f" * 40):

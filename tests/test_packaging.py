@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from support.kernels import run_module, run_python
 from support.needs import REPOSITORY
 
@@ -25,6 +26,7 @@ print(mn.__file__.startswith(SITE), "catch_up" in LiveWidget._esm, mn.status().b
 """
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_source_archive_works_outside_the_checkout(tiny, tmp_path):
     tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=REPOSITORY, text=True).strip("\0").split("\0")
     for name in tracked:

@@ -28,7 +28,10 @@ function describe({ model, path }) {
 export class PageReporter {
   #context;
   #lastSent = "";
+  #usesUs = false;
   #hasChats = false;
+  /** @type {unknown} */
+  #attachedTo;
   #isSending = false;
   /** @type {ReturnType<typeof setTimeout> | undefined} */
   #timer;
@@ -40,13 +43,27 @@ export class PageReporter {
     session.kernelChanged.connect(() => this.#attach());
     // Messages that the kernel sent while the connection was down are lost. A report has it send them again.
     session.connectionStatusChanged.connect(() => this.#reportSoon(true));
-    context.model.contentChanged.connect(() => this.#reportSoon());
+    context.model.contentChanged.connect(() => {
+      this.#attach();
+      this.#reportSoon();
+    });
+    context.ready.then(() => this.#attach());
     this.#attach();
   }
 
+  /** Only a notebook that mentions mlx_notebook or has had a chat is followed. Any other is left alone. */
+  #isOurs() {
+    this.#usesUs ||= codeCells(this.#context.model).some(
+      (cell) => /%chat|mlx_notebook/.test(cell.sharedModel.getSource()) || placesIn(cell).some(Boolean),
+    );
+    return this.#usesUs;
+  }
+
+  /** JupyterLab has no hook that adds metadata to a cell's request, so this wraps the kernel's own method. */
   #attach() {
     const kernel = this.#context.sessionContext.session?.kernel;
-    if (!kernel) return;
+    if (!kernel || kernel === this.#attachedTo || !this.#isOurs()) return;
+    this.#attachedTo = kernel;
     const execute = kernel.requestExecute.bind(kernel);
     kernel.requestExecute = (content, disposeOnDone, metadata) => {
       if (!metadata?.cellId) return execute(content, disposeOnDone, metadata);
@@ -65,7 +82,7 @@ export class PageReporter {
 
   async #report() {
     const kernel = this.#context.sessionContext.session?.kernel;
-    if (this.#isSending || !this.#context.isReady || kernel?.connectionStatus !== "connected") return;
+    if (!this.#usesUs || this.#isSending || !this.#context.isReady || kernel?.connectionStatus !== "connected") return;
     if ((await kernel.info).implementation !== "ipython" || this.#isSending || this.#context.isDisposed) return;
     const report = describe(this.#context);
     const text = JSON.stringify(report);

@@ -31,7 +31,7 @@ export class LiveView {
     this.#send = send;
     this.root.append(parse(setup.html));
     this.#frame = find(this.root, ".mlxn");
-    this.#body = setup.kind === "sweep" ? new SweepView(this.#frame, setup.columns ?? []) : new ReplyView(this.#frame);
+    this.#body = setup.kind === "sweep" ? new SweepView(this.#frame) : new ReplyView(this.#frame);
     this.#status = new StatusBar(setup, () => send("stop"));
     this.#frame.setAttribute("role", "group");
     this.#frame.setAttribute("aria-label", find(this.#frame, ".mlxn-heading").textContent ?? "");

@@ -8,17 +8,14 @@ export class SweepView {
   #cards;
   #table;
 
-  /**
-   * @param {HTMLElement} root
-   * @param {string[]} columns
-   */
-  constructor(root, columns) {
+  /** @param {HTMLElement} root */
+  constructor(root) {
     this.#rates = find(root, ".mlxn-rates");
     this.#cards = [...root.querySelectorAll(".mlxn-card")].map((card) => ({
       view: new ReplyView(/** @type {HTMLElement} */ (card)),
       note: card.appendChild(element("div")),
     }));
-    this.#table = this.#cards.length ? null : new SweepTable(columns);
+    this.#table = this.#cards.length ? null : new SweepTable(find(root, ".mlxn-rows > div"));
     if (this.#table) find(root, ".mlxn-rows").append(this.#table.root);
   }
 

@@ -97,6 +97,7 @@ class Turn:
         self.system: str | None = settings.get("system")
         self.past = past
         self.steps: list[Step] = []
+        self._whole_messages: tuple[Message, ...] = ()
         # If it fails, this is called before a turn that was waiting for it is cancelled, and may end that turn first.
         self.on_failure: Callable[[], object] = lambda: None
         self.feed = Feed(is_remote=bool(server))
@@ -122,9 +123,14 @@ class Turn:
         return self._rounds is not None
 
     @property
-    def answers(self) -> tuple[Message, ...]:
-        """The messages that its steps add to the history."""
-        return sum((step.messages for step in self.steps), ())
+    def all_messages(self) -> tuple[Message, ...]:
+        """Its question, and the messages that its steps add. Every later turn reads these, so they are joined once."""
+        if self._whole_messages:
+            return self._whole_messages
+        is_whole = self.feed.finished
+        messages = sum((step.messages for step in self.steps), self.messages)
+        self._whole_messages = messages if is_whole else ()
+        return messages
 
     @property
     def done(self) -> bool:
@@ -216,7 +222,7 @@ class Turn:
         past, system, is_first = self.past, self.system, not self.steps
         own = Request(
             self.model,
-            (*self.messages, *self.answers),
+            self.all_messages,
             self.options if is_first else replace(self.options, prefill=""),
             self._today,
             tools=self.tools,
@@ -226,7 +232,7 @@ class Turn:
         )
         feed = StepFeed(self.feed) if self._rounds else self.feed
         step = Step(lambda: replace(own, messages=(*past.messages(system), *own.messages)), feed)
-        check_prompt_size(sum(len(message.text) for message in step.request.messages))
+        check_prompt_size(sum([len(message.text) for message in step.request.messages]))
         self.steps.append(step)
 
     def _send_next_step(self) -> None:

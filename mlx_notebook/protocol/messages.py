@@ -52,16 +52,15 @@ Part = Text | Reasoning | Image | ToolCall | ToolResult
 class Message:
     role: str
     parts: tuple[Part, ...]
+    text: str = field(init=False, repr=False, compare=False)  # all of its text parts, without its reasoning
     _digest: str = field(default="", init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", "".join([part.text for part in self.parts if isinstance(part, Text)]))
 
     @staticmethod
     def of(role: str, text: str, reasoning: Reasoning | None = None) -> "Message":
         return Message(role, (reasoning, Text(text)) if reasoning else (Text(text),))
-
-    @property
-    def text(self) -> str:
-        """All of its text parts, without its reasoning."""
-        return "".join(part.text for part in self.parts if isinstance(part, Text))
 
     @property
     def reasoning(self) -> Reasoning | None:

@@ -31,7 +31,7 @@ class SpyEngine(ScriptedEngine):
 
 @pytest.fixture
 def router(monkeypatch):
-    monkeypatch.setattr(module, "_start_mlx_engine", SpyEngine)
+    monkeypatch.setattr("mlx_notebook.engine.backend.Engine", SpyEngine)
     return module.Router()
 
 

@@ -156,3 +156,14 @@ def test_a_reply_that_finishes_after_a_reload_reaches_the_file(lab, saved_while_
     lab.run(3)
     expect(lab.final(1)).to_contain_text("first half")
     assert saved_texts(lab, path)[1] == "default · turn 1 · scripted\nfirst half"
+
+
+def test_a_notebook_that_never_mentions_us_is_left_alone(lab):
+    is_wrapped = f"Object.hasOwn({NOTEBOOK}.sessionContext.session.kernel, 'requestExecute')"
+    lab.create("other.ipynb", "print(list(get_ipython().kernel.get_parent()['metadata']))")
+    lab.run(0)
+    expect(lab.output(0)).to_contain_text("cellId")
+    assert "mlx_notebook" not in lab.output(0).inner_text() and not lab.page.evaluate(is_wrapped)
+    lab.run(0, "print(list(get_ipython().kernel.get_parent()['metadata']))  # %load_ext mlx_notebook")
+    expect(lab.output(0)).to_contain_text("mlx_notebook")
+    assert lab.page.evaluate(is_wrapped)

@@ -179,6 +179,7 @@ print(ask().finish_reason)
 """
 
 
+@pytest.mark.slow
 def test_a_child_is_refused_if_its_parent_ran_mlx_itself():
     program = """
 import os, mlx.core as mx, mlx_notebook as mn
@@ -194,6 +195,7 @@ os.wait()
     assert "spawn" in run_python(program).stdout
 
 
+@pytest.mark.slow
 def test_children_of_a_real_engine_exit_normally(tiny):
     result = run_python(PROGRAM, MODEL=str(tiny), PYTHONWARNINGS="ignore::DeprecationWarning")
     refused = ["refused", "7"]

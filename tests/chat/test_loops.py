@@ -85,6 +85,7 @@ def test_a_reply_with_max_tokens_is_not_reported(engine, log):
     assert log == []
 
 
+@pytest.mark.slow
 def test_a_headless_run_logs_a_loop_and_nbval_compares_none_of_it(tmp_path):
     without_extension = (
         "import mlx_notebook as mn\nfrom support import scripted\nengine = scripted.install()\n"

@@ -55,6 +55,7 @@ def test_chat_through_a_terminal(spawn, tmp_path):
     assert saved["settings"]["system"] == "S"
 
 
+@pytest.mark.slow
 def test_piped_input_gives_only_replies_on_standard_output(tiny):
     result = run_module(
         "mlx_notebook",
@@ -91,11 +92,13 @@ def test_a_failed_reply_ends_a_piped_chat():
     assert (result.returncode, result.stdout.split()) == (1, ["one"]) and "It broke" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_bad_option_is_one_line_and_a_failing_status():
     result = run_module("mlx_notebook", "chat", "--temp", "-1", stdin="")
     assert (result.returncode, result.stderr) == (1, "mlx-notebook: temp must be a number of 0 or more, not '-1'.\n")
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     heavy = "['mlx', 'jinja2', 'IPython', 'prompt_toolkit', 'nbformat', 'asyncio']"
     code = f"import sys; sys.modules.update(dict.fromkeys({heavy})); from mlx_notebook.cli.main import main; main(['chat', '-h'])"

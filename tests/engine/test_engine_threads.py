@@ -64,6 +64,7 @@ def model_threads():
     return {thread for thread in threading.enumerate() if thread.name == "mlx_notebook model"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [True, False])
 def test_the_first_send_leaves_slow_imports_to_another_thread(tiny, named):
     result = run_python(f"MODEL, SLOW = {tiny if named else None!r}, {SLOW_IMPORTS}\n{FIRST_SEND}", HF_HUB_OFFLINE="1")

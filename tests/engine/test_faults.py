@@ -173,6 +173,7 @@ def test_shutting_down_leaves_no_thread(tiny):
     assert not [thread.name for thread in set(threading.enumerate()) - before if "mlx_notebook" in thread.name]
 
 
+@pytest.mark.slow
 def test_exit_during_generation_is_clean(tiny):
     send = f"mn.Session({tiny!r}).send('Go', regex='[a-z]{{4000}}')"
     result = run_python(f"import mlx_notebook as mn\nreplies = [{send} for _ in range(3)]\nnext(replies[0].stream())")

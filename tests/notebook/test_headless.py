@@ -41,6 +41,7 @@ def recorded(original, tmp_path):
     return shutil.copytree(original.parent, tmp_path / "copy") / original.name
 
 
+@pytest.mark.slow
 def test_nbval_fails_when_a_reply_changes_and_counts_nothing_without_a_recording(tmp_path):
     path = write_notebook(tmp_path / "n.ipynb", f"{SETUP}\nword = 'one'", "%%chat\n{{ word }}")
     assert "no recording" in refresh(path).stdout
@@ -51,6 +52,7 @@ def test_nbval_fails_when_a_reply_changes_and_counts_nothing_without_a_recording
     assert failed_cells(failed) == {1} and "Cell outputs differ" in failed.stdout
 
 
+@pytest.mark.slow
 def test_replay_is_the_default_and_a_miss_or_a_bad_flag_fails_even_lax(recorded):
     assert "mlx_notebook: 2 replies replayed, 0 verified" in nbval(recorded).stdout
     set_source(recorded, 1, "%%chat --tmep 1\nThe first")
@@ -59,6 +61,7 @@ def test_replay_is_the_default_and_a_miss_or_a_bad_flag_fails_even_lax(recorded)
     assert "2 replies" not in result.stdout
 
 
+@pytest.mark.slow
 def test_chat_mode_overrides_the_notebook(recorded):
     set_source(recorded, 0, f"{SETUP}\n%chat record replies.jsonl --mode replay")
     set_source(recorded, 2, "%%chat\nNew")
@@ -66,6 +69,7 @@ def test_chat_mode_overrides_the_notebook(recorded):
     assert result.returncode == 0 and "1 replies replayed, 0 verified, 1 generated" in result.stdout
 
 
+@pytest.mark.slow
 def test_refresh_rewrites_outputs_and_drops_unused_entries_only_if_it_succeeds(recorded):
     recording = recorded.with_name("replies.jsonl")
     set_source(recorded, 1, "%%chat\nEdited")
@@ -85,12 +89,14 @@ def test_refresh_rewrites_outputs_and_drops_unused_entries_only_if_it_succeeds(r
     assert recording.read_text() == good
 
 
+@pytest.mark.slow
 def test_refresh_explains_a_file_that_is_no_notebook(tmp_path):
     (tmp_path / "n.ipynb").write_text("{")
     assert "is not a notebook" in refresh(tmp_path / "n.ipynb").stderr
     assert "Cannot read" in refresh(tmp_path / "missing.ipynb").stderr
 
 
+@pytest.mark.slow
 def test_refresh_and_nbval_keep_no_prompts_on_disk_unless_a_folder_is_named(tmp_path):
     cell = "from mlx_notebook.engine.kv.disk.folder import chosen_folder\nassert chosen_folder(1) is None"
     path = write_notebook(tmp_path / "n.ipynb", cell)
@@ -99,6 +105,7 @@ def test_refresh_and_nbval_keep_no_prompts_on_disk_unless_a_folder_is_named(tmp_
     assert failed_cells(nbval(path, MLX_NOTEBOOK_DISK_CACHE=str(tmp_path))) == {0}
 
 
+@pytest.mark.slow
 def test_the_plugin_is_light_to_import():
     code = "import sys, pytest; before = set(sys.modules); import mlx_notebook.pytest_plugin; print(*set(sys.modules) - before)"
     imported = run_python(code).stdout.split()
@@ -106,6 +113,7 @@ def test_the_plugin_is_light_to_import():
     assert {name.partition(".")[0] for name in imported} <= {"mlx_notebook", *sys.stdlib_module_names}
 
 
+@pytest.mark.slow
 def test_papermill_with_a_parameter_then_nbconvert(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
     path = write_notebook(
@@ -118,6 +126,7 @@ def test_papermill_with_a_parameter_then_nbconvert(tmp_path, monkeypatch):
     assert "<strong>Lima</strong> &lt;script&gt;" in page and "<msup>" in page
 
 
+@pytest.mark.slow
 def test_a_failure_that_the_notebook_expects_refuses_nothing_below_it(tmp_path):
     path = write_notebook(tmp_path / "n.ipynb", SETUP, "%%chat\nFAIL", "%%chat\nafter")
     assert "2 failed, 1 passed" in nbval(path, "--nbval-lax").stdout

@@ -28,6 +28,7 @@ def of_type(kind):
     return lambda message: message["msg_type"] == kind
 
 
+@pytest.mark.slow
 def test_loading_the_extension_imports_nothing_heavy_and_starts_no_thread():
     kernel = Kernel()
     try:
@@ -97,6 +98,7 @@ def test_the_kernels_interrupt_stops_what_is_streaming(kernel, running):
     assert kernel.value("r.finish_reason") == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_real_engine_is_unloaded_reloaded_and_restarted_cleanly_during_generation(tiny, capfd):
     kernel, endless = Kernel(), f"%%chat -m {tiny} --regex [a-z]{{4000}} -o r\nGo"
     try:

@@ -1,5 +1,6 @@
 """JupyterLab with no copy of the extension, as when its server runs in another environment."""
 
+import pytest
 from playwright.sync_api import expect
 from support import needs
 from support.kernels import scripted_setup
@@ -11,6 +12,7 @@ SHOW = "print(*[m['content'] for m in __import__('mlx_notebook').sessions['defau
 LONG = "%%chat\n" + " ".join(f"w{number}" for number in range(3000))
 
 
+@pytest.mark.slow
 def test_run_all_ends_in_the_notebooks_order_and_a_restart_keeps_the_text(tmp_path):
     with start_lab(tmp_path, needs.chromium(), extension=False) as lab:
         lab.create("plain.ipynb", scripted_setup(0.02), "%%chat\nA", "%%chat\nB", "%%chat\nC", SHOW)

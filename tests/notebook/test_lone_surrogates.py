@@ -44,6 +44,7 @@ def test_text_that_does_reach_the_tokenizer_fails_its_own_reply(tmp_path):
     assert session.send("hi", template_arg={"x": "whole"}, max_tokens=1).error is None
 
 
+@pytest.mark.slow
 def test_a_kernel_shows_it_as_a_replacement_character():
     kernel = Kernel()
 

@@ -15,7 +15,6 @@ from support.kernels import child_environment
 from support.waiting import eventually
 
 import mlx_notebook as mn
-from mlx_notebook.engine.loading import download
 from mlx_notebook.server import gateway
 
 HELLO = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
@@ -72,7 +71,12 @@ def test_it_listens_on_loopback_and_starts_only_once(server):
 
 def test_a_request_cannot_open_a_folder_or_start_a_download(server, tiny, tmp_path, monkeypatch):
     fetched = []
-    monkeypatch.setattr(download, "_download", lambda model, *_: fetched.append(model))
+    snapshot_download = huggingface_hub.snapshot_download
+
+    def only_from_the_cache(name, **options):
+        return snapshot_download(name, **options) if options.get("local_files_only") else fetched.append(name)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", only_from_the_cache)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     for name in ("half", "shadowed"):
@@ -138,6 +142,7 @@ def test_a_cell_goes_ahead_of_200_clients(server, tiny):
     eventually(lambda: mn.status().running + mn.status().waiting == 0)
 
 
+@pytest.mark.slow
 def test_the_command_serves_a_folder_with_the_key_from_the_environment(tiny):
     command = [sys.executable, "-m", "mlx_notebook", "serve", "-m", tiny]
     with subprocess.Popen(

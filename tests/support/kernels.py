@@ -76,9 +76,10 @@ class Kernel:
         self.manager, self.client = start_new_kernel(env=child_environment(**environment), cwd=cwd)
         self.messages = []
 
-    def send(self, code, cell=None):
+    def send(self, code, cell=None, metadata=None):
         content = {"code": code, "silent": False, "store_history": True, "allow_stdin": bool(cell)}
-        message = self.client.session.msg("execute_request", content, metadata={"cellId": cell} if cell else {})
+        metadata = ({"cellId": cell} if cell else {}) | (metadata or {})
+        message = self.client.session.msg("execute_request", content, metadata=metadata)
         self.client.shell_channel.send(message)
         return message["header"]["msg_id"]
 

@@ -46,7 +46,7 @@ class Entry:
     @property
     def all_messages(self) -> tuple[Message, ...]:
         """Its messages with their answers, which are whole only when its turn has finished."""
-        return self.messages + self.turn.answers if self.turn else self.messages
+        return self.turn.all_messages if self.turn else self.messages
 
     @property
     def after_undo(self) -> "Entry | None":

@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterable
+from typing import cast
 
 from mlx_notebook.chat.log.operations import Call, Item, Load, Named
 from mlx_notebook.chat.log.session_state import SessionState
@@ -17,12 +18,12 @@ class Fold:
         # A turn may end at any moment, on another thread. These are the turns that had not ended when an item was
         # applied, each with that item's index and whether it was already lost.
         self._unended: list[tuple[int, Turn, bool]] = []
-        self._stale: list[int] = []  # the indexes of the stale calls
+        self._unusual: list[int] = []  # the indexes of the calls whose states are `is_unusual`
 
     @property
     def has_stale(self) -> bool:
         """Whether a call is stale, or may be."""
-        return bool(self._stale) or len(self._states) <= len(self.items)
+        return len(self._states) <= len(self.items) or self._has_stale_below(-1)
 
     def follow(self, items: list[Item]) -> None:
         """Take a new list of items."""
@@ -35,7 +36,7 @@ class Fold:
         if index < len(self._states) - 1:
             del self._states[index + 1 :]
             self._unended = [each for each in self._unended if each[0] < index]
-            self._stale = [each for each in self._stale if each < index]
+            self._unusual = [each for each in self._unusual if each < index]
 
     def state(self, count: int | None = None) -> State:
         """The state after the first `count` items, or after all."""
@@ -47,7 +48,7 @@ class Fold:
                 if not turn.done:
                     self._unended.append((index, turn, turn.lost))
             self._states.append(state := self._states[index].after(item))
-            self._stale += [index] if state.is_stale else []
+            self._unusual += [index] if isinstance(item, Call) and state.is_unusual(item) else []
         return self._states[count]
 
     def steps(self) -> Iterable[tuple[Item, State]]:
@@ -55,12 +56,20 @@ class Fold:
         self.state()
         return zip(self.items, self._states[1:], strict=True)
 
+    def unusual(self) -> list[tuple[Call, State]]:
+        """Those of the `steps` that are not simply the next turn of their session."""
+        self.state()
+        return [(cast(Call, self.items[index]), self._states[index + 1]) for index in self._unusual]
+
+    def _has_stale_below(self, index: int) -> bool:
+        return any(each > index and self._states[each + 1].is_stale for each in self._unusual)
+
     def _notice_ended_turns(self) -> None:
         unended: list[tuple[int, Turn, bool]] = []
         for index, turn, was_lost in self._unended:
             is_done, is_lost = turn.done, turn.lost
             # If it finished as on its last run, the stale calls below follow from it again.
-            if is_lost != was_lost or (is_done and (is_lost or (self._stale and self._stale[-1] > index))):
+            if is_lost != was_lost or (is_done and (is_lost or self._has_stale_below(index))):
                 self.forget_from(index)
                 break
             unended += [] if is_done else [(index, turn, was_lost)]

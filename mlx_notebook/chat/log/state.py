@@ -47,6 +47,11 @@ class State:
             state._apply(item)
         return state
 
+    def is_unusual(self, call: Call) -> bool:
+        """Whether there is anything to tell the user of the call that led to this state."""
+        is_edited = self.cell is not None and self.cell.is_edited
+        return bool(self.is_stale or self.gaps or self.dropped or is_edited or isinstance(call.operation, Removed))
+
     def conversation(self, session: Named) -> Conversation:
         return self.sessions[session].conversation.named(session.name)
 

@@ -1,6 +1,5 @@
 """One model's own thread, which fetches and reads its files and then prepares its prompts."""
 
-import logging
 import queue
 import threading
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
+from mlx_notebook.engine.libraries import import_libraries
 from mlx_notebook.filesystem.model_folders import Signature
 from mlx_notebook.interrupts import interruptible, uninterrupted
 from mlx_notebook.protocol.errors import ChatError, as_fault
@@ -91,12 +91,10 @@ class ModelThread:
 
     def _load(self) -> "ModelFiles":
         # These imports take seconds, which is why this thread makes them and not the caller's.
+        import_libraries("mlx_lm.utils")
         from mlx_notebook.engine.loading.download import fetch
         from mlx_notebook.engine.loading.model_files import ModelFiles
 
-        # These libraries' warnings would land in some cell's output, where nbval would compare them.
-        for library in ("transformers", "huggingface_hub"):
-            logging.getLogger(library).setLevel(logging.ERROR)
         folder = self._while_wanted(lambda: fetch(self.spec, self._trust_remote_code, self._report_bytes))
         self._report(Progress("load", self.spec.name))
         return ModelFiles(self.spec, folder, self._trust_remote_code)

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import mark_control_tokens
 
+from mlx_notebook.engine.libraries import import_libraries
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.images import INSTALL, Image
 
@@ -40,6 +41,7 @@ class Sight:
     def __init__(self, name: str, folder: Path, config: Mapping[str, Any]) -> None:
         if not importlib.util.find_spec("mlx_vlm"):
             raise ChatError(f"{name} reads images, and needs mlx-vlm even for text. {INSTALL}")
+        import_libraries("mlx_vlm")
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
         self._name = name

@@ -55,11 +55,17 @@ class Cell:
     memory: Memory = field(default_factory=Memory)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Every run reads every cell, so what is derived from the fields is cached until one is set."""
         self.__dict__.pop("items", None)
+        self.__dict__.pop("all_calls", None)
         self.__dict__[name] = value
 
     def __iter__(self) -> Iterator[Call]:
-        return iter(self.calls + self.not_yet_replaced + self.python_calls_after)
+        return iter(self.all_calls)
+
+    @functools.cached_property
+    def all_calls(self) -> tuple[Call, ...]:
+        return self.calls + self.not_yet_replaced + self.python_calls_after
 
     @property
     def magic_calls(self) -> list[MagicCall]:
@@ -90,7 +96,7 @@ class Cell:
 
     @functools.cached_property
     def items(self) -> tuple[Item, ...]:
-        """Its part of the notebook's log. Setting any attribute clears this cache."""
+        """Its part of the notebook's log."""
         skipped = tuple(call for cell in self.skipped for call in cell.magic_calls)
         start = CellStart(self, self.document, self.has_changed, skipped)
         if self.deleted:

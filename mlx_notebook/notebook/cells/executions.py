@@ -70,6 +70,8 @@ class Executions:
         self._shell, self._on_page = shell, on_page
         self._thread = _ThreadState()
         self._last_request: dict[str, Any] | None = None  # the request that began the latest cell
+        self._metadata: dict[str, Any] = {}  # of the latest request, silent or not
+        self._page: Page | None = None  # what it reported
 
     def attach(self) -> None:
         for event, callback in self._callbacks().items():
@@ -117,7 +119,14 @@ class Executions:
     def _before_execute(self) -> None:
         """Unlike the other two events, this one also comes for the silent requests that report an edit."""
         request = self._request()
-        if self._thread.running or not (page := read_page(request.get("metadata", {}))):
+        if self._thread.running:
+            return
+        metadata = request.get("metadata", {})
+        if metadata is not self._metadata:
+            # An output keeps its request, to send updates under it. The report of every cell must not stay too.
+            self._metadata.pop("mlx_notebook", None)
+        self._metadata, self._page = metadata, (page := read_page(metadata))
+        if page is None:
             return
         with self.notebook.lock:
             self.notebook.follow(page)
@@ -159,8 +168,7 @@ class Executions:
         self._last_request = request
         wrapping, metadata = Wrapping.of(source), request.get("metadata", {})
         cell_id = cell_id or metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
-        page = read_page(metadata)
-        on_screen = page is not None and any(each.id == cell_id for each in page.cells)
+        on_screen = self._page is not None and cell_id in [each.id for each in self._page.cells]
         with notebook.lock:
             if (cell := self._find_cell(request, cell_id, on_screen)) is None:
                 return _Running(info, wrapping)

@@ -27,12 +27,11 @@ EDITED = Mark("stale", "Stale: this cell has changed since it last ran. Run it a
 
 def mark_of(call: Call, state: State, dropper: Call | None) -> Mark | None:
     """What a call's output should say, given the state after it and the command below that drops it, if any."""
-    is_edited, is_removed = state.cell is not None and state.cell.is_edited, isinstance(call.operation, Removed)
-    if not (state.is_stale or state.gaps or dropper or is_edited or is_removed) or call.lost or call.refused:
+    if call.lost or call.refused:
         return None  # The output of a turn that was lost already says that it is not in the history.
     if state.is_stale:
         return STALE
-    if is_edited:
+    if state.cell and state.cell.is_edited:
         return EDITED
     if isinstance(call.operation, Removed):
         return _dropped(call.operation.by, (), is_newer=False)

@@ -30,6 +30,7 @@ class Notebook(Log):
         self._pending = runtime.pending
         self.order = CellOrder()
         self.running = _ThisThread()
+        self._has_marks = False
         self._histories: list[History] = []
         self._ends: dict[tuple[History, Cell | None], tuple[Cell, bool]] = {}
 
@@ -39,7 +40,7 @@ class Notebook(Log):
 
     def calls(self) -> Iterator[Call]:
         """Those of deleted cells too."""
-        return itertools.chain.from_iterable(self.order)
+        return itertools.chain.from_iterable([cell.all_calls for cell in self.order])
 
     def state(self) -> State:
         return self._current_fold().state()
@@ -95,20 +96,19 @@ class Notebook(Log):
         self.order.follow(page)
         if deleted != [cell for cell in self.order if cell.deleted]:
             self.refold()
+            self._has_marks = True  # A cell that is back may still have the mark that it had.
         self.update()
 
     def update(self) -> None:
         """Bring every mark up to date, and refuse the pending work that follows a failure."""
         with self.lock:
-            self._ends, steps = {}, self.steps()
-            droppers = {
-                (call.session, entry): call
-                for call, state in steps
-                if state.dropped and isinstance(call, Call)
-                for entry in state.dropped
-            }
-            refused = []
-            for call, state in steps:
+            self._ends, refused = {}, []
+            # Most calls have nothing to say and said nothing before, and a cell's run must not pay for them.
+            fold = self._current_fold()
+            droppers = {(call.session, entry): call for call, state in fold.unusual() for entry in state.dropped}
+            calls = fold.steps() if droppers or self._has_marks else fold.unusual()
+            self._has_marks = False
+            for call, state in calls:
                 if not isinstance(call, MagicCall) or call.by_python:
                     continue
                 if state.gaps and call.work and not call.work.done and (error := marks.refusal_for(state.gaps)):
@@ -119,6 +119,7 @@ class Notebook(Log):
                     call.mark = mark
                     if call.view:
                         call.view.set_mark(mark)
+                self._has_marks |= mark is not None
             for call, error in refused:
                 call.refused, call.refusal = True, error
             # The last goes first. Otherwise a turn would be cancelled with the one before it, and not refused.
@@ -131,10 +132,10 @@ class Notebook(Log):
 
     def cut_what_is_stale(self, history: History) -> None:
         """After a cell has changed a session, end the stale work below it. Python's stale turns go for good."""
-        steps = self.steps()
-        stale = [call for call, state in steps if state.is_stale and isinstance(call, Call) and call.session is history]
+        unusual = self._current_fold().unusual()
+        stale = [call for call, state in unusual if state.is_stale and call.session is history]
         if first := next((call for call in stale if not isinstance(call.operation, Cut)), None):
-            for call, _ in itertools.dropwhile(lambda step: step[0] is not first, steps):
+            for call, _ in itertools.dropwhile(lambda step: step[0] is not first, self.steps()):
                 if isinstance(call, Call) and call.session is history and call.by_python and call.entry:
                     call.operation = Cut(call.entry)
                     self.refold()
@@ -154,7 +155,7 @@ class Notebook(Log):
 
     def forget_missing_python_turns(self, cell: Cell) -> None:
         """The cell is about to run again, so what its Python calls lost last time no longer counts as a gap."""
-        own = (call for call in self.calls() if call.by_python and call.cell is cell)
+        own = [call for call in self.calls() if call.cell is cell and call.by_python]
         if missing := {call for call in own if isinstance(call.operation, Cut) or (call.entry and call.entry.lost)}:
             self._drop_calls(missing)
 
@@ -167,7 +168,8 @@ class Notebook(Log):
 
     def pending_work(self, only_deleted: bool = False) -> list[Work]:
         """What the cells' magics have started and has yet to end, from the top."""
-        calls = (call for cell in self.order if cell.deleted or not only_deleted for call in cell.magic_calls)
+        cells = [cell for cell in self.order if cell.deleted or not only_deleted]
+        calls = (call for cell in cells for call in cell.magic_calls)
         return [call.work for call in calls if call.work and not call.work.done]
 
     def work_below(self, cell: Cell) -> set[Work]:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from operator import attrgetter
 
 from mlx_notebook.chat.log.operations import Call, Read, Removed
 from mlx_notebook.notebook.cells.cell import Cell
@@ -10,6 +11,7 @@ from mlx_notebook.notebook.cells.page import Page
 
 # A person takes longer than this to pick another cell, and Run All does not.
 RUN_ALL_GAP_SECONDS = 1.0
+_shown_as = attrgetter("id", "number", "source", "document", "deleted", "skipped")
 
 
 class CellOrder:
@@ -31,14 +33,17 @@ class CellOrder:
 
     def follow(self, page: Page) -> None:
         """Take the page's order. A cell that the page lacks stays behind the cell that it followed."""
+        self._run_all = []
+        if self._is_as_shown(page):
+            return
         shown = {each.id: self._cells.get(each.id) or Cell(each.id) for each in page.cells}
         # A notebook that has been renamed is recognised by its cells.
         names = {page.document, *(cell.document for cell in shown.values() if cell.document)}
         for each in page.cells:
             cell = shown[each.id]
-            reported = each.source, each.number, page.document, False, ()
-            if (cell.source, cell.number, cell.document, cell.deleted, cell.skipped) != reported:
-                cell.source, cell.number, cell.document, cell.deleted, cell.skipped = reported
+            if _shown_as(cell) != (each.id, each.number, each.source, page.document, False, ()):
+                cell.source, cell.number, cell.document = each.source, each.number, page.document
+                cell.deleted, cell.skipped = False, ()
         behind: dict[str | None, list[Cell]] = {}
         previous = None
         for cell in self._cells.values():
@@ -51,7 +56,6 @@ class CellOrder:
                 behind.setdefault(previous, []).append(cell)
         groups = [behind.get(None, []), *([cell, *behind.get(cell.id, [])] for cell in shown.values())]
         self._cells = {cell.id: cell for group in groups for cell in group}
-        self._run_all = []
 
     def infer(self, cell_id: str) -> Cell:
         """Place a cell that is about to run, with no page to say where it is.
@@ -90,6 +94,10 @@ class CellOrder:
 
     def forget(self, cell: Cell) -> None:
         self._cells.pop(cell.id, None)
+
+    def _is_as_shown(self, page: Page) -> bool:
+        reported = [(each.id, each.number, each.source, page.document, False, ()) for each in page.cells]
+        return reported == list(map(_shown_as, self._cells.values()))
 
     def _undo_jump_over(self, cell: Cell) -> None:
         """A Run All would have reached this cell by now, so whichever cell jumped over it was only run early."""

@@ -1,20 +1,20 @@
 """What the JupyterLab extension reports of a notebook. js/extension/page-report.js writes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class PageCell:
+class PageCell(NamedTuple):
     """A code cell on screen."""
 
     id: str
     number: int  # counted from 1, over cells of every type
     source: str  # empty unless it mentions a chat magic
-    outputs: tuple[Mapping[str, Any], ...]  # the `place` metadata of each of its outputs that has any
+    outputs: Sequence[Mapping[str, Any]]  # the `place` metadata of each of its outputs that has any
 
 
 @dataclass(frozen=True)
@@ -28,5 +28,5 @@ def read_page(metadata: Mapping[str, Any]) -> Page | None:
     report = metadata.get("mlx_notebook")
     if not (isinstance(report, dict) and report.get("version") == VERSION):
         return None
-    cells = (PageCell(each["id"], each["number"], each["source"], tuple(each["outputs"])) for each in report["cells"])
-    return Page(report["document"], tuple(cells))
+    cells = map(itemgetter(*PageCell._fields), report["cells"])
+    return Page(report["document"], tuple(map(PageCell._make, cells)))

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from mlx_notebook.notebook.views import html
@@ -12,7 +13,7 @@ from mlx_notebook.notebook.views.reply_stream import TextStream, status_of
 from mlx_notebook.notebook.views.sweep_cards import card_note
 from mlx_notebook.notebook.views.sweep_output import SweepOutput, footnote
 from mlx_notebook.notebook.views.sweep_rows import RANKS, result_of
-from mlx_notebook.sweeps.results.table import TableCell
+from mlx_notebook.sweeps.results.table import TableCell, row_html, table_html
 from mlx_notebook.sweeps.running.row import SweepRow
 
 # The rates take a pass over every row, so they are made again only once the rows have grown by this factor.
@@ -50,10 +51,11 @@ class SweepStream:
 
     def setup(self) -> dict[str, Any]:
         final = self._final
-        cards = final.cards.around([TextStream.skeleton()] * len(self._cards)) if final.cards else ""
-        body = f'<div class="mlxn-rates">{self._rates}</div><div class="mlxn-rows">{cards}</div>'
+        skeletons = [TextStream.skeleton()] * len(self._cards)
+        rows = final.cards.around(skeletons) if final.cards else table_html(final.row_cells.columns)
+        body = f'<div class="mlxn-rates">{self._rates}</div><div class="mlxn-rows">{rows}</div>'
         body += footnote(final.row_cells.inputs.note())
-        return {"html": html.frame(self.heading, body), "hint": self._hint, "columns": final.row_cells.columns}
+        return {"html": html.frame(self.heading, body), "hint": self._hint}
 
     def delta(self, last: bool) -> dict[str, Any]:
         rows = self._run.graded[self._sent :]
@@ -83,18 +85,16 @@ class SweepStream:
             return {"notes": [[row.index, card_note(row)] for row in rows]}
         texts = {}
 
-        def packed(cell: TableCell) -> str | list[Any]:
-            if cell.thumbnails:
-                return [cell.preview, list(cell.thumbnails)]
+        def numbered(cell: TableCell) -> TableCell:
             if not cell.whole:
-                return cell.preview
+                return cell
             if cell.whole not in text_numbers:
                 text_numbers[cell.whole] = len(text_numbers)
                 texts[str(text_numbers[cell.whole])] = cell.whole
-            return [cell.preview, text_numbers[cell.whole]]
+            return replace(cell, text_number=text_numbers[cell.whole])
 
         cells = self._final.row_cells.cells
-        table = [{"rank": RANKS[result_of(row)], "cells": [*map(packed, cells(row))]} for row in rows]
+        table = [{"rank": RANKS[result_of(row)], "html": row_html(map(numbered, cells(row)))} for row in rows]
         return {"rows": table, "texts": texts}
 
     def _progress(self) -> dict[str, Any]:

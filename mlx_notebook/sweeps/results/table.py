@@ -26,6 +26,7 @@ class TableCell:
     whole: str = ""  # empty if the preview is all of it
     colour: str = ""
     thumbnails: tuple[str, ...] = ()  # data URLs, which take the preview's place in HTML
+    text_number: int | None = None  # In a live table, the page has `whole` under this number and fills it in.
 
     @property
     def style(self) -> str:
@@ -67,9 +68,12 @@ def cell_html(shown: TableCell) -> str:
     if not shown.whole:
         return escape(shown.preview)
     box = "max-height:20em;overflow:auto;margin-top:4px;padding-left:8px;border-left:2px solid gray"
+    number, whole = (
+        ("", escape(shown.whole)) if shown.text_number is None else (f' data-text="{shown.text_number}"', "")
+    )
     return (
         f'<details class="mlxn-cell"><summary style="cursor:pointer">{escape(shown.preview)}</summary>'
-        f'<div style="white-space:pre-wrap;font-weight:normal;{box}">{escape(shown.whole)}</div></details>'
+        f'<div style="white-space:pre-wrap;font-weight:normal;{box}"{number}>{whole}</div></details>'
     )
 
 
@@ -88,14 +92,7 @@ class CellTable:
         self._rows = [[replace(each, whole=cut(each.whole, length)) for each in row] for row in once]
 
     def as_html(self) -> str:
-        def line(tag: str, cells: Iterable[TableCell]) -> str:
-            return f"<tr>{''.join(_element(tag, each) for each in cells)}</tr>\n"
-
-        return (
-            '<div style="max-height:420px;overflow:auto;overflow-wrap:normal" tabindex="0">'
-            f'<table style="margin:0;table-layout:auto">\n<thead>{line("th", map(cell, self._columns))}</thead>'
-            f"<tbody>\n{''.join(line('td', row) for row in self._rows)}</tbody></table></div>\n"
-        )
+        return table_html(self._columns, "".join(map(row_html, self._rows)))
 
     def as_text(self) -> list[str]:
         """A line for each row, then each text that its line cuts or whose white space it loses."""
@@ -120,5 +117,15 @@ class CellTable:
         return shown
 
 
-def _element(tag: str, shown: TableCell) -> str:
-    return f'<{tag} style="{shown.style}">{cell_html(shown)}</{tag}>'
+def table_html(columns: Sequence[str], rows: str = "") -> str:
+    """The markup of every table, saved or live. js/src/sweep-table.js adds sorting and a filter to a live one."""
+    return (
+        '<div style="max-height:420px;overflow:auto;overflow-wrap:normal" tabindex="0" role="region" aria-label="Rows">'
+        f'<table style="margin:0;table-layout:auto">\n<thead>{row_html(map(cell, columns), "th")}</thead>'
+        f"<tbody>\n{rows}</tbody></table></div>\n"
+    )
+
+
+def row_html(cells: Iterable[TableCell], tag: str = "td") -> str:
+    elements = (f'<{tag} style="{each.style}">{cell_html(each)}</{tag}>' for each in cells)
+    return f"<tr>{''.join(elements)}</tr>\n"

@@ -38,6 +38,7 @@ def edit_entry(path, change):
     file.keep_only([entry], file.day)
 
 
+@pytest.mark.slow
 def test_scores_replay_with_no_mlx(engine, path):
     recorded = ask(path, "auto", "m", prefill="n").probs
     result = run_python(REPLAY.format(path=str(path), texts=TEXTS))

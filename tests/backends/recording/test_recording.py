@@ -19,6 +19,7 @@ def record(path, *prompts):
     return replies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", [V1, V1.with_name("recording-v2.jsonl")])
 def test_each_format_replays_where_mlx_cannot_be_imported(path, fixture):
     shutil.copy(fixture, path)

@@ -40,12 +40,14 @@ def test_a_replay_gives_all_that_the_server_did_and_asks_it_nothing(server, tmp_
     assert not server.headers and "127.0.0.1" not in path.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["replay", "verify"])
 def test_a_committed_recording_replays_without_openai_or_mlx(server, mode):
     replayed, refused = run_python(REPLAY.format(path=str(FIXTURE), mode=mode, url=server.url)).stdout.splitlines()
     assert replayed == "A R 7 None -0.123456789" and "mlx-notebook[remote]" in refused and not server.headers
 
 
+@pytest.mark.slow
 def test_a_notebook_passes_verify_once_its_server_has_gone_and_its_replies_count_as_unchecked(server, tmp_path):
     cells = f"%%chat -m m --base-url {server.url}\nHi", "%%chat --each n=[1, 2]\n{{ n }}"
     path = write_notebook(tmp_path / "n.ipynb", "%load_ext mlx_notebook\n%chat record replies.jsonl", *cells)

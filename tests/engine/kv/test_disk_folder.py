@@ -108,8 +108,13 @@ def test_writers_that_share_it_never_take_it_past_its_size(tmp_path, monkeypatch
 
 
 def test_a_copy_of_the_lock_such_as_a_forked_child_has_does_not_keep_it(tmp_path, monkeypatch):
-    copies, try_lock = [], folder_module._try_lock
-    monkeypatch.setattr(folder_module, "_try_lock", lambda lock: copies.append(os.dup(lock)) or try_lock(lock))
+    copies, flock = [], fcntl.flock
+
+    def copying_flock(lock, how):
+        copies.append(os.dup(lock if isinstance(lock, int) else lock.fileno()))
+        flock(lock, how)
+
+    monkeypatch.setattr(fcntl, "flock", copying_flock)
     monkeypatch.setattr(folder_module, "LOCK_SECONDS", 0)
     folder = Folder(tmp_path, 5 * SIZE)
     write(folder, 1, 1)

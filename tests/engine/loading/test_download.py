@@ -151,6 +151,7 @@ def test_a_download_goes_on_for_the_labels_of_a_replayed_reply(hub, monkeypatch)
     assert default_runtime.router.route([]).token_labels(ModelSpec(NAME), [0]) == ["!"]
 
 
+@pytest.mark.slow
 def test_python_exits_without_waiting_for_a_stalled_download(hub, tmp_path):
     hub.stalls_at = "model.safetensors"
     code = f"""

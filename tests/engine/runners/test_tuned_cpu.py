@@ -1,3 +1,5 @@
+import importlib.util
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -34,6 +36,7 @@ def test_it_is_on_even_though_mlx_was_imported_first():
     assert (kernels.device_name(), tuning().notice) == ("CPU (tuned)", "")
 
 
+@pytest.mark.slow
 def test_mlx_is_patched_only_while_the_mlx_lm_runner_has_a_model(tiny, tmp_path):
     code = f"""
 import mlx.core as mx, mlx_notebook as mn
@@ -92,6 +95,7 @@ def test_sigmoid_is_right_over_its_whole_range(monkeypatch, extra):
     np.testing.assert_allclose(native, exact, rtol=1e-6, atol=2e-35)
 
 
+@pytest.mark.slow
 def test_the_switch_turns_it_off_in_silence(tiny):
     code = f"""
 import mlx_notebook as mn
@@ -102,10 +106,8 @@ print(mn.Session({tiny!r}).send("Hi", choice=["ok"]).text, mn.status().backend, 
 
 
 def test_where_it_cannot_be_done_replies_still_come_and_the_user_is_told_once(tiny, monkeypatch):
-    def no_blas(library):
-        raise OSError("OpenBLAS is missing. Run `pip install scipy-openblas32`")
-
-    monkeypatch.setattr(tuning_module, "_give_blas", no_blas)
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if "openblas" in name else find_spec(name))
     untuned = Tuning()
     monkeypatch.setattr(runner, "tuning", lambda: untuned)
     with pytest.warns(RuntimeWarning, match="slow.*pip install scipy-openblas32") as warned:
@@ -131,6 +133,7 @@ def test_a_gpu_is_left_alone(monkeypatch):
     assert not Tuning().is_on and not Tuning().notice
 
 
+@pytest.mark.slow
 def test_replies_still_work_after_a_user_turns_compilation_on(tmp_path):
     tiny = write_model(tmp_path, SLIDING)
     code = f"""

@@ -332,6 +332,7 @@ def test_a_model_can_be_unloaded_during_a_read(tiny, held_disk):
     assert feed.ending.note == "unloaded" and not engine.scheduler.step()
 
 
+@pytest.mark.slow
 def test_a_script_that_exits_at_once_leaves_its_prompt_and_status_shows_it(tiny, disk):
     script = f"""
 import time

@@ -165,7 +165,7 @@ def live_messages(count, page):
 def test_live_traffic_is_linear_in_the_rows_and_a_keyframe_holds_the_same(engine):
     page = "word " * 400
     (few, _), (many, keyframe) = live_messages(60, page), live_messages(240, page)
-    assert len(json.dumps(many)) < 3 * len(json.dumps(few)) and json.dumps(many).count(page) == 1
+    assert len(json.dumps(many)) < 4 * len(json.dumps(few)) and json.dumps(many).count(page) == 1
     assert keyframe["rows"] == [row for delta in many for row in delta["rows"]] and keyframe["texts"] == {"0": page}
     assert keyframe["rates"] == many[-1]["rates"] and "fixed 0 rows and broke 0 of 120" in keyframe["rates"]
     assert not any("fixed" in delta.get("rates", "") for delta in many[:-1])

@@ -49,8 +49,9 @@ class Tuning:
                 self._patches.enter_context(_redirected_products(self._library))
                 self._patches.enter_context(self.operations.installed())
                 # On a CPU, mx.compile runs g++ for seconds and gains nothing.
-                mx.disable_compile()
-                self._patches.callback(mx.enable_compile)
+                if is_compile_enabled():
+                    mx.disable_compile()
+                    self._patches.callback(mx.enable_compile)
         weakref.finalize(network, self._release).atexit = False
 
     def fast_operations(self) -> AbstractContextManager[None]:
@@ -67,6 +68,20 @@ class Tuning:
 @functools.cache
 def tuning() -> Tuning:
     return Tuning()
+
+
+def is_compile_enabled() -> bool:
+    """MLX has no way to ask. But a compiled function is traced only once, and is built only when evaluated."""
+    calls: list[None] = []
+
+    def negate(array: mx.array) -> mx.array:
+        calls.append(None)
+        return -array
+
+    compiled = mx.compile(negate)
+    for _ in range(3):  # The first compiled function of a thread is traced twice.
+        compiled(mx.array(0.0))
+    return len(calls) < 3
 
 
 def _give_blas(library: ctypes.CDLL) -> None:
