@@ -63,7 +63,12 @@ class Entry:
     @property
     def lost(self) -> bool:
         """Whether it will never be committed, because its turn or the one before was cancelled or failed."""
-        turn = self.turn or self.behind
+        if self.turn:
+            return self.turn.lost
+        # The turns behind a lost one are cancelled one by one, and the message must not outlast them meanwhile.
+        turn = self.behind
+        while turn and not turn.done:
+            turn = turn.past.pending
         return turn is not None and turn.lost
 
 

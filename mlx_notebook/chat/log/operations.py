@@ -101,6 +101,11 @@ class Call:
         return self.operation.entry if isinstance(self.operation, Add) else None
 
     @property
+    def adds(self) -> Entry | None:
+        """As `entry`, but also once it has been cut."""
+        return self.operation.entry if isinstance(self.operation, Add | Cut) else None
+
+    @property
     def turn(self) -> Turn | None:
         return self.work if isinstance(self.work, Turn) else None
 
@@ -126,7 +131,7 @@ class CellStart(NamedTuple):
     cell: Origin
     document: str | None  # None if no page has reported the cell
     is_edited: bool  # its magics on screen are no longer the ones that made its calls
-    skipped: tuple[Call, ...] = ()  # the calls of the cells that a Run All jumped over to get here
+    skipped: tuple[tuple[Origin, Call], ...] = ()  # the cells that a Run All jumped over to get here, by their calls
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,9 +61,9 @@ class State:
     def _enter(self, start: CellStart) -> None:
         self.cell = start
         self._close_gaps(start.cell)
-        for call in start.skipped:
-            if call.entry and call.session in self.sessions:
-                self._open_gap(call, Gap(_cell_of(call), Reason.SKIPPED, False, _sets(call.entry)), _cell_of(call))
+        for cell, call in start.skipped:
+            if call.adds and call.session in self.sessions:
+                self._open_gap(call, Gap(cell, Reason.SKIPPED, False, _sets(call.adds)), until=cell)
 
     def _note(self, not_run: NotRun) -> None:
         for session, state in self.sessions.items():

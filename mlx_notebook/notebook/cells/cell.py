@@ -97,7 +97,7 @@ class Cell:
     @functools.cached_property
     def items(self) -> tuple[Item, ...]:
         """Its part of the notebook's log."""
-        skipped = tuple(call for cell in self.skipped for call in cell.magic_calls)
+        skipped = tuple((cell, call) for cell in self.skipped for call in cell)
         start = CellStart(self, self.document, self.has_changed, skipped)
         if self.deleted:
             return start, *(call for call in self if call.by_python)  # Python's calls outlast their cell.

@@ -44,7 +44,7 @@ def mark_for(gaps: Sequence[Gap]) -> Mark | None:
     if edited := next((gap for gap in gaps if gap.reason is Reason.EDITED), None):
         text = f"Stale: {edited.name} {edited.reason.value}, and this continues its old text. Run the cells again."
         return Mark("stale", text)
-    missing = [gap for gap in gaps if gap.reason is not Reason.OUTSIDE]
+    missing = list({_describe(gap): gap for gap in gaps if gap.reason is not Reason.OUTSIDE}.values())
     # A missing system prompt matters most, so those cells are the last to go unnamed.
     ranked = sorted(missing, key=lambda gap: not gap.sets_system)[:NAMED_GAPS]
     named = [_describe(gap) for gap in missing if gap in ranked]

@@ -69,7 +69,7 @@ class CellOrder:
         if self._run_all and is_next:
             cells = list(self._cells.values())
             jumped = cells[cells.index(self._run_all[-1]) + 1 : cells.index(cell)]
-            cell.skipped += tuple(each for each in jumped if not each.deleted and any(call.entry for call in each))
+            cell.skipped += tuple(each for each in jumped if not each.deleted and any(call.adds for call in each))
             self._move(cell, after=self._run_all[-1])
             self._run_all.append(cell)
         elif cell is next(each for each in self._cells.values() if not each.deleted):

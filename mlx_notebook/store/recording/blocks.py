@@ -19,8 +19,8 @@ from mlx_notebook.store.recording.packing import pack, unpack
 
 BLOCK_CHARACTERS = 256
 BLOCK_IDS = 32
-# Chains start afresh at places that the content decides, about this far apart. Without that, a document that
-# follows a row's own words would hang on another chain in every row.
+# This is content-defined chunking: a new chain starts where a hash of the content says, about this far apart.
+# Otherwise a document that follows a row's own words would be stored again for every row.
 # They are prime because the low bits of a CRC are alike on texts that repeat a pattern.
 CHAIN_CHARACTERS = 509
 CHAIN_IDS = 509
