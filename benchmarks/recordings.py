@@ -13,7 +13,8 @@ import mlx_notebook as mn
 from benchmarks import workloads
 from benchmarks.common import ask, forget_caches, medians, report, require, seconds
 from mlx_notebook.chat.runtime import default_runtime as runtime
-from mlx_notebook.store.recording.entry import Json, to_line
+from mlx_notebook.protocol.result import Json
+from mlx_notebook.store.recording.entry import to_line
 from mlx_notebook.store.recording.file import RecordingFile
 
 

@@ -47,10 +47,15 @@ class Worker:
         return self._thread is not None
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
-        with self._lock:
-            if not self._paused:
-                self._start()
-            self._calls.put(partial(function, *args))
+        try:
+            with self._lock:
+                if not self._paused:
+                    self._start()
+                self._calls.put(partial(function, *args))
+        except RuntimeError:
+            if threading.main_thread().is_alive():
+                raise
+            self._run_logged(partial(function, *args))  # Python 3.12.1 starts no thread once it has begun to exit.
 
     def run_next(self) -> None:
         """While paused: wait for a call, and run it on this thread."""

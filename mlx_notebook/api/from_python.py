@@ -46,7 +46,7 @@ def start_sweep(
     written["calibrate"] = calibrate or None
     source = {key: _as_texts(value) for key, value in written.items() if value is not None}
     spec = SweepSpec(template, OptionTemplates(options), Grid(axes, samples), source, min_pass, calibrate)
-    run = plan_sweep(spec, grader, history, parent, memory.for_run(spec.grid.size), Worker("tools", 0))
+    run = plan_sweep(spec, grader, history, parent, memory.for_run(spec.grid.size), Worker("tools", idle_seconds=0))
     history.start(run)
     run.check_min_pass()
     return run

@@ -132,9 +132,9 @@ class Session:
         return Sweep(run, self._history)
 
     def __repr__(self) -> str:
-        context = self._history.conversation()
-        turns = plural(context.turn_count, "turn")
-        model = context.settings(self._history.runtime.defaults).get("model", "the default model")
+        conversation = self._history.conversation()
+        turns = plural(conversation.turn_count, "turn")
+        model = conversation.settings(self._history.runtime.defaults).get("model", "the default model")
         return f"<Session {f'{self.name}, ' if self.name else ''}{turns}, {model}>"
 
 
@@ -153,10 +153,10 @@ def turn_count(value: Any) -> int:
     return int(check_value("The number of turns", value, number(0, whole=True)))
 
 
-def transcript(context: Conversation, defaults: Mapping[str, Any]) -> list[Message]:
+def transcript(conversation: Conversation, defaults: Mapping[str, Any]) -> list[Message]:
     """A conversation's messages, once its pending turns have ended."""
-    context = context.settled()
-    return context.messages(context.settings(defaults).get("system"))
+    conversation = conversation.settled()
+    return conversation.messages(conversation.settings(defaults).get("system"))
 
 
 def history_of(session: Session) -> History:
@@ -168,7 +168,7 @@ def find_history(name: str) -> History:
     return history_of(find_session(name))
 
 
-def _session_at(context: Conversation) -> Session:
+def _session_at(conversation: Conversation) -> Session:
     session = Session()
-    END.apply(session._history, Load(context))
+    END.apply(session._history, Load(conversation))
     return session

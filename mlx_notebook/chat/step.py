@@ -30,7 +30,6 @@ class Step:
         self._make_request = make_request
         self.feed = feed
         self.results: list[Message] = []  # of its calls, as they come
-        self._whole_message: Message | None = None
 
     @property
     def request(self) -> Request:
@@ -49,14 +48,10 @@ class Step:
 
     @property
     def _said(self) -> Message:
-        if self._whole_message:
-            return self._whole_message
-        feed, has_ended = self.feed, self.feed.ending is not None
+        feed = self.feed
         thinking, spacing = "".join(feed.thinking), feed.ending.spacing if isinstance(feed.ending, Finished) else ()
         reasoning = Reasoning(thinking, spacing) if thinking or spacing else None
-        message = Message.of("assistant", "".join(feed.text), reasoning)
-        self._whole_message = message if has_ended else None
-        return message
+        return Message.of("assistant", "".join(feed.text), reasoning)
 
     def send(self, backend: Backend, feed: Feed, draft: tuple[int, ...], notify: Callable[[str], None]) -> None:
         """Submit the request, with `draft` as a guess at its reply. `feed` gets the events, and `notify` notices."""

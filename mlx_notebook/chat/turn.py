@@ -105,6 +105,8 @@ class Turn:
         self.raw_feed = self.feed
         self.reply = Reply(self.feed, session, past.answer_count + 1, name, resolved)
         self._runtime = runtime
+        # The back end may hold the results of earlier runs, which a turn that has ended must not keep alive.
+        self.feed.when_done(lambda: setattr(self, "_backend", None))
         self._today, self._planned_at = runtime.router.today, time.monotonic()
         self._background = background
         self._drafts: list[tuple[int, ...]] = []  # for each step, a guess at its tokens
@@ -112,7 +114,10 @@ class Turn:
         self._rounds: Rounds | None = None
         # A reply that is scored or only counted is shown the tools, but cannot call them.
         if self.tools and self.options.task == "chat" and not self.options.among:
-            limit, thread = settings.get("max_steps", DEFAULT_MAX_STEPS), given.get("tool_thread") or Worker("tools", 0)
+            limit, thread = (
+                settings.get("max_steps", DEFAULT_MAX_STEPS),
+                given.get("tool_thread") or Worker("tools", idle_seconds=0),
+            )
             self._rounds = Rounds(settings["tools"], limit, thread, self.feed, self._send_next_step)
         self._refuse_if_it_waits_for_this_tool()
         if not past.pending:
@@ -147,7 +152,7 @@ class Turn:
         """Whether both have finished, on the same request and with the same answer."""
         if not (self.feed.finished and other.feed.finished):
             return False
-        return self.steps[-1].messages == other.steps[-1].messages and self.steps[-1].key == other.steps[-1].key
+        return self.all_messages == other.all_messages and self.steps[-1].key == other.steps[-1].key
 
     def replace_previous(self, previous: "Turn") -> None:
         """Take the place of the same cell's last turn, whose reply then serves as a draft."""
@@ -164,8 +169,6 @@ class Turn:
             check.add_request(self.raw_feed)
         if self.done:
             return
-        # The back end may hold the results of earlier runs, which a turn that has ended must not keep alive.
-        self.when_done(lambda: setattr(self, "_backend", None))
         if self._unloaded_tools:
             self.feed.push(Notice(note := unloaded_tools_note(self._unloaded_tools)))
             self._runtime.notify(note)

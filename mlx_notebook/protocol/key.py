@@ -2,19 +2,19 @@
 
 import hashlib
 import json
-from typing import Any
 
 from mlx_notebook.protocol.messages import to_json
 from mlx_notebook.protocol.request import Options, Request
+from mlx_notebook.protocol.result import Json
 
-Json = dict[str, Any]
 _DEFAULTS = vars(Options())
 
 
 def request_key(request: Request) -> str:
     """Equal for requests that get the same reply from the same weights. Each message is hashed only once."""
     messages = "".join(message.digest for message in request.messages)
-    return key_of(_setup(request) | {"date": request.today.isoformat(), "messages": messages})
+    enforced = [request.options.enforced_schema, *(tool.enforced for tool in request.tools)]
+    return key_of(_setup(request) | {"date": request.today.isoformat(), "enforced": enforced, "messages": messages})
 
 
 def describe(request: Request) -> Json:

@@ -1,4 +1,4 @@
-"""A reply that has ended, as a value. Every store and file holds replies in this one form."""
+"""A reply that has ended, as a value. Stores, recordings and saved sweeps hold replies in this form."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -7,7 +7,7 @@ from mlx_notebook.filesystem.model_folders import signature
 from mlx_notebook.protocol.key import request_key
 from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.protocol.result import Result
-from mlx_notebook.store.store import Kept
+from mlx_notebook.store.store import OnStored
 
 # Results are kept beyond those of the last run, so that trying a few rows, or taking back an edit, loses nothing.
 SPARE_REPLIES = 10
@@ -37,12 +37,15 @@ class Memory:
 
 
 class RunMemory:
-    """A `Store` that finds only what earlier runs kept, since which of two equal rows ends first is down to chance."""
+    """A `Store` that finds only earlier runs' results. Reusing this run's would make equal rows depend on timing."""
 
     def __init__(self, memory: Memory, earlier: dict[_Key, Result]) -> None:
         self._memory, self._earlier = memory, earlier
-        self._signature = functools.cache(signature)  # A run looks at a model's files once for all its rows.
+        self._signature = functools.cache(signature)  # A sweep looks at a model's files once for all its rows.
         self._count = 0
+
+    def check_files_again(self) -> None:
+        self._signature.cache_clear()
 
     def weights_of(self, model: ModelSpec) -> Hashable:
         return self._signature(model)
@@ -53,9 +56,9 @@ class RunMemory:
         self._add(key, result)
         return result.coming_from("reused")
 
-    def keep(self, request: Request, weights: Hashable, result: Result, then: Kept) -> None:
+    def keep(self, request: Request, weights: Hashable, result: Result, on_stored: OnStored) -> None:
         self._add((request_key(request), weights), result)
-        then(None)
+        on_stored(None)
 
     def _add(self, key: _Key, result: Result) -> None:
         self._count += 1

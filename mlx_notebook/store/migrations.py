@@ -8,12 +8,11 @@
 | sweep | 3 | Each row's reply as a `Result` | Goes through `sweep_row` |
 """
 
-import math
-from typing import Any, Literal
+from typing import Literal
 
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.result import Json
 
-Json = dict[str, Any]
 Kind = Literal["session", "recording", "sweep"]
 VERSIONS: dict[Kind, int] = {"session": 2, "recording": 2, "sweep": 3}
 
@@ -50,12 +49,11 @@ def sweep_row(version: int, row: Json) -> Json:
     if "finished" not in ending:
         return row | {"result": result | ending}
     finished = ending["finished"]
-    result |= {key: finished[key] for key in ("dropped_messages", "other_model") if key in finished}
+    result |= {key: finished[key] for key in ("scores", "dropped_messages", "other_model") if key in finished}
     result |= {
         "finish": finished["cause"],
         "spacing": finished["spacing"],
         "weights": {"revision": finished["revision"]},
-        "scores": [score if math.isfinite(score) else None for score in finished.get("scores", ())],
     }
     source = "reused" if row["reused"] and finished["source"] == "generated" else finished["source"]
     return row | {"result": result, "source": source}

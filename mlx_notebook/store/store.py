@@ -7,7 +7,7 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.protocol.result import Result
 
-Kept = Callable[[ChatError | None], None]
+OnStored = Callable[[ChatError | None], None]
 
 
 class Store(Protocol):
@@ -19,5 +19,5 @@ class Store(Protocol):
     def find(self, request: Request, weights: Hashable) -> Result | None:
         """The result's ending says where it came from."""
 
-    def keep(self, request: Request, weights: Hashable, result: Result, then: Kept) -> None:
-        """Store a finished reply, without waiting for a disk. `then` is called afterwards, with any error."""
+    def keep(self, request: Request, weights: Hashable, result: Result, on_stored: OnStored) -> None:
+        """Store a finished reply, without waiting for a disk. `on_stored` is called afterwards, with any error."""

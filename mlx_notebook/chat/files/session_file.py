@@ -26,16 +26,16 @@ MAX_BYTES = 64_000_000
 MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since it holds its images.
 
 
-def save(context: Conversation, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+def save(conversation: Conversation, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a conversation, once its pending turns have ended. It replaces only a session that was saved so."""
-    context = context.settled()
-    in_force = context.settings(defaults)
+    conversation = conversation.settled()
+    in_force = conversation.settings(defaults)
     settings = {key: value for key, value in in_force.items() if key in SAVED}
-    if "model" not in settings and context.last_turn:
+    if "model" not in settings and conversation.last_turn:
         # The default model differs between machines, so the file names the one that was used.
-        settings["model"] = context.last_turn.model.name
-    turns = [{"messages": list(map(to_openai, entry.all_messages))} for entry in context.entries if entry.messages]
-    added: dict[str, Any] = {"tools": names} if (names := context.tool_names) else {}
+        settings["model"] = conversation.last_turn.model.name
+    turns = [{"messages": list(map(to_openai, entry.all_messages))} for entry in conversation.entries if entry.messages]
+    added: dict[str, Any] = {"tools": names} if (names := conversation.tool_names) else {}
     added |= {"remote": True} if is_remote(in_force) else {}
     document = {**migrations.header("session"), "settings": settings, **added, "turns": turns}
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
@@ -68,12 +68,12 @@ def load(path: str | os.PathLike[str], notify: Notify | None = None, only_own: b
         is_own = len(values) == 1 and values[0].get("format") == FORMAT
         if only_own and not is_own:
             raise ChatError(f"{path} is another tool's transcript.")
-        context = _read_own(values[0], notes.append) if is_own else read_transcript(values, notes.append)
+        conversation = _read_own(values[0], notes.append) if is_own else read_transcript(values, notes.append)
     except RecursionError:
         raise ChatError(f"{path} is nested too deeply to be a session. Check the name.") from None
     for note in dict.fromkeys(notes):
         (notify or default_runtime.notify)(note)
-    return context
+    return conversation
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:

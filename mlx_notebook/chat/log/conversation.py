@@ -24,18 +24,18 @@ class Entry:
     messages: tuple[Message, ...] = ()
     settings: Settings = field(default_factory=dict)  # sticky options, which hold from here on
     turn: Turn | None = None  # generates the answer to `messages`
-    behind: Turn | None = None  # the turn that was pending when Python wrote this, and that it is lost with
+    depends_on: Turn | None = None  # the turn that was pending when Python wrote this, and that it is lost with
 
     @staticmethod
     def of_turn(turn: Turn) -> "Entry":
         return Entry(turn.messages, turn.sticky, turn)
 
     @staticmethod
-    def written(message: Message, settings: Settings, behind: Turn | None = None) -> "Entry":
+    def written(message: Message, settings: Settings, depends_on: Turn | None = None) -> "Entry":
         """A message that nothing generates. A system message is a setting, since a session has only one."""
         if message.role == "system":
             return Entry(settings={**settings, "system": message.text})
-        return Entry((message,), settings, behind=behind)
+        return Entry((message,), settings, depends_on=depends_on)
 
     def same_as(self, other: "Entry") -> bool:
         """Whether the model would see no difference between the two."""
@@ -66,7 +66,7 @@ class Entry:
         if self.turn:
             return self.turn.lost
         # The turns behind a lost one are cancelled one by one, and the message must not outlast them meanwhile.
-        turn = self.behind
+        turn = self.depends_on
         while turn and not turn.done:
             turn = turn.past.pending
         return turn is not None and turn.lost

@@ -18,7 +18,7 @@ class Fold:
         # A turn may end at any moment, on another thread. These are the turns that had not ended when an item was
         # applied, each with that item's index and whether it was already lost.
         self._unended: list[tuple[int, Turn, bool]] = []
-        self._unusual: list[int] = []  # the indexes of the calls whose states are `is_unusual`
+        self._to_mark: list[int] = []  # the indexes of the calls whose states are `may_need_mark`
 
     @property
     def has_stale(self) -> bool:
@@ -36,7 +36,7 @@ class Fold:
         if index < len(self._states) - 1:
             del self._states[index + 1 :]
             self._unended = [each for each in self._unended if each[0] < index]
-            self._unusual = [each for each in self._unusual if each < index]
+            self._to_mark = [each for each in self._to_mark if each < index]
 
     def state(self, count: int | None = None) -> State:
         """The state after the first `count` items, or after all."""
@@ -48,21 +48,21 @@ class Fold:
                 if not turn.done:
                     self._unended.append((index, turn, turn.lost))
             self._states.append(state := self._states[index].after(item))
-            self._unusual += [index] if isinstance(item, Call) and state.is_unusual(item) else []
+            self._to_mark += [index] if isinstance(item, Call) and state.may_need_mark(item) else []
         return self._states[count]
 
-    def steps(self) -> Iterable[tuple[Item, State]]:
+    def items_with_states(self) -> Iterable[tuple[Item, State]]:
         """Each item, with the state after it."""
         self.state()
         return zip(self.items, self._states[1:], strict=True)
 
-    def unusual(self) -> list[tuple[Call, State]]:
-        """Those of the `steps` that are not simply the next turn of their session."""
+    def calls_to_mark(self) -> list[tuple[Call, State]]:
+        """Those of the calls that are not simply the next turn of their session."""
         self.state()
-        return [(cast(Call, self.items[index]), self._states[index + 1]) for index in self._unusual]
+        return [(cast(Call, self.items[index]), self._states[index + 1]) for index in self._to_mark]
 
     def _has_stale_below(self, index: int) -> bool:
-        return any(each > index and self._states[each + 1].is_stale for each in self._unusual)
+        return any(each > index and self._states[each + 1].is_stale for each in self._to_mark)
 
     def _notice_ended_turns(self) -> None:
         unended: list[tuple[int, Turn, bool]] = []
@@ -80,5 +80,5 @@ def _turns_of(call: Call) -> list[Turn]:
     """The turns whose ending changes what the call does."""
     inherited = [branch.conversation for branch in call.branches if branch.follows is None]
     inherited += [call.operation.conversation] if isinstance(call.operation, Load) else []
-    turns = [call.turn, call.entry.behind if call.entry else None, *(each.last_turn for each in inherited)]
+    turns = [call.turn, call.entry.depends_on if call.entry else None, *(each.last_turn for each in inherited)]
     return list(filter(None, turns))

@@ -1,6 +1,7 @@
 """The log that owns a session's history. A session has one to itself until a notebook's cell uses it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
@@ -69,12 +70,18 @@ class Log:
         """Call it when something that the fold reads has changed in place."""
         self._fold.forget_from(0)
 
+    def refold_from(self, call: Call) -> None:
+        """Call it when this call has changed in place."""
+        with suppress(ValueError):  # The fold does not have the calls of deleted cells.
+            self._fold.forget_from(self._fold.items.index(call))
+
     def append(self, history: History, call: Call) -> None:
         """Apply a call from Python. An undo, reset or load is not logged: it removes calls for good."""
         match call.operation:
             case Add(fork=fork) as add:
                 if fork:
                     self._restart(history, fork.conversation, {})
+                    history.latest = call.turn
                     call.operation = replace(add, fork=None)
                 self._insert_last(call)
             case Undo(count):
@@ -83,10 +90,8 @@ class Log:
             case Reset():
                 drop = (conversation := history.conversation()).dropped_by_reset()
                 self._restart(history, Conversation(conversation.base), drop)
-                history.latest = None
             case Load(conversation):
                 self._restart(history, conversation, {})
-                history.latest = None
 
     @property
     def running_cell(self) -> Origin | None:
@@ -104,8 +109,7 @@ class Log:
         items.append(call)
 
     def _calls_changed(self) -> None:
-        self.refold()
-        self._fold.follow([call for call in self.calls() if not is_spent(call)])
+        self._fold.follow([call for call in self.calls() if not can_be_forgotten(call)])
 
     def _undo(self, history: History, drop: Drop) -> None:
         """An undone reply is not cancelled, since a headless run would have finished it by now."""
@@ -113,13 +117,16 @@ class Log:
         for call in self.calls():
             if call.session is not history:
                 continue
-            if isinstance(call.operation, Load):
-                call.operation = Load(call.operation.conversation.without(drop))
+            before = call.operation
+            if isinstance(before, Load) and not drop.keys().isdisjoint(before.conversation.entries):
+                call.operation = Load(before.conversation.without(drop))
             elif call.fork and not drop.keys().isdisjoint(call.fork.conversation.entries):
                 fork = Branch(call.fork.conversation.without(drop))
                 call.operation = replace(cast(Add | Removed, call.operation), fork=fork)
             if call.entry and call.entry in drop:
                 self._remove(call, drop[call.entry], call.fork)
+            if call.operation is not before:
+                self.refold_from(call)
         self._calls_changed()
 
     def _restart(self, history: History, start: Conversation, drop: Drop) -> None:
@@ -133,8 +140,9 @@ class Log:
                 self._remove(call, staying.pop(entry, None) if entry else None)
         for entry in filter(None, staying.values()):
             start = start.plus(entry)
-        self._insert_first(Call(history, Load(start)))
+        self._insert_first(Call(history, Load(start)))  # A new first item has the whole log folded again.
         self._calls_changed()
+        history.latest = None
 
     def _detach_branches(self, history: History, drop: Drop | None) -> None:
         """A fork, a --once turn or a sweep keeps what it read when Python drops that from the session."""
@@ -142,6 +150,7 @@ class Log:
             for branch in call.branches:
                 if branch.follows is history and (drop is None or drop.keys() & branch.conversation.entries):
                     branch.follows = None
+                    self.refold_from(call)
 
     def _remove(self, call: Call, stays: Entry | None = None, fork: Branch | None = None) -> None:
         was = call.operation if isinstance(call.operation, Removed) else Removed(self.running_cell, call.entry)
@@ -149,7 +158,7 @@ class Log:
         call.work = None if call.by_python else call.work
 
 
-def is_spent(call: Call) -> bool:
+def can_be_forgotten(call: Call) -> bool:
     """Whether a call from Python has left its session, and there is nothing more to say of it."""
     match call.operation:
         case Moved(moved):

@@ -8,6 +8,7 @@ from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.gaps import Gap, Origin
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.turn import Turn
+from mlx_notebook.protocol.errors import ChatError
 
 
 class Named(Protocol):
@@ -58,7 +59,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Removed:
-    """Stands where an operation was, after an undo, reset or load from Python has removed it for good."""
+    """Replaces an operation that an undo, reset or load from Python has removed for good."""
 
     by: Origin | None  # the cell that was running then
     entry: Entry | None  # what it had added
@@ -68,14 +69,14 @@ class Removed:
 
 @dataclass(frozen=True)
 class Cut:
-    """Stands where Python added this entry, after a cell above it has changed."""
+    """A Python turn that was dropped because a cell above it changed."""
 
     entry: Entry
 
 
 @dataclass(frozen=True)
 class Moved:
-    """Stands in a cell whose Python call went further down, to the end of its session."""
+    """Marks the cell that made a Python call, when the call itself was placed further down."""
 
     call: "Call"
 
@@ -92,7 +93,7 @@ class Call:
     work: Work | None = None  # the turn or the sweep that it started
     cell: Origin | None = None  # the cell that was running
     by_python: bool = True
-    refused: bool = False  # its work failed only because a turn above it had
+    refusal: ChatError | None = None  # why its work was not sent, if a turn above it had failed
     serial: int = field(default_factory=itertools.count().__next__)  # higher for a call that was made later
 
     @property
@@ -101,8 +102,7 @@ class Call:
         return self.operation.entry if isinstance(self.operation, Add) else None
 
     @property
-    def adds(self) -> Entry | None:
-        """As `entry`, but also once it has been cut."""
+    def entry_even_if_cut(self) -> Entry | None:
         return self.operation.entry if isinstance(self.operation, Add | Cut) else None
 
     @property

@@ -38,8 +38,8 @@ class Place(ABC, Generic[C]):
 
     def add(self, history: History, message: Message, settings: Given, fork: Branch | None = None) -> C:
         with history.runtime.history_lock:
-            behind = self._lost_with(self._basis(history, fork))
-            return self._record(history, Add(Entry.written(message, settings, behind), None, fork))
+            depends_on = self._turn_depended_on(self._basis(history, fork))
+            return self._record(history, Add(Entry.written(message, settings, depends_on), None, fork))
 
     def sweep(self, history: History, branches: tuple[Branch, ...], run: Work) -> C:
         with history.runtime.history_lock:
@@ -63,7 +63,7 @@ class Place(ABC, Generic[C]):
         history.log.append(history, call := self._new_call(history, operation, work))
         return call
 
-    def _lost_with(self, basis: Conversation) -> Turn | None:
+    def _turn_depended_on(self, basis: Conversation) -> Turn | None:
         """The turn whose loss takes a written message along."""
         return basis.pending
 

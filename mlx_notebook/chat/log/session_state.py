@@ -19,7 +19,7 @@ class SessionState(NamedTuple):
     latest: Turn | None = None  # the last turn that was asked, committed or not
     exists: bool = False  # whether anything so far has made the session
     # This is true if the last change was a %%chat cell's, so that saved outputs alone can account for it.
-    ends_in_cell: bool = True
+    last_change_was_a_cell: bool = True
     restarted_at: int = -1  # the serial number of the last reset or load
     first_cells: Mapping[str | None, Origin] = {}  # of each notebook or console that has added to it
 
@@ -41,7 +41,7 @@ class SessionState(NamedTuple):
 
     def restarted(self, conversation: Conversation, gaps: tuple[Gap, ...] = ()) -> "SessionState":
         state = self._holding([*gaps, *conversation.entries], conversation)
-        return state._replace(latest=conversation.last_turn, ends_in_cell=False, first_cells={})
+        return state._replace(latest=conversation.last_turn, last_change_was_a_cell=False, first_cells={})
 
     def undoable(self) -> list[Entry | Gap]:
         """What `%chat undo` counts. It counts a cell with no turn too, so that it never drops the one above instead."""
@@ -50,7 +50,7 @@ class SessionState(NamedTuple):
     def undone(self, undone: list[Entry | Gap]) -> "SessionState":
         kept = list(filter(None, (_after_undo(item) if item in undone else item for item in self.items)))
         conversation = Conversation.of(self.conversation.base, (item for item in kept if isinstance(item, Entry)))
-        return self._holding(kept, conversation)._replace(latest=conversation.last_turn, ends_in_cell=False)
+        return self._holding(kept, conversation)._replace(latest=conversation.last_turn, last_change_was_a_cell=False)
 
     def gaps_before(self, turn: int | None) -> tuple[Gap, ...]:
         """The gaps that a branch has if it leaves out that turn and those after it. None leaves out nothing."""

@@ -1,4 +1,4 @@
-"""What each item of a log does. A session's history is these rules, applied from the top, and nothing else."""
+"""What each item of a log does. Python's undo, reset and load edit the log instead: see `Log.append`."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -47,7 +47,7 @@ class State:
             state._apply(item)
         return state
 
-    def is_unusual(self, call: Call) -> bool:
+    def may_need_mark(self, call: Call) -> bool:
         """Whether there is anything to tell the user of the call that led to this state."""
         is_edited = self.cell is not None and self.cell.is_edited
         return bool(self.is_stale or self.gaps or self.dropped or is_edited or isinstance(call.operation, Removed))
@@ -62,8 +62,8 @@ class State:
         self.cell = start
         self._close_gaps(start.cell)
         for cell, call in start.skipped:
-            if call.adds and call.session in self.sessions:
-                self._open_gap(call, Gap(cell, Reason.SKIPPED, False, _sets(call.adds)), until=cell)
+            if call.entry_even_if_cut and call.session in self.sessions:
+                self._open_gap(call, Gap(cell, Reason.SKIPPED, False, _sets(call.entry_even_if_cut)), until=cell)
 
     def _note(self, not_run: NotRun) -> None:
         for session, state in self.sessions.items():
@@ -77,7 +77,7 @@ class State:
         if not (state := self.sessions[session]).exists:
             self._set(session, state := state._replace(exists=True))
         match call.operation:
-            case Add(entry=entry) if self._cannot_stand(call):
+            case Add(entry=entry) if self._is_invalidated(call):
                 self.is_stale = True
                 self._add(session, _missing(call, entry, Reason.STALE))
                 return
@@ -111,7 +111,7 @@ class State:
         if self.cell and self.cell.is_edited and not (call.by_python or call.lost or self.is_stale):
             self._add(session, Gap(self.cell.cell, Reason.EDITED))
 
-    def _cannot_stand(self, call: Call) -> bool:
+    def _is_invalidated(self, call: Call) -> bool:
         """Whether a reset or load above has run since a cell's call, or it is a fork that is below its own turns."""
         state = self.sessions[call.session]
         is_fork = call.fork is not None and call.fork.follows is not None
@@ -131,7 +131,7 @@ class State:
         first_cells = state.first_cells
         if not call.by_python and document not in first_cells:
             first_cells = {**first_cells, document: _cell_of(call)}
-        state = state._replace(latest=latest, ends_in_cell=not call.by_python, first_cells=first_cells)
+        state = state._replace(latest=latest, last_change_was_a_cell=not call.by_python, first_cells=first_cells)
         self._set(call.session, state.plus(add.entry))
 
     def _leave_out(self, call: Call, entry: Entry) -> None:
@@ -141,7 +141,7 @@ class State:
             self._add(call.session, Gap(call.cell, _why_missing(call), False, _sets(entry), by_python=True))
 
     def _leave_removed(self, call: Call, removed: Removed) -> None:
-        self._set(call.session, self.sessions[call.session]._replace(ends_in_cell=False))
+        self._set(call.session, self.sessions[call.session]._replace(last_change_was_a_cell=False))
         if removed.stays:
             self._add(call.session, removed.stays)
         # The cells between this one and the one that removed its turn would have seen that turn in a Run All.
@@ -161,7 +161,7 @@ class State:
         self.dropped = tuple(state.conversation.entries)
         state = state.restarted(conversation)
         if call.by_python:
-            self._set(call.session, state._replace(ends_in_cell=not (conversation.last or conversation.base)))
+            self._set(call.session, state._replace(last_change_was_a_cell=not (conversation.last or conversation.base)))
         else:
             self._set(call.session, state._replace(restarted_at=call.serial))
 
@@ -201,7 +201,7 @@ def _missing(call: Call, entry: Entry, reason: Reason) -> Gap:
 
 
 def _why_missing(call: Call) -> Reason:
-    if call.refused:
+    if call.refusal:
         return Reason.REFUSED
     if call.turn and call.turn.feed.error:
         return Reason.FAILED

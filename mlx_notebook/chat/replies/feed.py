@@ -1,5 +1,6 @@
 """All that is known of one reply so far. A back end writes to it, from any thread, and anyone reads."""
 
+import functools
 import logging
 import os
 import queue
@@ -48,7 +49,7 @@ WAITS_FOR_ITSELF = (
 # While a tool runs, these are the feeds of the turns that cannot end before it returns.
 awaiting_this_tool: ContextVar[tuple["Feed", ...]] = ContextVar("awaiting_this_tool", default=())
 # What follows a reply, such as sending the next turn, runs here. So the threads that deliver tokens only deliver.
-follow_ups = Worker("turns")
+follow_ups = Worker("follow-ups")
 _local = threading.local()
 # One lock guards every feed. An interrupt could leave a Condition held, since its methods are written in Python.
 _lock = threading.RLock()
@@ -119,21 +120,7 @@ class Feed:
 
     def push(self, event: Event | ToolUse) -> None:
         """Take an event, and call those who listen. On the main thread, call it only while `uninterrupted`."""
-        with _lock:
-            if self.ending:
-                return
-            self._apply(event)
-            watchers, when_done = list(self._watchers), self._when_done if self.ending else []
-            if self.ending:
-                self._watchers, self._when_done = [], []
-            while self._waiters:
-                self._waiters.pop().put(None)
-        for watcher in watchers:
-            _call_logged(watcher)
-        if when_done and threading.current_thread() is threading.main_thread():
-            _call_in_order(when_done)
-        elif when_done:
-            follow_ups.post(_call_in_order, when_done)
+        self._push(event, follows_up_here=threading.current_thread() is threading.main_thread())
 
     def restart_clock(self) -> None:
         self.began_at = time.perf_counter()
@@ -145,7 +132,7 @@ class Feed:
     @uninterrupted()
     def cancel(self, note: str = "") -> None:
         """End the reply now, however long the back end takes to notice."""
-        self.push(Cancelled(note))
+        self._push(Cancelled(note), follows_up_here=True)
 
     def watch(self, callback: Callback) -> None:
         """Call after each event, on whichever thread brought it. The callback must be quick."""
@@ -158,7 +145,7 @@ class Feed:
             self._watchers = [each for each in self._watchers if each is not callback]
 
     def when_done(self, callback: Callback) -> None:
-        """Call once it has ended: on the main thread if that ends it, and otherwise on the `follow_ups` thread."""
+        """Call once it has ended: at once if it is cancelled or the main thread ends it, else on `follow_ups`."""
         with _lock:
             if not self.ending:
                 self._when_done.append(callback)
@@ -184,6 +171,27 @@ class Feed:
                     next_event.get()
         except KeyboardInterrupt:
             raise KeyboardInterrupt(ONLY_THE_WAIT_ENDED) from None
+
+    def _push(self, event: Event | ToolUse, follows_up_here: bool) -> None:
+        with _lock:
+            if self.ending:
+                return
+            self._apply(event)
+            watchers, when_done = list(self._watchers), self._when_done if self.ending else []
+            if self.ending:
+                self._watchers, self._when_done = [], []
+            wakings = [functools.partial(waiter.put, None) for waiter in self._waiters]
+            self._waiters = []
+        for watcher in watchers:
+            _call_logged(watcher)
+        if not when_done:
+            for wake in wakings:
+                wake()
+        elif follows_up_here:
+            _call_in_order([*when_done, *wakings])
+        else:
+            # Waiters wake last, so that they find the next turn sent, or cancelled with this one.
+            follow_ups.post(_call_in_order, [*when_done, *wakings])
 
     def _apply(self, event: Event | ToolUse) -> None:
         if isinstance(event, Delta):

@@ -64,9 +64,9 @@ class Reply:
 
     @property
     def earlier(self) -> tuple["Reply", ...]:
-        """What its cell gave on past runs, latest first. A reply that was reused is not listed beside itself."""
-        own = self.partial_text if self._feed.is_reused else None
-        return tuple(reply for reply in self._earlier if reply.partial_text != own)
+        """What its cell gave on past runs, latest first. The last run's is left out if this one reuses it."""
+        is_copy = self._feed.is_reused and self._earlier and self._earlier[0].partial_text == self.partial_text
+        return self._earlier[1:] if is_copy else self._earlier
 
     @earlier.setter
     def earlier(self, replies: tuple["Reply", ...]) -> None:

@@ -10,7 +10,6 @@ from mlx_notebook.chat.log.operations import Call, CellStart, Item, NotRun, Read
 from mlx_notebook.notebook.cells import cell_source
 from mlx_notebook.notebook.cells.links import Link
 from mlx_notebook.notebook.cells.marks import Mark
-from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.store.memory import Memory
 
 
@@ -30,7 +29,6 @@ class View(Protocol):
 class MagicCall(Call):
     """A call that has an output."""
 
-    refusal: ChatError | None = None
     mark: Mark | None = None
     mark_when_sent: Mark | None = None
     link: Link | None = None
@@ -56,9 +54,12 @@ class Cell:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Every run reads every cell, so what is derived from the fields is cached until one is set."""
+        self.clear_cache()
+        self.__dict__[name] = value
+
+    def clear_cache(self) -> None:
         self.__dict__.pop("items", None)
         self.__dict__.pop("all_calls", None)
-        self.__dict__[name] = value
 
     def __iter__(self) -> Iterator[Call]:
         return iter(self.all_calls)

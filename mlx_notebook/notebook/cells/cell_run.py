@@ -15,7 +15,7 @@ from mlx_notebook.notebook.cells.magic_place import MagicPlace
 from mlx_notebook.notebook.cells.marks import mark_for, refusal_for
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.store.memory import Memory
+from mlx_notebook.store.memory import Memory, RunMemory
 from mlx_notebook.store.store import Store
 
 
@@ -31,7 +31,7 @@ class CellRun(MagicPlace):
         self.cell, self.source = cell, source
         self._notebook, self._order_is_known = notebook, order_is_known
         self._has_called = False
-        self._memory: Store | None = None
+        self._memory: RunMemory | None = None
         if cell.document is None:
             cell.source = None
         notebook.forget_missing_python_turns(cell)
@@ -67,10 +67,11 @@ class CellRun(MagicPlace):
     def memory(self, rows: int | None = None) -> Store:
         # A cell may call the magic many times, and they are all one run.
         self._memory = self._memory or self.cell.memory.for_run(rows)
+        self._memory.check_files_again()  # It may have trained the model since its last call.
         return self._memory
 
     def shown(self, history: History) -> Conversation:
-        return self.conversation(history) if self._knows_its_place else history.conversation()
+        return self.conversation(history) if self._order_is_known_or_inferred else history.conversation()
 
     def gaps(self, history: History) -> tuple[Gap, ...]:
         return self._above(history).gaps
@@ -79,13 +80,13 @@ class CellRun(MagicPlace):
         with self._notebook.lock:
             # A --once turn that Python sent has no place among the cells.
             has_place = any(call.work is history.latest for call in self._notebook.calls())
-        if self._knows_its_place and (has_place or history.latest is None):
+        if self._order_is_known_or_inferred and (has_place or history.latest is None):
             return self._above(history).latest
         return super().latest(history)
 
     def has(self, history: History) -> bool:
         above = self._above(history)
-        return not self._knows_its_place or above.exists or bool(above.gaps)
+        return not self._order_is_known_or_inferred or above.exists or bool(above.gaps)
 
     def will_make(self, history: History) -> None:
         with self._notebook.lock:
@@ -93,10 +94,10 @@ class CellRun(MagicPlace):
 
     def work_above(self, pending: PendingWork) -> list[Work]:
         with self._notebook.lock:
-            below = self._notebook.work_below(self.cell) if self._knows_its_place else set()
+            below = self._notebook.work_below(self.cell) if self._order_is_known_or_inferred else set()
         return [work for work in pending if work not in below]
 
-    def _lost_with(self, basis: Conversation) -> None:
+    def _turn_depended_on(self, basis: Conversation) -> None:
         """None, since a message that a cell writes stays as long as the cell does."""
 
     def _record(self, history: History, operation: Operation, work: Work | None = None) -> MagicCall:
@@ -125,7 +126,7 @@ class CellRun(MagicPlace):
         return call
 
     @property
-    def _knows_its_place(self) -> bool:
+    def _order_is_known_or_inferred(self) -> bool:
         return self._order_is_known or self._notebook.order.in_run_all
 
     def _above(self, history: History) -> SessionState:
@@ -148,7 +149,7 @@ class CellRun(MagicPlace):
         branches = call.branches or (Branch(above.conversation(call.session), call.session),)
         if len(branches) > 1 or not (call.entry or isinstance(call.operation, Read)) or not branches[0].follows:
             return None
-        basis, after_cells = branches[0].conversation, above.sessions[branches[0].follows].ends_in_cell
+        basis, after_cells = branches[0].conversation, above.sessions[branches[0].follows].last_change_was_a_cell
         after_cells = after_cells and branches[0].before is None
         of_cells = () if after_cells else (each for each in self._notebook.calls() if not each.by_python)
         needs = next((each.entry for each in of_cells if each.entry and each.turn is basis.last_turn), None)
@@ -157,7 +158,7 @@ class CellRun(MagicPlace):
     def _start(self, history: History, call: MagicCall, work: Work, gaps: tuple[Gap, ...]) -> None:
         call.mark_when_sent = mark_for(gaps)
         if refusal := refusal_for(gaps):
-            call.refused, call.refusal = True, refusal
+            call.refusal = refusal
             work.fail(refusal)
         try:
             history.start(work)

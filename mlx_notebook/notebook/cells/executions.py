@@ -9,7 +9,7 @@ from typing import Any, Literal
 from IPython.core.displaypub import CapturingDisplayPublisher
 
 from mlx_notebook.chat.replies.feed import ONLY_THE_WAIT_ENDED
-from mlx_notebook.interrupts import uninterrupted
+from mlx_notebook.interrupts import StateLock, uninterrupted
 from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_run import CellRun
 from mlx_notebook.notebook.cells.cell_source import asks_about_error, split_magics
@@ -44,6 +44,7 @@ class Execution:
     cell_id: str | None  # as the front end knows the cell
     wrapping: Wrapping
     is_captured: bool  # what it displays goes to a variable or nowhere, and not to the cell
+    lock: StateLock  # of the log, which marks the outputs
 
 
 @dataclass
@@ -99,9 +100,8 @@ class Executions:
         is_captured = isinstance(self._shell.display_pub, CapturingDisplayPublisher)
         audience: Audience = "terminal" if is_terminal else "live" if live and not is_captured else "headless"
         wrapping = next((each.wrapping for each in running if each.wrapping.names), Wrapping())
-        return Execution(
-            outer.id, self._shell, outer.run or MagicPlace(), audience, outer.cell_id, wrapping, is_captured
-        )
+        place, lock = outer.run or MagicPlace(), self.notebook.lock
+        return Execution(outer.id, self._shell, place, audience, outer.cell_id, wrapping, is_captured, lock)
 
     def stop_streaming(self) -> None:
         """Cancel all that the cells' magics have started, as the kernel's interrupt should."""
@@ -199,7 +199,7 @@ class Executions:
                 self.notebook.running.cell = None
                 run.end(succeeded and not running.wrapping.raised)
                 self.notebook.order.ended()
-                if running.cell_id is None and not (any(run.cell) or run.cell.source):
+                if running.cell_id is None and not (run.cell.all_calls or run.cell.source):
                     self.notebook.order.forget(run.cell)
 
     def _request(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ EDITED = Mark("stale", "Stale: this cell has changed since it last ran. Run it a
 
 def mark_of(call: Call, state: State, dropper: Call | None) -> Mark | None:
     """What a call's output should say, given the state after it and the command below that drops it, if any."""
-    if call.lost or call.refused:
+    if call.lost or call.refusal:
         return None  # The output of a turn that was lost already says that it is not in the history.
     if state.is_stale:
         return STALE

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import cast
 
 from mlx_notebook.chat.log.fold import Fold
-from mlx_notebook.chat.log.log import History, Log, is_spent
+from mlx_notebook.chat.log.log import History, Log, can_be_forgotten
 from mlx_notebook.chat.log.operations import Call, Cut, Item, Load, Moved, Read, Removed
 from mlx_notebook.chat.log.state import State
 from mlx_notebook.chat.pending import Work
@@ -23,7 +23,7 @@ class _ThisThread(threading.local):
 
 
 class Notebook(Log):
-    """It also keeps each reply's mark equal to what the log says of it."""
+    """The log of a notebook's sessions. It also marks the replies that are stale or dropped."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime.history_lock)
@@ -32,7 +32,7 @@ class Notebook(Log):
         self.running = _ThisThread()
         self._has_marks = False
         self._histories: list[History] = []
-        self._ends: dict[tuple[History, Cell | None], tuple[Cell, bool]] = {}
+        self._ends: dict[tuple[History, Cell | None], tuple[Cell, bool]] = {}  # `_end_of`, until `update`
 
     @property
     def running_cell(self) -> Cell | None:
@@ -45,13 +45,18 @@ class Notebook(Log):
     def state(self) -> State:
         return self._current_fold().state()
 
+    def refold(self) -> None:
+        super().refold()
+        for cell in self.order:
+            cell.clear_cache()
+
     def state_above(self, cell: Cell) -> State:
         """The state after the calls that a running cell has made so far."""
         fold = self._current_fold()
         return fold.state(fold.items.index(cell.items[0]) + 1 + len(cell.calls))
 
-    def steps(self) -> list[tuple[Item, State]]:
-        return list(self._current_fold().steps())
+    def items_with_states(self) -> list[tuple[Item, State]]:
+        return list(self._current_fold().items_with_states())
 
     def adopt(self, history: History, is_new: bool = False) -> None:
         """Move a session into this log. Unless a cell is just making it, what it holds goes above the first cell."""
@@ -59,7 +64,7 @@ class Notebook(Log):
             if not is_new:
                 self._insert_first(Call(history, Load(history.conversation())))
             history.log = self
-            self._hold([*self._histories, history])
+            self._set_sessions([*self._histories, history])
 
     def release_unused(self) -> None:
         """Let go of the sessions that no cell uses any more, and of Python's calls that no longer matter."""
@@ -68,7 +73,7 @@ class Notebook(Log):
         if not used.issuperset(self._histories):
             used |= {branch.follows for call in calls for branch in call.branches}
             self.release([history for history in self._histories if history not in used])
-        if spent := {call for call in calls if call.by_python and is_spent(call)}:
+        if spent := {call for call in calls if call.by_python and can_be_forgotten(call)}:
             self._drop_calls(spent)
 
     def release(self, histories: list[History] | None = None) -> None:
@@ -78,7 +83,7 @@ class Notebook(Log):
             for history, conversation in [(each, each.conversation()) for each in histories]:
                 history.log = Log.of(history, conversation)
             self._drop_calls({call for call in self.calls() if call.session in histories})
-            self._hold([history for history in self._histories if history not in histories])
+            self._set_sessions([history for history in self._histories if history not in histories])
 
     def follow(self, page: Page) -> None:
         """Take the order and the sources that a page reports."""
@@ -103,10 +108,10 @@ class Notebook(Log):
         """Bring every mark up to date, and refuse the pending work that follows a failure."""
         with self.lock:
             self._ends, refused = {}, []
-            # Most calls have nothing to say and said nothing before, and a cell's run must not pay for them.
+            # Usually no call has or needs a mark, and then a cell's run need not visit them all.
             fold = self._current_fold()
-            droppers = {(call.session, entry): call for call, state in fold.unusual() for entry in state.dropped}
-            calls = fold.steps() if droppers or self._has_marks else fold.unusual()
+            droppers = {(call.session, entry): call for call, state in fold.calls_to_mark() for entry in state.dropped}
+            calls = fold.items_with_states() if droppers or self._has_marks else fold.calls_to_mark()
             self._has_marks = False
             for call, state in calls:
                 if not isinstance(call, MagicCall) or call.by_python:
@@ -121,7 +126,7 @@ class Notebook(Log):
                         call.view.set_mark(mark)
                 self._has_marks |= mark is not None
             for call, error in refused:
-                call.refused, call.refusal = True, error
+                call.refusal = error
             # The last goes first. Otherwise a turn would be cancelled with the one before it, and not refused.
             for call, error in reversed(refused):
                 cast(Work, call.work).fail(error)
@@ -132,13 +137,13 @@ class Notebook(Log):
 
     def cut_what_is_stale(self, history: History) -> None:
         """After a cell has changed a session, end the stale work below it. Python's stale turns go for good."""
-        unusual = self._current_fold().unusual()
+        unusual = self._current_fold().calls_to_mark()
         stale = [call for call, state in unusual if state.is_stale and call.session is history]
         if first := next((call for call in stale if not isinstance(call.operation, Cut)), None):
-            for call, _ in itertools.dropwhile(lambda step: step[0] is not first, self.steps()):
+            for call, _ in itertools.dropwhile(lambda step: step[0] is not first, self.items_with_states()):
                 if isinstance(call, Call) and call.session is history and call.by_python and call.entry:
                     call.operation = Cut(call.entry)
-                    self.refold()
+                    self.refold_from(call)
             self.update()
         for call in stale:
             if call.work:
@@ -151,7 +156,7 @@ class Notebook(Log):
             for call in later.python_calls_after if later is cell else later:
                 if call.session is history and call.by_python:
                     self._remove(call)
-                    self.refold()
+                    self.refold_from(call)
 
     def forget_missing_python_turns(self, cell: Cell) -> None:
         """The cell is about to run again, so what its Python calls lost last time no longer counts as a gap."""
@@ -164,7 +169,7 @@ class Notebook(Log):
         for call in self.calls():
             if history in (None, call.session) and call.entry and call.turn and call.turn.feed.error:
                 self._remove(call, None, call.fork)
-                self.refold()
+                self.refold_from(call)
 
     def pending_work(self, only_deleted: bool = False) -> list[Work]:
         """What the cells' magics have started and has yet to end, from the top."""
@@ -180,7 +185,7 @@ class Notebook(Log):
         self._fold.follow(list(itertools.chain.from_iterable([cell.items for cell in self.order])))
         return self._fold
 
-    def _hold(self, histories: list[History]) -> None:
+    def _set_sessions(self, histories: list[History]) -> None:
         self._histories, self._fold = histories, Fold(histories)
 
     def _drop_calls(self, calls: set[Call]) -> None:
@@ -208,14 +213,13 @@ class Notebook(Log):
             self.update_when_ended(call.turn)
 
     def _calls_changed(self) -> None:
-        self.refold()
         self.update()
 
     def _end_of(self, history: History, running: Cell | None) -> tuple[Cell, bool]:
         """The cell where a session ends, and whether that is the running cell with nothing of the session to come."""
         in_effect = {
             call
-            for call, state in self.steps()
+            for call, state in self.items_with_states()
             if isinstance(call, Call) and call.session is history and not (state.is_stale or call.lost)
             if not isinstance(call.operation, Read | Removed | Moved)
         }

@@ -52,7 +52,7 @@ class CellOrder:
                 continue
             # A cell of a console, or of another notebook on this kernel, has not been deleted.
             cell.deleted = cell.deleted or cell.document in names
-            if not cell.deleted or any(cell):
+            if not cell.deleted or cell.all_calls:
                 behind.setdefault(previous, []).append(cell)
         groups = [behind.get(None, []), *([cell, *behind.get(cell.id, [])] for cell in shown.values())]
         self._cells = {cell.id: cell for group in groups for cell in group}
@@ -69,7 +69,9 @@ class CellOrder:
         if self._run_all and is_next:
             cells = list(self._cells.values())
             jumped = cells[cells.index(self._run_all[-1]) + 1 : cells.index(cell)]
-            cell.skipped += tuple(each for each in jumped if not each.deleted and any(call.adds for call in each))
+            cell.skipped += tuple(
+                each for each in jumped if not each.deleted and any(call.entry_even_if_cut for call in each)
+            )
             self._move(cell, after=self._run_all[-1])
             self._run_all.append(cell)
         elif cell is next(each for each in self._cells.values() if not each.deleted):

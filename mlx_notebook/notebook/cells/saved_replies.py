@@ -23,7 +23,7 @@ def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, SavedLink, Mark
     """
     shown, states = (
         {each.id: each for each in page.cells},
-        {item: state for item, state in notebook.steps() if isinstance(item, Call)},
+        {item: state for item, state in notebook.items_with_states() if isinstance(item, Call)},
     )
     sessions: dict[str | None, SoFar] = {}
     turns: set[str | None] = set()  # digests of the turns above that are not stale, with UNKNOWN for any in doubt

@@ -47,7 +47,7 @@ class ChatCell:
             self._history.rename(self._name)
             self._place.will_make(self._history)
         self._out = arguments.value("out", variables)
-        self._tool_thread = Worker("tools", 0, paused=True)
+        self._tool_thread = Worker("tools", idle_seconds=0, paused=True)
         self._showing = Showing(
             execution,
             self._tool_thread,
@@ -164,12 +164,12 @@ class ChatCell:
         if key not in self._branches:
             if parent is not self._history and not self._place.has(parent):
                 raise ChatError(f"{parent.name} begins below this cell, so --from finds nothing. Move the cell down.")
-            context = self._place.conversation(parent)
+            conversation = self._place.conversation(parent)
             if before is not None:
-                context = context.before(
-                    check_value("--before", before, number(1, context.answer_count + 1, whole=True))
+                conversation = conversation.before(
+                    check_value("--before", before, number(1, conversation.answer_count + 1, whole=True))
                 )
-            self._branches[key] = Branch(context, parent, before)
+            self._branches[key] = Branch(conversation, parent, before)
         return self._branches[key]
 
     def _keep(self, result: Reply | Sweep | None) -> None:

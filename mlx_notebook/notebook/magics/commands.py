@@ -87,10 +87,10 @@ def _help(scope: Scope) -> Result:
 def _list(scope: Scope) -> Result:
     lines = []
     for history in filter(scope.place.has, map(find_history, sessions)):
-        context = scope.place.shown(history)
-        used = context.last_turn.model.name if context.last_turn else "the default model"
-        model = context.settings(scope.runtime.defaults).get("model") or used
-        lines.append(f"{history.name}: {plural(context.turn_count, 'turn')}, {wording.model_label(model)}")
+        conversation = scope.place.shown(history)
+        used = conversation.last_turn.model.name if conversation.last_turn else "the default model"
+        model = conversation.settings(scope.runtime.defaults).get("model") or used
+        lines.append(f"{history.name}: {plural(conversation.turn_count, 'turn')}, {wording.model_label(model)}")
     return "\n".join(lines) or "There are no sessions yet. A %%chat cell starts one."
 
 
@@ -159,29 +159,29 @@ def _explain(scope: Scope, session: str = "default") -> None:
 @command("save S FILE", "write a session to a file")
 def _save(scope: Scope, session: str, file: str) -> Result:
     history = find_history(session)
-    context = scope.place.shown(history).settled()
+    conversation = scope.place.shown(history).settled()
     gaps = scope.place.gaps(history)
     if has_content(file) and (refusal := marks.refusal_to_save(gaps, file)):
         raise refusal
     before = session_file.turns_in(file)
-    session_file.save(context, scope.runtime.defaults, file)
+    session_file.save(conversation, scope.runtime.defaults, file)
     left_out = f" {mark.text}" if (mark := marks.mark_for(gaps)) else ""
-    shrank = f", which had {before:,}" if before > context.turn_count else ""
-    return _remark(f"Saved {plural(context.turn_count, 'turn')} of {session} to {file}{shrank}.{left_out}")
+    shrank = f", which had {before:,}" if before > conversation.turn_count else ""
+    return _remark(f"Saved {plural(conversation.turn_count, 'turn')} of {session} to {file}{shrank}.{left_out}")
 
 
 @command("load S FILE", "replace a session with a saved one, or with a list of messages")
 def _load(scope: Scope, session: str, file: str) -> Result:
     notes: list[str] = []
-    name, context = session_name(session), session_file.load(file, notes.append)
+    name, conversation = session_name(session), session_file.load(file, notes.append)
     with uninterrupted():
         if name not in sessions:
             sessions[name] = Session()
             scope.place.will_make(history_of(sessions[name]))
-        scope.place.apply(find_history(name), Load(context))
-    notes += [unloaded_tools_note(context.tool_names)] if context.tool_names else []
-    text = "\n".join([f"Loaded {plural(context.turn_count, 'turn')} from {file} into {name}.", *notes])
-    if "system" not in context.settings({}) and (default := scope.runtime.defaults.get("system")):
+        scope.place.apply(find_history(name), Load(conversation))
+    notes += [unloaded_tools_note(conversation.tool_names)] if conversation.tool_names else []
+    text = "\n".join([f"Loaded {plural(conversation.turn_count, 'turn')} from {file} into {name}.", *notes])
+    if "system" not in conversation.settings({}) and (default := scope.runtime.defaults.get("system")):
         text += (
             f"\nThe file has no system message, so the model will see the default one: {clip(default, 80)!r}. "
             'For none, give the next cell --system "".'

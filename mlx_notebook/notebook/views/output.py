@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.notebook.cells.cell import MagicCall
 from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.cells.marks import Mark
@@ -33,7 +32,7 @@ class Output:
         self._placeholder: Bundle | None = None
         self._saved: Bundle | None = None
         self._page_has_had_it = False
-        with default_runtime.history_lock:
+        with execution.lock:
             # A captured output is in no cell, and may later be shown in any, so it has no link and follows no mark.
             self._mark, call.view = call.mark, None if execution.is_captured else self
 

@@ -20,12 +20,14 @@ class Flushable(Protocol):
 class Pump:
     def __init__(self) -> None:
         self._due: dict[Flushable, None] = {}
+        self._is_scheduled = False
         self._worker = Worker("views")
 
     def wake(self, view: Flushable) -> None:
-        if view not in self._due:
+        self._due[view] = None
+        if not self._is_scheduled:
             with uninterrupted():
-                self._due[view] = None
+                self._is_scheduled = True
                 self._worker.post(self._send_frame)
 
     def close(self) -> None:
@@ -33,6 +35,7 @@ class Pump:
         self._worker.finish()
 
     def _send_frame(self) -> None:
+        self._is_scheduled = False
         if not self._due:
             return
         sent = 0

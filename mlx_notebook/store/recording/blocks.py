@@ -14,7 +14,8 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mlx_notebook.store.recording.entry import Json, to_line
+from mlx_notebook.protocol.result import Json
+from mlx_notebook.store.recording.entry import to_line
 from mlx_notebook.store.recording.packing import pack, unpack
 
 BLOCK_CHARACTERS = 256

@@ -10,10 +10,11 @@ from typing import Any
 
 from mlx_notebook.protocol.errors import RecordingError
 from mlx_notebook.protocol.key import key_of
+from mlx_notebook.protocol.result import Json
 from mlx_notebook.store import migrations
 from mlx_notebook.store.recording import entry
 from mlx_notebook.store.recording.blocks import Decoder, Encoder, MissingBlock, name_of
-from mlx_notebook.store.recording.entry import Json, to_line
+from mlx_notebook.store.recording.entry import to_line
 
 FORMAT = migrations.format_name("recording")
 REFRESH = "`mlx-notebook refresh NOTEBOOK`"

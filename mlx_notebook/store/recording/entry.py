@@ -10,8 +10,7 @@ from typing import Any, get_args
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import checked_call
 from mlx_notebook.protocol.request import Cause
-
-Json = dict[str, Any]
+from mlx_notebook.protocol.result import Json
 
 
 def is_whole(entry: Any) -> bool:

@@ -12,9 +12,10 @@ from pathlib import Path
 from mlx_notebook.filesystem.files import decode_text, write_atomically
 from mlx_notebook.protocol.errors import RecordingError
 from mlx_notebook.protocol.key import key_of
+from mlx_notebook.protocol.result import Json
 from mlx_notebook.store import migrations
 from mlx_notebook.store.recording.contents import Contents, parse
-from mlx_notebook.store.recording.entry import Json, to_line
+from mlx_notebook.store.recording.entry import to_line
 
 # A file that starts like this is in our own format and encoding, so lines can be appended to it.
 OWN_HEADER = to_line(migrations.header("recording")).removesuffix("}").encode() + b","

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from os.path import commonprefix
 
 from mlx_notebook.protocol.messages import ROLES
-from mlx_notebook.store.recording.entry import Json
+from mlx_notebook.protocol.result import Json
 
 MAX_CHANGES = 8
 CONTEXT_WORDS = 4

@@ -15,7 +15,7 @@ from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.protocol.result import Json, Result
 from mlx_notebook.store.recording.file import RecordingFile
 from mlx_notebook.store.recording.model_names import PortableNames
-from mlx_notebook.store.store import Kept
+from mlx_notebook.store.store import OnStored
 from mlx_notebook.worker import Worker
 
 PAUSE_SECONDS = 2.0  # After a pause this long, the lines that were appended are sorted.
@@ -71,19 +71,19 @@ class Recording:
             return Result(Failed(as_chat_error(error, "Noting the reply")))
         return Result.from_json(entry).coming_from("replayed")
 
-    def keep(self, request: Request, weights: Hashable, result: Result, then: Kept) -> None:
-        self.worker.post(self._write, request, weights, result, then)
+    def keep(self, request: Request, weights: Hashable, result: Result, on_stored: OnStored) -> None:
+        self.worker.post(self._write, request, weights, result, on_stored)
 
     def sort_soon(self) -> None:
         """Call it when a reply that `expects_more` waited for will not be kept."""
-        self.worker.post(lambda: None)
+        self.worker.post(lambda: None)  # An empty call restarts the thread, which sorts before it ends.
 
     def flush(self) -> None:
         """Wait until the replies that have finished are written and the file is in order."""
         self.worker.finish()
         self._sort()
 
-    def _write(self, request: Request, weights: Hashable, result: Result, then: Kept) -> None:
+    def _write(self, request: Request, weights: Hashable, result: Result, on_stored: OnStored) -> None:
         failure = None
         try:
             entry = {"request": self.describe(request), **result.to_json()}
@@ -95,7 +95,7 @@ class Recording:
             self._on_use(request, entry, "generated")
         except Exception as error:
             failure = as_chat_error(error, "Recording the reply")
-        then(failure)
+        on_stored(failure)
 
     def _sort(self) -> None:
         # An unsorted file is still a good one, and the next request reports whatever is wrong with it.

@@ -18,13 +18,12 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.request import Options
-from mlx_notebook.protocol.result import Result, error_from_json, error_to_json
+from mlx_notebook.protocol.result import Json, Result, error_from_json, error_to_json
 from mlx_notebook.sweeps.files.value_json import decode, encode
 from mlx_notebook.sweeps.inputs.grid import Combination
 from mlx_notebook.sweeps.running.row import SweepRow
 from mlx_notebook.sweeps.running.rows import Outline
 
-Json = dict[str, Any]
 _DEFAULT_OPTIONS = vars(Options())
 _RARE_FLAGS = ("rejected", "grading_stopped")  # These are written only where they are true.
 

@@ -57,7 +57,7 @@ class SweepRun(SweepRows):
     @uninterrupted()
     def start(self) -> None:
         """Send the first rows. Each row that ends sends another, so a store may answer them all in this call."""
-        context = contextvars.copy_context()  # ipykernel finds the cell that a check's prints belong to in this.
+        context = contextvars.copy_context()  # With it, ipykernel sends a check's prints to the right cell.
         for row in self.rows:
             row.raw_feed.when_done(functools.partial(self._request_ended, row))
             row.feed.when_done(functools.partial(self._grading.post, context.run, self._grade, row))

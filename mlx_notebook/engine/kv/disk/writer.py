@@ -30,7 +30,7 @@ class Writer:
         return name in self._pending
 
     def post(self, folder: Folder, entries: list[Entry], prompt_files: list[str]) -> None:
-        """Do a `Folder.write` soon. Raises RuntimeError if the interpreter will no longer start a thread."""
+        """Do a `Folder.write` soon."""
         self._pending.update({entry.name: entry.nbytes for entry in entries})
         self._worker.post(self._write, folder, entries, prompt_files)
 
