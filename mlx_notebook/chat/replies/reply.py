@@ -37,7 +37,9 @@ class Timing:
 
 
 def measure(feed: Feed) -> Timing:
-    """The timing so far, without waiting."""
+    """The timing so far, without waiting. A stored reply takes no time, which says nothing of the model's speed."""
+    if feed.is_reused:
+        return Timing(None, None)
     span = feed.last_token_at - feed.first_token_at - feed.seconds_between_steps
     count = feed.usage.completion_tokens
     # A server that holds its tokens back and sends them in a few pieces does not show how fast it made them.
@@ -45,7 +47,7 @@ def measure(feed: Feed) -> Timing:
         count = None
     return Timing(
         feed.first_token_at - feed.began_at if feed.timed_deltas else None,
-        (count - 1) / span if count and span > 0 and not feed.is_reused else None,
+        (count - 1) / span if count and span > 0 else None,
     )
 
 

@@ -71,8 +71,7 @@ def _results(row: SweepRow) -> Cells:
 
 def _details(row: SweepRow) -> Cells:
     reply = row.reply
-    # Reusing a stored reply takes no time, which says nothing of the model's speed.
-    timing = dict.fromkeys(vars(reply.timing)) if row.feed.is_reused else vars(reply.timing)
+    timing = vars(reply.timing)
     return {"reason": row.reason, "prompt": row.prompt, "model": reply.model or None, **vars(reply.usage), **timing}
 
 
