@@ -9,9 +9,10 @@ pytestmark = pytest.mark.slow
 LOAD = """
 import logging, os, resource, threading, mlx_notebook as mn
 resource.setrlimit(resource.RLIMIT_NOFILE, ({soft}, 4000))
-variables = dict(os.environ)
+for name in [name for name in os.environ if "TRANSF" in name]:  # Other tests import mlx-vlm, which sets some.
+    del os.environ[name]
 assert mn.Session({model!r}).send("Hi", max_tokens=1).error is None
-print(resource.getrlimit(resource.RLIMIT_NOFILE), [name for name in os.environ.keys() - variables if "TRANSF" in name])
+print(resource.getrlimit(resource.RLIMIT_NOFILE), [name for name in os.environ if "TRANSF" in name])
 for library in ("transformers", "huggingface_hub"):
     for name in ("the user's", "mlx_notebook model"):
         thread = threading.Thread(target=logging.getLogger(f"{{library}}.part").warning, args=[name], name=name)

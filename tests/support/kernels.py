@@ -48,12 +48,17 @@ def run_python(code, cwd=None, stdin=None, **environment):
 
 def nbval(path, *flags, **environment):
     flags = flags if "--nbval-lax" in flags else ("--nbval", *flags)
-    return run_module("pytest", "-q", "-p", "no:cacheprovider", *flags, path.name, cwd=path.parent, **environment)
+    for _ in range(2):
+        result = run_module("pytest", "-q", "-p", "no:cacheprovider", *flags, path.name, cwd=path.parent, **environment)
+        # Jupyter picks a kernel's ports before it binds them, so a test that runs beside this one can take one.
+        if "Kernel died before replying" not in result.stdout:
+            break
+    return result
 
 
 def failed_cells(result):
     """The numbers of the code cells that failed in a run of `nbval`, counted from 0."""
-    assert result.returncode in (0, 1), result.stdout + result.stderr
+    assert result.returncode in (0, 1) and "\nERROR " not in result.stdout, result.stdout + result.stderr
     return {int(number) for number in re.findall(r"^FAILED \S+::Cell (\d+)", result.stdout, re.MULTILINE)}
 
 
