@@ -136,7 +136,7 @@ def test_a_reply_keeps_its_text_when_the_kernel_goes(lab, how):
     if how == "crash":
         lab.page.get_by_role("button", name="OK").click()
     expect(lab.final(1)).to_contain_text("kernel has gone")
-    assert "w30 " in saved_texts(lab, path)[1] and lab.output(1).get_by_role("button", name="Stop").count() == 0
+    assert "w29 w30" in saved_texts(lab, path)[1] and lab.output(1).get_by_role("button", name="Stop").count() == 0
 
 
 @pytest.mark.parametrize("saved_while_streaming", [True, False])
