@@ -114,10 +114,8 @@ class Turn:
         self._rounds: Rounds | None = None
         # A reply that is scored or only counted is shown the tools, but cannot call them.
         if self.tools and self.options.task == "chat" and not self.options.among:
-            limit, thread = (
-                settings.get("max_steps", DEFAULT_MAX_STEPS),
-                given.get("tool_thread") or Worker("tools", idle_seconds=0),
-            )
+            limit = settings.get("max_steps", DEFAULT_MAX_STEPS)
+            thread = given.get("tool_thread") or Worker("tools", idle_seconds=0)
             self._rounds = Rounds(settings["tools"], limit, thread, self.feed, self._send_next_step)
         self._refuse_if_it_waits_for_this_tool()
         if not past.pending:

@@ -12,6 +12,7 @@ from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.formatting import clip, inert
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Failed
+from mlx_notebook.protocol.key import describe, key_of
 from mlx_notebook.protocol.request import Request
 from mlx_notebook.server.errors import HttpError
 from mlx_notebook.server.models import find_model
@@ -28,7 +29,7 @@ class Gateway:
         self.runtime = runtime
         self._lock = threading.Lock()
         self._open: set[Feed] = set()
-        self._samples_drawn: OrderedDict[int, int] = OrderedDict()  # for each request with no seed, by its hash
+        self._samples_drawn: OrderedDict[str, int] = OrderedDict()  # for each request with no seed, by its key
 
     def read(self, body: Mapping[str, Any], is_chat: bool) -> Asked:
         return read_parameters(body, is_chat, find_model(self.runtime, body.get("model")), self.runtime.router.today)
@@ -58,7 +59,7 @@ class Gateway:
         request = asked.request
         if asked.has_seed or not request.options.temp:
             return request.options.seed
-        key = hash((request.model, request.messages, request.tools, request.requires_call, repr(request.options)))
+        key = key_of(describe(request))  # It leaves out the date, which starting a recording may change.
         drawn = self._samples_drawn.pop(key, 0)
         self._samples_drawn[key] = drawn + asked.choices
         if len(self._samples_drawn) > REMEMBERED_REQUESTS:

@@ -16,7 +16,7 @@ from mlx_notebook.protocol.errors import ChatError, RecordingError, as_chat_erro
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Finished, Notice, Progress, Source
 from mlx_notebook.protocol.key import key_of
 from mlx_notebook.protocol.request import Request
-from mlx_notebook.protocol.result import Json, Result
+from mlx_notebook.protocol.result import Json
 from mlx_notebook.store.recording.contents import REFRESH
 from mlx_notebook.store.recording.misses import diff_with_nearest
 from mlx_notebook.store.recording.recording import Recording
@@ -87,13 +87,12 @@ class Recorder:
         if self.mode == "replay":
             return submit_with_store(self._recording, self._miss, request, emit)
         key = self._recording.key(request)
-        if not (entry := self._recording.entry(key)) and self.mode == "verify":
+        entry = self._recording.entry(key) if self.mode == "verify" else None
+        if self.mode == "verify" and not entry:
             return self._miss(request, emit)
         if not is_quick_to_fingerprint(request.model):
             return self._fingerprint_first(request, emit)
-        if entry and self.mode == "verify":
-            return self._verify(request, entry, emit)
-        return self._one_at_a_time(key, request, emit)
+        return self._verify(request, entry, emit) if entry else self._one_at_a_time(key, request, emit)
 
     def _fingerprint_first(self, request: Request, emit: Emit) -> Cancel:
         gate = Gate()
@@ -144,27 +143,21 @@ class Recorder:
         files, tolerance = fingerprint(request.model), self._tolerance()
         checked = key_of(entry), files, tolerance
 
-        def give(source: Source, margin: float = 0.0, same_weights: bool = True) -> Cancel:
-            try:
-                self._note_use(request, entry, source, margin, same_weights)
-            except RecordingError as error:
-                return replay(Result(Failed(as_chat_error(error, "Noting the reply"))), request, emit)
-            return replay(Result.from_json(entry).coming_from(source, margin), request, emit)
-
         def passed(finished: Finished) -> Cancel:
             self._verified[checked] = finished
             recorded = entry["weights"].get("revision"), entry["weights"].get("fingerprint")
-            return give("verified", finished.margin, (finished.revision, files) == recorded)
+            result = self._recording.use(
+                request, entry, "verified", finished.margin, (finished.revision, files) == recorded
+            )
+            return replay(result, request, emit)
 
         if request.model.base_url:
-            return give("unchecked")
+            return replay(self._recording.use(request, entry, "unchecked"), request, emit)
         if checked in self._verified:
             return passed(self._verified[checked])
         return verify(self._generator(None), request, entry, tolerance, self.path.name, emit, passed)
 
-    def _note_use(
-        self, request: Request, entry: Json, source: Source, margin: float = 0.0, same_weights: bool = True
-    ) -> None:
+    def _note_use(self, request: Request, entry: Json, source: Source, margin: float, same_weights: bool) -> None:
         self._keys_given[hash((request.messages, entry["text"]))] = key_of(entry["request"])
         self._journal({"event": source, "margin": margin, "same_weights": same_weights}, entry)
 

@@ -3,13 +3,12 @@
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mlx_notebook.chat.files.foreign_messages import Notify, read_foreign
 from mlx_notebook.chat.files.located_json import Located, parse
-from mlx_notebook.chat.files.saving import has_content, save_text
+from mlx_notebook.chat.files.saving import save_text
 from mlx_notebook.chat.files.transcripts import read_transcript
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.options.declarations import SAVED
@@ -26,8 +25,11 @@ MAX_BYTES = 64_000_000
 MAX_OWN_BYTES = 512_000_000  # A file that says it is ours may be larger, since it holds its images.
 
 
-def save(conversation: Conversation, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write a conversation, once its pending turns have ended. It replaces only a session that was saved so."""
+def save(conversation: Conversation, defaults: Mapping[str, Any], path: str | os.PathLike[str]) -> int:
+    """Write a conversation, once its pending turns have ended. Returns how many turns the file had before.
+
+    It replaces only a session that this package saved.
+    """
     conversation = conversation.settled()
     in_force = conversation.settings(defaults)
     settings = {key: value for key, value in in_force.items() if key in SAVED}
@@ -41,14 +43,8 @@ def save(conversation: Conversation, defaults: Mapping[str, Any], path: str | os
     text = json.dumps(document, ensure_ascii=False, indent=1) + "\n"
     if len(text.encode(errors="backslashreplace")) > MAX_OWN_BYTES:
         raise ChatError(f"The session is over the limit of {size(MAX_OWN_BYTES)} for a file. Undo some of its images.")
-    save_text(path, text, "saved session", lambda file: load(file, _refuse, only_own=True))
-
-
-def turns_in(path: str | os.PathLike[str]) -> int:
-    """How many turns a saved session has, or 0 if the file is anything else."""
-    with suppress(ChatError):
-        return load(path, _refuse, only_own=True).turn_count if has_content(path) else 0
-    return 0
+    replaced = save_text(path, text, "saved session", lambda file: load(file, _refuse, only_own=True))
+    return replaced.turn_count if replaced else 0
 
 
 def _refuse(note: str) -> None:

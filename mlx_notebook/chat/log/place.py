@@ -1,10 +1,9 @@
 """Asking, adding, undoing and resetting at one place in a log."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from mlx_notebook.chat.log.conversation import Conversation, Entry
+from mlx_notebook.chat.log.conversation import Conversation, Entry, Settings
 from mlx_notebook.chat.log.log import History
 from mlx_notebook.chat.log.operations import Add, Branch, Call, Load, Operation, Read, Reset, Undo
 from mlx_notebook.chat.pending import Work
@@ -14,7 +13,6 @@ from mlx_notebook.protocol.messages import Message
 from mlx_notebook.store.store import Store
 
 Messages = tuple[Message, ...]
-Given = Mapping[str, Any]
 C = TypeVar("C", bound=Call)
 
 
@@ -25,18 +23,18 @@ class Place(ABC, Generic[C]):
         """The conversation that a question asked here would continue."""
         return history.conversation()
 
-    def ask(self, history: History, messages: Messages, given: Given, fork: Branch | None = None) -> tuple[C, Turn]:
+    def ask(self, history: History, messages: Messages, given: Settings, fork: Branch | None = None) -> tuple[C, Turn]:
         with history.runtime.history_lock:
             basis = self._basis(history, fork)
             turn = basis.plan_turn(history.runtime, messages, given, history.name, self.memory())
             return self._record(history, Add(Entry.of_turn(turn), basis, fork), turn), turn
 
-    def ask_once(self, history: History, messages: Messages, given: Given, branch: Branch) -> tuple[C, Turn]:
+    def ask_once(self, history: History, messages: Messages, given: Settings, branch: Branch) -> tuple[C, Turn]:
         with history.runtime.history_lock:
             turn = branch.conversation.plan_turn(history.runtime, messages, given, history.name, self.memory())
             return self._record(history, Read((branch,)), turn), turn
 
-    def add(self, history: History, message: Message, settings: Given, fork: Branch | None = None) -> C:
+    def add(self, history: History, message: Message, settings: Settings, fork: Branch | None = None) -> C:
         with history.runtime.history_lock:
             depends_on = self._turn_depended_on(self._basis(history, fork))
             return self._record(history, Add(Entry.written(message, settings, depends_on), None, fork))

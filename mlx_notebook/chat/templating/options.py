@@ -9,11 +9,10 @@ from typing import Any
 from mlx_notebook.chat.options.checks import check_value
 from mlx_notebook.chat.options.declarations import OPTIONS, Option
 from mlx_notebook.chat.options.resolution import checked, main_name
-from mlx_notebook.chat.templating.expressions import evaluate
+from mlx_notebook.chat.templating.expressions import Variables, evaluate
 from mlx_notebook.chat.templating.render import is_template, render_message, render_object, render_option
 from mlx_notebook.protocol.errors import ChatError
 
-Variables = Mapping[str, Any]
 # With these names, a schema that was pasted as JSON is valid Python too.
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 

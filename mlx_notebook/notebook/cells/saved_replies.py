@@ -21,10 +21,8 @@ def judge(notebook: Notebook, page: Page) -> Iterator[tuple[str, SavedLink, Mark
 
     A reply is left alone wherever what is above it cannot be known, since a false mark would fail in CI.
     """
-    shown, states = (
-        {each.id: each for each in page.cells},
-        {item: state for item, state in notebook.items_with_states() if isinstance(item, Call)},
-    )
+    shown = {each.id: each for each in page.cells}
+    states = {item: state for item, state in notebook.items_with_states() if isinstance(item, Call)}
     sessions: dict[str | None, SoFar] = {}
     turns: set[str | None] = set()  # digests of the turns above that are not stale, with UNKNOWN for any in doubt
     for cell in notebook.order:

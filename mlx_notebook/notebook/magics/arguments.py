@@ -1,10 +1,10 @@
 """A %%chat line's values, rendered and converted with the notebook's variables."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from mlx_notebook.chat.options.checks import check_value, identifier
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
+from mlx_notebook.chat.templating.expressions import Variables
 from mlx_notebook.chat.templating.options import OptionTemplates
 from mlx_notebook.chat.templating.render import (
     render,
@@ -12,7 +12,6 @@ from mlx_notebook.chat.templating.render import (
 from mlx_notebook.notebook.line_grammar import Parsed, unescape
 from mlx_notebook.protocol.errors import ChatError
 
-Variables = Mapping[str, Any]
 SWEEP_OPTIONS = in_groups(Group.SWEEP)
 NOT_FOR_ROLES = (
     *in_groups(Group.GENERATION, Group.CONSTRAINT, Group.SWEEP),

@@ -87,10 +87,8 @@ class ChatCell:
 
     def _ask(self) -> None:
         variables, once = self._variables, "once" in self._arguments
-        text, given = (
-            self._text(variables),
-            self._arguments.options.render(variables) | {"tool_thread": self._tool_thread},
-        )
+        text = self._text(variables)
+        given = self._arguments.options.render(variables) | {"tool_thread": self._tool_thread}
         messages = question(text, given)
         if "timeit" in self._wrapping.names:
             self._branch(variables)  # Later loops need the conversation as it is before this turn joins it.

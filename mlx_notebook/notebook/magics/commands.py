@@ -163,8 +163,7 @@ def _save(scope: Scope, session: str, file: str) -> Result:
     gaps = scope.place.gaps(history)
     if has_content(file) and (refusal := marks.refusal_to_save(gaps, file)):
         raise refusal
-    before = session_file.turns_in(file)
-    session_file.save(conversation, scope.runtime.defaults, file)
+    before = session_file.save(conversation, scope.runtime.defaults, file)
     left_out = f" {mark.text}" if (mark := marks.mark_for(gaps)) else ""
     shrank = f", which had {before:,}" if before > conversation.turn_count else ""
     return _remark(f"Saved {plural(conversation.turn_count, 'turn')} of {session} to {file}{shrank}.{left_out}")
@@ -203,8 +202,7 @@ def _record(scope: Scope, file: str, *, mode: str | None = None) -> Result:
 @command("unload [MODEL]", "wait for the replies above, then free a model, or every model")
 def _unload(scope: Scope, model: str | None = None) -> Result:
     runtime = scope.runtime
-    for work in scope.place.work_above(runtime.pending):
-        work.wait()
+    _wait_for_work_above(scope)
     before = [each.name for each in runtime.router.status().models]
     runtime.unload(model)
     left = [each.name for each in runtime.router.status().models]
@@ -214,9 +212,13 @@ def _unload(scope: Scope, model: str | None = None) -> Result:
 
 @command("forget", "wait for the replies above, then delete the prompts that are cached on disk")
 def _forget(scope: Scope) -> Result:
+    _wait_for_work_above(scope)
+    return _remark(f"Deleted {size(scope.runtime.router.engine().forget())} of cached prompts from the disk.")
+
+
+def _wait_for_work_above(scope: Scope) -> None:
     for work in scope.place.work_above(scope.runtime.pending):
         work.wait()
-    return _remark(f"Deleted {size(scope.runtime.router.engine().forget())} of cached prompts from the disk.")
 
 
 @command("serve [PORT]", "answer OpenAI's clients from this kernel, and return the server")

@@ -5,11 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import Literal
 
 from mlx_notebook.filesystem.fingerprint import fingerprint
 from mlx_notebook.protocol.errors import RecordingError, as_chat_error
-from mlx_notebook.protocol.events import Failed
+from mlx_notebook.protocol.events import Failed, Source
 from mlx_notebook.protocol.key import describe, key_of
 from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.protocol.result import Json, Result
@@ -28,10 +27,10 @@ class Recording:
         today: date,
         mode: str,
         refresh: str | None,
-        on_use: Callable[[Request, Json, Literal["generated", "replayed"]], None],
+        on_use: Callable[[Request, Json, Source, float, bool], None],
         expects_more: Callable[[], bool],
     ) -> None:
-        """`on_use` gets each entry that is found or kept. The file is not sorted while `expects_more` is true."""
+        """`on_use` hears of each entry that is used or kept, as in `use`. While `expects_more`, nothing is sorted."""
         self.file = RecordingFile(path, today)
         self.worker = Worker("recording", PAUSE_SECONDS, before_end=lambda: None if expects_more() else self._sort())
         self._mode, self._refresh, self._on_use = mode, refresh, on_use
@@ -65,11 +64,17 @@ class Recording:
         entry = self.entry(self.key(request))
         if entry is None or weights not in (None, entry["weights"].get("fingerprint")):
             return None
+        return self.use(request, entry, "replayed")
+
+    def use(
+        self, request: Request, entry: Json, source: Source, margin: float = 0.0, same_weights: bool = True
+    ) -> Result:
+        """The entry's result, or a failure if its use cannot be reported."""
         try:
-            self._on_use(request, entry, "replayed")
+            self._on_use(request, entry, source, margin, same_weights)
         except RecordingError as error:
             return Result(Failed(as_chat_error(error, "Noting the reply")))
-        return Result.from_json(entry).coming_from("replayed")
+        return Result.from_json(entry).coming_from(source, margin)
 
     def keep(self, request: Request, weights: Hashable, result: Result, on_stored: OnStored) -> None:
         self.worker.post(self._write, request, weights, result, on_stored)
@@ -92,7 +97,7 @@ class Recording:
                 self._staged[key_of(entry["request"])] = entry
             else:
                 self.file.add(entry, request.today)
-            self._on_use(request, entry, "generated")
+            self._on_use(request, entry, "generated", 0.0, True)
         except Exception as error:
             failure = as_chat_error(error, "Recording the reply")
         on_stored(failure)

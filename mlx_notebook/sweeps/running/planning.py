@@ -2,8 +2,7 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.log import History
@@ -11,6 +10,7 @@ from mlx_notebook.chat.messages import question
 from mlx_notebook.chat.options.resolution import checked_value, resolve
 from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.replies.reply import Reply
+from mlx_notebook.chat.templating.expressions import Variables
 from mlx_notebook.chat.templating.pictured import Pictured
 from mlx_notebook.chat.templating.render import render_message
 from mlx_notebook.chat.turn import Turn
@@ -26,7 +26,6 @@ from mlx_notebook.sweeps.running.run import Outline, SweepRun, follow
 from mlx_notebook.sweeps.spec import SweepSpec
 from mlx_notebook.worker import Worker
 
-Variables = Mapping[str, Any]
 Parent = Callable[[Variables], Conversation]  # finds the conversation that a row continues
 
 

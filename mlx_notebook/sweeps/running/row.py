@@ -21,7 +21,7 @@ class SweepRow:
     feed: Feed
     turn: Turn | None  # None if it could not be planned, or was loaded from a file
     prompt: str = ""  # the message as it was sent; empty if it could not be planned
-    conversation: Conversation = field(default_factory=lambda: Conversation())  # what it continued, then its own turn
+    conversation: Conversation = field(default_factory=Conversation)  # what it continued, then its own turn
     # The rest is filled in when the row is graded.
     passed: bool | None = None  # stays None if it was not run, or with no check
     reason: str | None = None  # what the check said of its verdict
