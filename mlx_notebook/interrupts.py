@@ -87,6 +87,13 @@ def interruptible() -> Iterator[None]:
         _this_thread.hold, hold.is_on = hold, True
 
 
+def brief_interrupt(text: str) -> KeyboardInterrupt:
+    """An interrupt that IPython shows as this one line, with no traceback."""
+    interrupt = KeyboardInterrupt(text)
+    interrupt._render_traceback_ = lambda: [f"KeyboardInterrupt: {text}"]  # type: ignore[attr-defined]
+    return interrupt
+
+
 def interrupt_is_held() -> bool:
     """Whether this thread will be interrupted when its `uninterrupted` block ends, so long work should stop."""
     return _this_thread.hold is not None and signal.SIGINT in _this_thread.hold.held_since

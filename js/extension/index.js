@@ -3,5 +3,6 @@
 import { codeButtons } from "./code-buttons.js";
 import { conversation } from "./conversation.js";
 import { prose } from "./prose.js";
+import { staleCells } from "./stale-cells.js";
 
-export default [codeButtons, conversation, prose];
+export default [codeButtons, conversation, prose, staleCells];

@@ -10,7 +10,7 @@ const QUIET_MILLISECONDS = 150;
  *
  * @param {Context} context
  */
-function describe({ model, path }) {
+export function describe({ model, path }) {
   const numbers = new Map([...model.cells].map((cell, index) => [cell.id, index + 1]));
   const cells = codeCells(model).map((cell) => {
     const source = cell.sharedModel.getSource();
@@ -22,6 +22,17 @@ function describe({ model, path }) {
     };
   });
   return { version: VERSION, document: path, cells };
+}
+
+/**
+ * The kernel reads only the metadata. An execute request keeps the report in order with the cells that run.
+ *
+ * @param {import("@jupyterlab/services").Kernel.IKernelConnection} kernel
+ * @param {any} report
+ */
+export function send(kernel, report) {
+  const request = { code: "pass", silent: true, store_history: false, stop_on_error: false, allow_stdin: false };
+  return kernel.requestExecute(request, true, { mlx_notebook: report });
 }
 
 /** Tells one notebook's kernel the order of its cells: with each execution, and silently after each change. */
@@ -36,8 +47,11 @@ export class PageReporter {
   /** @type {ReturnType<typeof setTimeout> | undefined} */
   #timer;
 
-  /** @param {Context} context */
-  constructor(context) {
+  /**
+   * @param {Context} context
+   * @param {import("@jupyterlab/services").Contents.IManager} files
+   */
+  constructor(context, files) {
     this.#context = context;
     const session = context.sessionContext;
     session.kernelChanged.connect(() => this.#attach());
@@ -46,6 +60,14 @@ export class PageReporter {
     context.model.contentChanged.connect(() => {
       this.#attach();
       this.#reportSoon();
+    });
+    // A file that a prompt includes may have been edited, in this page or in another program.
+    const lookAgain = () => this.#reportSoon(true);
+    files.fileChanged.connect(lookAgain);
+    window.addEventListener("focus", lookAgain);
+    context.disposed.connect(() => {
+      files.fileChanged.disconnect(lookAgain);
+      window.removeEventListener("focus", lookAgain);
     });
     context.ready.then(() => this.#attach());
     this.#attach();
@@ -93,9 +115,7 @@ export class PageReporter {
     this.#isSending = true;
     let wasHeard = false;
     try {
-      // The kernel reads only the metadata. An execute request keeps the report in order with the cells that run.
-      const request = { code: "pass", silent: true, store_history: false, stop_on_error: false, allow_stdin: false };
-      const reply = await kernel.requestExecute(request, true, { mlx_notebook: report }).done;
+      const reply = await send(kernel, report).done;
       // When a cell fails, the kernel aborts the requests that are queued behind it.
       wasHeard = reply.content.status === "ok" || reply.content.status === "error";
     } catch {

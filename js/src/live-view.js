@@ -45,6 +45,10 @@ export class LiveView {
     send("catch_up");
   }
 
+  get hasEnded() {
+    return this.#footer !== undefined;
+  }
+
   /** Keep the text so far, and stop saying that more is coming. */
   kernelGone() {
     if (this.#footer) return;

@@ -1,7 +1,7 @@
 /**
  * What the kernel sends. See mlx_notebook/notebook/views/*_stream.py.
  *
- * @typedef {{id: string, kind: "reply" | "sweep", html: string, hint: string, blocking: boolean}} Setup
+ * @typedef {{id: string, kind: "reply" | "sweep", html: string, hint: string}} Setup
  * @typedef {{settled?: string, keep?: number, tail?: string, plain?: string}} HtmlDelta
  * @typedef {{thinking?: string, calls?: string, answer?: HtmlDelta}} TextDelta
  * @typedef {{phase: string, label: string, share?: number, notice?: string}} Status

@@ -1,7 +1,7 @@
 import { element } from "./dom.js";
 
 const BUSY = "The kernel is busy with a cell. Interrupt it (■ in the toolbar) to stop.";
-const STOP_PATIENCE_MILLISECONDS = 1000;
+const STOP_PATIENCE_MILLISECONDS = 2000;
 
 /** What the reply is waiting for, how fast it goes, and Stop. */
 export class StatusBar {
@@ -17,11 +17,11 @@ export class StatusBar {
    * @param {import("./protocol.js").Setup} setup
    * @param {() => void} stop
    */
-  constructor({ hint, blocking }, stop) {
+  constructor({ hint }, stop) {
     const button = element("button", { type: "button", class: "mlxn-button mlxn-stop" }, "Stop");
     button.onclick = () => {
       stop();
-      setTimeout(() => (this.#advice.textContent = BUSY), blocking ? 0 : STOP_PATIENCE_MILLISECONDS);
+      setTimeout(() => (this.#advice.textContent = BUSY), STOP_PATIENCE_MILLISECONDS);
     };
     this.root = element(
       "div",

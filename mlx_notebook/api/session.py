@@ -154,8 +154,10 @@ def turn_count(value: Any) -> int:
 
 
 def transcript(conversation: Conversation, defaults: Mapping[str, Any]) -> list[Message]:
-    """A conversation's messages, once its pending turns have ended."""
+    """A conversation's messages, once its pending turns have ended. A default system prompt is the one last sent."""
     conversation = conversation.settled()
+    if turn := conversation.last_turn:
+        defaults = {"system": turn.system}
     return conversation.messages(conversation.settings(defaults).get("system"))
 
 

@@ -145,6 +145,11 @@ class Sweep(Sequence[Reply]):
                 warnings.warn(text, SweepWarning, stacklevel=4)
 
 
+def rows_of(sweep: Sweep) -> SweepRows:
+    """The rows behind a sweep. It is a function so that it stays out of Sweep's public members."""
+    return sweep._run
+
+
 def axes_from(each: Any) -> list[Axis]:
     """The axes that Python's `each` gives: a dict of names to values, or one table."""
     if isinstance(each, Mapping):

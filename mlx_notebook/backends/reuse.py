@@ -1,7 +1,9 @@
 """The back end that answers from a store, and asks another back end for what the store lacks."""
 
+from dataclasses import replace
+
 from mlx_notebook.protocol.backend import Backend, Cancel, Emit, Submit
-from mlx_notebook.protocol.events import Event, Failed, Finished
+from mlx_notebook.protocol.events import Event, Failed, Finished, Started
 from mlx_notebook.protocol.request import Request
 from mlx_notebook.protocol.result import Result
 from mlx_notebook.store.store import Store
@@ -42,5 +44,5 @@ def replay(result: Result, request: Request, emit: Emit) -> Cancel:
         "The reply of an earlier run was reused." if source == "reused" else f"The reply was {source} from a recording."
     )
     for event in result.events(note, request.options.prefill):
-        emit(event)
+        emit(replace(event, is_stored=True) if isinstance(event, Started) else event)
     return lambda: None

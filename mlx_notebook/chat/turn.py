@@ -1,12 +1,20 @@
 """A question and its answer. It takes its settings when made, and is sent once the previous turn has finished."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mlx_notebook.chat.options.declarations import LASTING
-from mlx_notebook.chat.options.resolution import Resolved, for_turn, is_remote, resolve, server_of, with_key_tied
+from mlx_notebook.chat.options.resolution import (
+    Resolved,
+    defaults_overridden,
+    for_turn,
+    is_remote,
+    resolve,
+    server_of,
+    with_key_tied,
+)
 from mlx_notebook.chat.replies.check_log import current_check
 from mlx_notebook.chat.replies.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
 from mlx_notebook.chat.replies.reply import Reply
@@ -55,6 +63,7 @@ class Past:
     session: str | None
     settings: Mapping[str, Any]
     answer_count: int
+    own_settings: Collection[str]  # the names of those that are not defaults
     pending: "Turn | None"  # its last turn, if that has yet to finish
     messages: Callable[[str | None], list[Message]]  # given the system prompt; whole once `pending` has finished
 
@@ -90,6 +99,7 @@ class Turn:
         self._backend: Backend | None = runtime.router.route(_needs(self.model, resolved), server, memory)
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages
+        self.overrides = defaults_overridden({*past.own_settings, *given})
         self.sticky = {key: given[key] for key in LASTING if key in given}
         self.tools = tuple(tool.spec for tool in settings.get("tools", ()))
         self.functions = {tool.spec.name: tool.function for tool in settings.get("tools", ())}

@@ -75,7 +75,7 @@ def statistics(feed: Feed) -> str:
         return " · ".join(filter(None, (tokens, f"{how} from {where}")))
     timing = measure(feed)
     if timing.time_to_first_token is None:
-        return ""
+        return tokens if feed.has_stored_step else ""
     parts = [
         tokens,
         f"{timing.tokens_per_second:.1f} a second" if timing.tokens_per_second else "",

@@ -14,13 +14,14 @@ from mlx_notebook.notebook.magics.as_typed import keep_body_as_typed
 from mlx_notebook.notebook.magics.chat_magics import ChatMagics
 from mlx_notebook.notebook.magics.completion import make_matcher
 from mlx_notebook.notebook.page_sync import correct_page
+from mlx_notebook.notebook.views.live_view import listen_for_stop
 from mlx_notebook.notebook.views.pump import pump
 
 # Like the sessions, what is known of the cells outlasts %reload_ext.
 notebook = Notebook(default_runtime)
 # A forked worker has its own copy of each session, and what it does to one is no concern of the page.
 os.register_at_fork(after_in_child=lambda: notebook.release())
-_undo_on_unload: list[Callable[[], None]] = []
+_undo_on_unload: list[Callable[[], object]] = []
 
 
 def load(shell: Any) -> None:
@@ -29,6 +30,7 @@ def load(shell: Any) -> None:
     shell.register_magics(ChatMagics(shell, default_runtime, executions))
     executions.attach()
     _undo_on_unload.extend([executions.detach, on_idle_interrupt(kernel, executions.stop_streaming)])
+    _undo_on_unload.append(listen_for_stop(kernel))
     shell.input_transformers_cleanup.insert(0, keep_body_as_typed)
     shell.Completer.custom_matchers.append(matcher := make_matcher(default_runtime, shell.Completer))
     _undo_on_unload.append(lambda: shell.Completer.custom_matchers.remove(matcher))

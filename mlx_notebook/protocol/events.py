@@ -60,6 +60,7 @@ class Started:
     cached_tokens: int
     cache_note: str  # why reuse ends where it does
     lead: str = ""  # the --prefill text, which precedes the first token
+    is_stored: bool = False  # the reply was made earlier, so its speed says nothing of the model
 
 
 @dataclass(frozen=True, slots=True)

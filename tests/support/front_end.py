@@ -28,9 +28,22 @@ class FrontEnd:
             self.outputs[self._cell].append(output)
             return
         self.page_messages.append(transient["mlx_notebook"])
+        if "marks" in (message := transient["mlx_notebook"]):
+            self._mark_saved(message)
         for shown in itertools.chain(*self.outputs.values()):
             if shown["id"] == output["id"]:
                 shown.update(output)
+
+    def _mark_saved(self, message):
+        """As js/extension/output-updates.js does, but only to the text."""
+        for output in self.outputs[message["cell"]]:
+            place, text = output["metadata"]["mlx_notebook"]["place"], output["data"]["text/plain"]
+            text = text.removesuffix(place.get("mark", {}).get("suffix", "")) + (message["markup"] or {}).get(
+                "suffix", ""
+            )
+            place = {key: value for key, value in place.items() if key != "mark"}
+            place |= {"mark": message["markup"]} if message["markup"] else {}
+            output["data"], output["metadata"] = {"text/plain": text}, {"mlx_notebook": {"place": place}}
 
     def attempt(self, source, cell=None, request=None):
         """Run a cell, and return its error if it has one."""
@@ -93,6 +106,28 @@ class Page:
     def report(self):
         pump.close()
         self.front_end.report(self._metadata())
+
+    def next_stale(self, after=0):
+        """What the kernel answers Run stale cells."""
+        metadata = self._metadata()
+        metadata["mlx_notebook"]["stale_after"] = after
+        self.front_end.report(metadata)
+        return self.front_end.page_messages[-1]["next_stale"]
+
+    def run_stale(self):
+        """As the extension's command does. Returns the cells that it ran, and why it stopped if it did."""
+        ran, after = "", 0
+        while (answer := self.next_stale(after)) and "obstacle" not in answer:
+            self.run(cell := answer["cell"])
+            ran, after = ran + cell, self.order.index(cell) + 1
+        return ran, answer.get("obstacle")
+
+    def change(self, cell, source):
+        self.edit(cell, source)
+        self.run(cell)
+
+    def mark(self, cell):
+        return self.text(cell).partition("\n[Stale: ")[2].removesuffix("]")
 
     def text(self, cell):
         pump.close()

@@ -13,6 +13,7 @@ from support.kernels import child_environment, write_notebook
 from support.needs import REPOSITORY
 
 NOTEBOOK = "jupyterapp.shell.currentWidget"
+APPS = {"lab": ("jupyterlab", "LabApp"), "notebook": ("notebook", "JupyterNotebookApp")}
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
@@ -21,8 +22,11 @@ SETTINGS = {
 
 
 @contextmanager
-def start_lab(folder, chromium, extension=True):
-    """Yields a Lab with this checkout's JupyterLab extension or, if `extension` is false, with no copy of it."""
+def start_lab(folder, chromium, extension=True, app="lab"):
+    """Yields a Lab with this checkout's JupyterLab extension or, if `extension` is false, with no copy of it.
+
+    With `app="notebook"` the page is Notebook 7's.
+    """
     home, token = folder / ".jupyter", secrets.token_hex(16)
     (home / "labconfig").mkdir(parents=True)
     page_config = {"disabledExtensions": {"mlx-notebook": not extension}}
@@ -38,11 +42,12 @@ def start_lab(folder, chromium, extension=True):
         JUPYTERLAB_WORKSPACES_DIR=str(home / "workspaces"),
         JUPYTER_TOKEN=token,
     )
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--expose-app-in-browser"]
+    module, settings = APPS[app]
+    command = [sys.executable, "-m", module, "--no-browser", "--allow-root", "--expose-app-in-browser"]
     command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     # This folder is searched first, so the checkout's extension hides one that is installed.
-    command += [f"--LabApp.extra_labextensions_path={REPOSITORY / 'js' / 'labextensions'}"]
+    command += [f"--{settings}.extra_labextensions_path={REPOSITORY / 'js' / 'labextensions'}"]
     with (home / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:
@@ -54,7 +59,7 @@ def start_lab(folder, chromium, extension=True):
         with sync_playwright() as playwright:
             flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
             browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-            yield Lab(browser, folder, url, token)
+            yield Lab(browser, folder, url, token, app)
             browser.close()
     finally:
         server.terminate()
@@ -62,7 +67,8 @@ def start_lab(folder, chromium, extension=True):
 
 
 class Lab:
-    def __init__(self, browser, folder, url, token):
+    def __init__(self, browser, folder, url, token, app):
+        self._is_lab = app == "lab"
         self.folder, self.url, self._token = folder, url, token
         self.log = folder / ".jupyter" / "log"
         permissions = ["clipboard-read", "clipboard-write"]
@@ -81,21 +87,23 @@ class Lab:
         return self.open(write_notebook(self.folder / name, *sources).name)
 
     def open(self, name):
-        if self.page.url.startswith(self.url):
+        if is_open := self.page.url.startswith(self.url):
             self.close()
+        if is_open and self._is_lab:
             self.page.evaluate("path => jupyterapp.commands.execute('docmanager:open', {path}).then(() => {})", name)
         else:
-            self.page.goto(f"{self.url}lab/tree/{name}?token={self._token}")
+            self.page.goto(f"{self.url}{'lab/tree' if self._is_lab else 'notebooks'}/{name}?token={self._token}")
         self.wait_for_kernel(name)
         return self.folder / name
 
     def close(self):
         self.page.evaluate(
-            f"""async () => {{
+            f"""async isLab => {{
                 const panel = {NOTEBOOK};
                 await panel.sessionContext?.shutdown();
-                panel.dispose();
-            }}"""
+                if (isLab) panel.dispose();
+            }}""",
+            self._is_lab,
         )
 
     def wait_for_kernel(self, name):

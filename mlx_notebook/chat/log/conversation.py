@@ -125,7 +125,8 @@ class Conversation:
         background: bool = False,
     ) -> Turn:
         """A checked turn of `session` that continues this conversation. Nothing is sent yet."""
-        past = Past(self.session, self.settings(runtime.defaults), self.answer_count, self.pending, self.messages)
+        settings, own = self.settings(runtime.defaults), tuple(self.settings({}))
+        past = Past(self.session, settings, self.answer_count, own, self.pending, self.messages)
         return Turn(runtime, past, messages, given, session, memory, background)
 
     def settings(self, defaults: Settings) -> dict[str, Any]:

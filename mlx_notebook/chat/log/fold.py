@@ -3,12 +3,14 @@
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import cast
+from typing import TypeVar
 
-from mlx_notebook.chat.log.operations import Call, Item, Load, Named
+from mlx_notebook.chat.log.operations import Call, Item, Load, Named, Saved
 from mlx_notebook.chat.log.session_state import SessionState
 from mlx_notebook.chat.log.state import State
 from mlx_notebook.chat.turn import Turn
+
+T = TypeVar("T", Call, Saved)
 
 
 class Fold:
@@ -18,7 +20,7 @@ class Fold:
         # A turn may end at any moment, on another thread. These are the turns that had not ended when an item was
         # applied, each with that item's index and whether it was already lost.
         self._unended: list[tuple[int, Turn, bool]] = []
-        self._to_mark: list[int] = []  # the indexes of the calls whose states are `may_need_mark`
+        self._to_mark: list[int] = []  # the indexes of the items whose states are `may_need_mark`
 
     @property
     def has_stale(self) -> bool:
@@ -48,7 +50,7 @@ class Fold:
                 if not turn.done:
                     self._unended.append((index, turn, turn.lost))
             self._states.append(state := self._states[index].after(item))
-            self._to_mark += [index] if isinstance(item, Call) and state.may_need_mark(item) else []
+            self._to_mark += [index] if state.may_need_mark(item) else []
         return self._states[count]
 
     def items_with_states(self) -> Iterable[tuple[Item, State]]:
@@ -56,13 +58,14 @@ class Fold:
         self.state()
         return zip(self.items, self._states[1:], strict=True)
 
-    def calls_to_mark(self) -> list[tuple[Call, State]]:
-        """Those of the calls that are not simply the next turn of their session."""
+    def to_mark(self, kind: type[T]) -> list[tuple[T, State]]:
+        """The saved replies, or those of the calls that are not simply the next turn of their session."""
         self.state()
-        return [(cast(Call, self.items[index]), self._states[index + 1]) for index in self._to_mark]
+        return [(item, self._states[at + 1]) for at in self._to_mark if isinstance(item := self.items[at], kind)]
 
     def _has_stale_below(self, index: int) -> bool:
-        return any(each > index and self._states[each + 1].is_stale for each in self._to_mark)
+        below = (each for each in self._to_mark if each > index)
+        return any(self._states[each + 1].is_stale or not self._states[each + 1].is_certain for each in below)
 
     def _notice_ended_turns(self) -> None:
         unended: list[tuple[int, Turn, bool]] = []

@@ -10,6 +10,8 @@ from mlx_notebook.chat.turn import Turn
 class Origin(Protocol):
     """A notebook's cell, as far as a log needs to know it."""
 
+    id: str
+    document: str | None
     deleted: bool
 
     @property
@@ -28,8 +30,9 @@ class Reason(Enum):
     STALE = "is stale"
     SKIPPED = "was skipped"
     WENT_TO_END = "went to the end of the session"
-    # With these two the model sees a turn that the notebook does not show. With the others, a turn is missing.
+    # With these three the model sees a turn that a Run All would not give it. With the others, a turn is missing.
     EDITED = "has changed or raised since its turn was made"
+    OUTDATED = "is stale because of"
     OUTSIDE = "is not in this notebook"
 
 
@@ -45,6 +48,7 @@ class Gap:
     turn: Turn | None = None  # if this failed, the cells below are refused
     by_python: bool = False
     is_undone: bool = False
+    changed: str = ""  # what an outdated turn had read
 
     @property
     def name(self) -> str:
@@ -56,4 +60,13 @@ class Gap:
     @property
     def loses_work(self) -> bool:
         """Whether the conversation lacks something that a Run All would give it. Python may handle its own failures."""
-        return not (self.by_python or self.is_undone or self.reason in (Reason.EDITED, Reason.OUTSIDE))
+        return self.is_missing and not (self.by_python or self.is_undone)
+
+    @property
+    def is_missing(self) -> bool:
+        return not self.makes_stale and self.reason is not Reason.OUTSIDE
+
+    @property
+    def makes_stale(self) -> bool:
+        """Whether the turns that follow it are stale."""
+        return self.reason in (Reason.EDITED, Reason.OUTDATED)

@@ -1,11 +1,13 @@
 """What a log is made of: calls that each do one operation to a session, and the notebook's cells between them."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.gaps import Gap, Origin
+from mlx_notebook.chat.log.inputs import Digest, Reading, Source
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError
@@ -94,6 +96,7 @@ class Call:
     cell: Origin | None = None  # the cell that was running
     by_python: bool = True
     refusal: ChatError | None = None  # why its work was not sent, if a turn above it had failed
+    readings: tuple[Reading, ...] = ()  # what a magic found in the notebook's variables, files and defaults
     serial: int = field(default_factory=itertools.count().__next__)  # higher for a call that was made later
 
     @property
@@ -142,6 +145,23 @@ class NotRun:
     session: str | None  # None if it could be any session
     written: frozenset[str | None]  # the sessions that the cell does have calls on
     has_run: bool
+    has_reply: bool  # whether the cell shows one, from this kernel or an earlier one
 
 
-Item = Call | CellStart | NotRun
+class Left(NamedTuple):
+    """What the cell's last run left in the variables, files and defaults that replies read."""
+
+    digests: Mapping[Source, Digest | None]
+    in_earlier_kernel: frozenset[Source]  # what it left for saved replies, if it has not run in this kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """A reply that an earlier kernel left on the page. It is in no session, but can still go stale."""
+
+    link: Mapping[str, Any]  # as notebook/cells/links.py writes it
+    readings: tuple[Reading, ...]
+    origins: Mapping[Source, str | None]  # the id of the cell that had left each, where that is known
+
+
+Item = Call | CellStart | NotRun | Left | Saved

@@ -20,7 +20,7 @@ class SessionState(NamedTuple):
     exists: bool = False  # whether anything so far has made the session
     # This is true if the last change was a %%chat cell's, so that saved outputs alone can account for it.
     last_change_was_a_cell: bool = True
-    restarted_at: int = -1  # the serial number of the last reset or load
+    reset_at: int = -1  # the serial number of the last reset, unless a load has followed it
     first_cells: Mapping[str | None, Origin] = {}  # of each notebook or console that has added to it
 
     @property
@@ -30,6 +30,11 @@ class SessionState(NamedTuple):
             rest, item = rest
             items.append(item)
         return items[::-1]
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it has a turn that a Run All would not give it."""
+        return any(gap.makes_stale for gap in self.gaps)
 
     def plus(self, item: Entry | Gap) -> "SessionState":
         if isinstance(item, Gap):

@@ -1,10 +1,13 @@
 """What each item of a log does. Python's undo, reset and load edit the log instead: see `Log.append`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import cast
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.gaps import Gap, Origin, Reason
+from mlx_notebook.chat.log.inputs import Change, Held, Reading, Source
+from mlx_notebook.chat.log.on_page import OnPage
 from mlx_notebook.chat.log.operations import (
     Add,
     Branch,
@@ -12,6 +15,7 @@ from mlx_notebook.chat.log.operations import (
     CellStart,
     Cut,
     Item,
+    Left,
     Load,
     Moved,
     Named,
@@ -19,6 +23,7 @@ from mlx_notebook.chat.log.operations import (
     Read,
     Removed,
     Reset,
+    Saved,
     Undo,
 )
 from mlx_notebook.chat.log.session_state import SessionState
@@ -31,26 +36,40 @@ class State:
     sessions: dict[Named, SessionState]
     cell: CellStart | None = None
     open_gaps: tuple[tuple[Origin | Call, Named, Gap], ...] = ()  # each lasts until the log reaches that cell or call
-    # These are about the item, if it is a call.
+    held: Mapping[Source, Held] = field(default_factory=dict)  # by the nearest cell above that left each
+    on_page: OnPage = field(default_factory=OnPage)
+    cell_is_stale: bool = False  # whether the current cell has a stale reply so far
+    # These are about the item, if it is a call or a saved reply.
     is_stale: bool = False  # it was made from another conversation than the one above it
+    changes: tuple[Change, ...] = ()  # in the other things that it read
+    is_certain: bool = True  # whether all that it read is known
     gaps: tuple[Gap, ...] = ()  # in the conversation above it
     dropped: tuple[Entry, ...] = ()  # what it took out of its session
 
     def after(self, item: Item) -> "State":
-        state = State(self.sessions, self.cell, self.open_gaps)
-        if isinstance(item, CellStart):
-            state._enter(item)
-        elif isinstance(item, NotRun):
-            state._note(item)
-        else:
-            state._close_gaps(item)
-            state._apply(item)
+        state = State(self.sessions, self.cell, self.open_gaps, self.held, self.on_page, self.cell_is_stale)
+        match item:
+            case Call():
+                state._close_gaps(item)
+                state._check(item.readings)
+                state._apply(item)
+                state._pass_on(item)
+            case CellStart():
+                state._enter(item)
+            case NotRun():
+                state._note(item)
+            case Left():
+                state._leave(item)
+            case Saved():
+                state._apply_saved(item)
         return state
 
-    def may_need_mark(self, call: Call) -> bool:
-        """Whether there is anything to tell the user of the call that led to this state."""
-        is_edited = self.cell is not None and self.cell.is_edited
-        return bool(self.is_stale or self.gaps or self.dropped or is_edited or isinstance(call.operation, Removed))
+    def may_need_mark(self, item: Item) -> bool:
+        """Whether there is anything to tell the user of the item that led to this state."""
+        if not isinstance(item, Call):
+            return isinstance(item, Saved)
+        is_removed = isinstance(item.operation, Removed)
+        return bool(self.cell_is_stale or self.is_stale or self.gaps or self.dropped or is_removed)
 
     def conversation(self, session: Named) -> Conversation:
         return self.sessions[session].conversation.named(session.name)
@@ -59,13 +78,51 @@ class State:
         return self.sessions[branch.follows].gaps_before(branch.before) if branch.follows else ()
 
     def _enter(self, start: CellStart) -> None:
-        self.cell = start
+        self.cell, self.cell_is_stale = start, start.is_edited
         self._close_gaps(start.cell)
         for cell, call in start.skipped:
             if call.entry_even_if_cut and call.session in self.sessions:
                 self._open_gap(call, Gap(cell, Reason.SKIPPED, False, _sets(call.entry_even_if_cut)), until=cell)
 
+    def _leave(self, left: Left) -> None:
+        cell, held = cast(CellStart, self.cell).cell, dict(self.held)
+        for source, digest in left.digests.items():
+            held[source] = Held(cell if cell.id else None, digest, self.cell_is_stale)
+        for source in left.in_earlier_kernel:
+            held[source] = held.get(source, Held(None, None))._replace(not_yet_run=Held(cell, None, self.cell_is_stale))
+        self.held = held
+
+    def _check(self, readings: Iterable[Reading], is_saved: bool = False) -> None:
+        """Hold what a reply read against what the cells above have left."""
+        for reading in readings:
+            held = self.held.get(reading.source)
+            if is_saved:
+                held = held and (held.not_yet_run or held)
+                self.is_certain &= bool(held and held.digest)
+            if change := reading.change(held):
+                self.changes += (change,)
+
+    def _pass_on(self, call: Call) -> None:
+        """A stale reply makes the session's later turns stale, and whatever reads what its cell leaves."""
+        if not isinstance(call.operation, Read):
+            self.on_page = self.on_page.without(call.session.name)
+        if call.by_python or call.lost:
+            return
+        self.cell_is_stale |= bool(self.is_stale or self.changes) or any(gap.makes_stale for gap in self.gaps)
+        if self.changes and call.entry and not (self.is_stale or self.sessions[call.session].is_stale):
+            self._add(call.session, Gap(_cell_of(call), Reason.OUTDATED, changed=self.changes[0].what))
+
+    def _apply_saved(self, saved: Saved) -> None:
+        follows = self.on_page.follows(saved.link, self.sessions)
+        self.is_stale, self.is_certain = follows is False, follows is True
+        self._check(saved.readings, is_saved=True)
+        is_stale = self.is_stale or bool(self.changes) or cast(CellStart, self.cell).is_edited
+        self.cell_is_stale |= is_stale
+        self.on_page = self.on_page.after(saved.link, self.sessions, is_stale)
+
     def _note(self, not_run: NotRun) -> None:
+        if not not_run.has_reply:
+            self.on_page = self.on_page.unknown(not_run.session, not_run.gap.is_turn, self.sessions)
         for session, state in self.sessions.items():
             # A reset that found no session made no call, which matters only once there is something to drop.
             is_moot = not_run.has_run and not state.conversation.last
@@ -112,11 +169,10 @@ class State:
             self._add(session, Gap(self.cell.cell, Reason.EDITED))
 
     def _is_invalidated(self, call: Call) -> bool:
-        """Whether a reset or load above has run since a cell's call, or it is a fork that is below its own turns."""
+        """Whether a reset above has run since a cell's call, or it is a fork that is below its own turns."""
         state = self.sessions[call.session]
         is_fork = call.fork is not None and call.fork.follows is not None
-        is_void = call.serial < state.restarted_at or (is_fork and state.conversation.turn_count > 0)
-        return is_void and not call.by_python
+        return (call.serial < state.reset_at or (is_fork and state.conversation.turn_count > 0)) and not call.by_python
 
     def _add_entry(self, call: Call, add: Add) -> None:
         state, document = self.sessions[call.session], self.cell.document if self.cell else None
@@ -160,10 +216,9 @@ class State:
         state = self.sessions[call.session]
         self.dropped = tuple(state.conversation.entries)
         state = state.restarted(conversation)
-        if call.by_python:
-            self._set(call.session, state._replace(last_change_was_a_cell=not (conversation.last or conversation.base)))
-        else:
-            self._set(call.session, state._replace(restarted_at=call.serial))
+        is_empty = call.by_python and not (conversation.last or conversation.base)
+        reset_at = call.serial if isinstance(call.operation, Reset) else -1
+        self._set(call.session, state._replace(last_change_was_a_cell=is_empty, reset_at=reset_at))
 
     def _now(self, branch: Branch) -> Conversation:
         """What the branch would continue if it were made here."""

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mlx_notebook.chat.options.checks import LOCAL, check_value
-from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
+from mlx_notebook.chat.options.declarations import OPTIONS, SETTINGS, TURN_OPTIONS, Group, Option, in_groups
 from mlx_notebook.chat.schemas.reading import read_schema
 from mlx_notebook.formatting import find_surrogate
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
@@ -103,6 +103,11 @@ def for_turn(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
     settings = with_settings(defaults, given)
     _check_tool_options(settings, given)
     return settings
+
+
+def defaults_overridden(given: set[str]) -> tuple[str, ...]:
+    """The defaults that do not apply to a turn whose session or options have these settings."""
+    return tuple(given.union(_UNUSED_BY_AMONG if "among" in given else ()).intersection(SETTINGS))
 
 
 def _check_tool_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:

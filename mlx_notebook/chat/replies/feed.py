@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import cast
 
 from mlx_notebook.chat.replies.tool_use import ToolUse
-from mlx_notebook.interrupts import interruptible, uninterrupted
+from mlx_notebook.interrupts import brief_interrupt, interruptible, uninterrupted
 from mlx_notebook.protocol.backend import Cancel
 from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import (
@@ -78,6 +78,7 @@ class Feed:
         self.first_token_at = self.last_token_at = 0.0
         self.timed_deltas = 0  # one for each token, or for each piece that a server sends
         self.seconds_between_steps = 0.0
+        self.has_stored_step = False  # whether any of it came from a store, and so took no time
         self._is_between_steps = False
         self._watchers: list[Callback] = []
         self._when_done: list[Callback] = []
@@ -170,7 +171,7 @@ class Feed:
                 with interruptible():
                     next_event.get()
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(ONLY_THE_WAIT_ENDED) from None
+            raise brief_interrupt(ONLY_THE_WAIT_ENDED) from None
 
     def _push(self, event: Event | ToolUse, follows_up_here: bool) -> None:
         with _lock:
@@ -214,6 +215,7 @@ class Feed:
             self.progress = event
         elif isinstance(event, Started):
             self.prompt_ids = shared_ids(event.prompt_ids or ())
+            self.has_stored_step |= event.is_stored
             self.reported += [UNREPORTED] if self.is_remote else []
             self.cached_tokens, self.cache_note, self.lead = event.cached_tokens, event.cache_note, event.lead
         elif isinstance(event, Counted):

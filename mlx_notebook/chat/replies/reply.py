@@ -38,12 +38,14 @@ class Timing:
 
 def measure(feed: Feed) -> Timing:
     """The timing so far, without waiting. A stored reply takes no time, which says nothing of the model's speed."""
-    if feed.is_reused:
+    if feed.is_reused or feed.has_stored_step:
         return Timing(None, None)
     span = feed.last_token_at - feed.first_token_at - feed.seconds_between_steps
     count = feed.usage.completion_tokens
     # A server that holds its tokens back and sends them in a few pieces does not show how fast it made them.
     if count and count > 4 * feed.timed_deltas:
+        count = None
+    if isinstance(feed.ending, Finished) and feed.ending.scores:  # The tokens of a scored text all come at once.
         count = None
     return Timing(
         feed.first_token_at - feed.began_at if feed.timed_deltas else None,

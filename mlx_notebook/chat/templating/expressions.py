@@ -1,11 +1,14 @@
 """The Python expressions that some flags take."""
 
 import functools
+import re
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
 from mlx_notebook.chat.templating.render import unknown_name
+from mlx_notebook.chat.values.lookups import note_names
+from mlx_notebook.chat.values.user_code import globals_read
 from mlx_notebook.protocol.errors import ChatError, one_line
 
 Variables = Mapping[str, Any]
@@ -22,7 +25,10 @@ def compile_expression(source: str, flag: str, compiler_flags: int = 0) -> CodeT
 
 
 def evaluate(source: str, variables: Variables, flag: str) -> Any:
-    return evaluate_code(compile_expression(source, flag), variables, flag)
+    code = compile_expression(source, flag)
+    # pandas' `query` reads a variable that its text names after an @.
+    note_names(source, globals_read(code).union(re.findall(r"@(\w+)", source)), flag)
+    return evaluate_code(code, variables, flag)
 
 
 def evaluate_code(code: CodeType, variables: Variables, flag: str) -> Any:

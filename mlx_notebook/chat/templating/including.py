@@ -12,6 +12,7 @@ from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 
 from mlx_notebook.chat.templating.values import as_data
+from mlx_notebook.chat.values.lookups import note_file
 from mlx_notebook.chat.values.pictures import holds_picture
 from mlx_notebook.filesystem.files import decode_text
 from mlx_notebook.protocol.errors import ChatError
@@ -52,6 +53,7 @@ def _read(name: Any, is_optional: bool) -> str:
         str(name)  # This raises, and names what is undefined.
     if not (isinstance(name, str | os.PathLike) and os.fspath(name)):
         raise ChatError(f"include takes the name of one file, and got {name!r:.40}. Give it as text or as a Path.")
+    note_file(os.fspath(name))
     path = Path(name).expanduser()
     try:
         if not path.exists():

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.filters import make_attrgetter
 from jinja2.utils import missing
 
@@ -19,6 +19,7 @@ from mlx_notebook.chat.templating.including import IncludeAsText
 from mlx_notebook.chat.templating.length import joined
 from mlx_notebook.chat.templating.pictured import with_images
 from mlx_notebook.chat.templating.values import NotData, as_data, as_items, as_output, is_missing
+from mlx_notebook.chat.values.lookups import note_names
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
 
 # This is a name in single braces, as `str.format` takes it or an f-string leaves `{{ name }}`.
@@ -126,14 +127,22 @@ def _builtins_in(tree: nodes.Template) -> dict[str, Any]:
     return {name: vars(builtins)[name] for name in names & vars(builtins).keys()}
 
 
+def _names_read(tree: nodes.Template) -> frozenset[str]:
+    # Jinja's own search leaves out its global functions, such as `range`, which a variable may hide.
+    mentioned = {node.name for node in tree.find_all(nodes.Name)}
+    return frozenset(meta.find_undeclared_variables(tree) | (mentioned & _environment.globals.keys()))
+
+
 @dataclass(frozen=True)
 class _Compiled:
     template: jinja2.Template
-    names: frozenset[str]
+    source: str
+    names: frozenset[str]  # the variables that it reads, without those that it sets itself
     builtins: dict[str, Any]
     is_lone: bool  # the source is one `{{ expression }}`, whose value the template sets as `value`
 
     def values(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        note_names(self.source, self.names)
         return self.builtins | {name: variables[name] for name in self.names if name in variables}
 
     def lone_value(self, variables: Mapping[str, Any]) -> Any:
@@ -146,14 +155,14 @@ class _Compiled:
 @functools.lru_cache(maxsize=256)
 def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
     tree = _environment.parse(source)
-    names = frozenset(node.name for node in tree.find_all(nodes.Name))
+    names = _names_read(tree)
     used_builtins, is_lone = _builtins_in(tree), False
     _keep_data_whole(tree)
     match tree.body:
         case [nodes.Output(nodes=[expression])] if keep_lone_value and source.startswith("{{"):
             tree.body, is_lone = [nodes.Assign(nodes.Name("value", "store"), expression)], True
     tree.set_lineno(1).set_environment(_environment)
-    return _Compiled(_environment.from_string(tree), names, used_builtins, is_lone)
+    return _Compiled(_environment.from_string(tree), source, names, used_builtins, is_lone)
 
 
 def is_template(source: str) -> bool:

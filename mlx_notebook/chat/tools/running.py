@@ -12,6 +12,7 @@ from mlx_notebook.chat.templating.values import NotData, as_data, as_list, is_mi
 from mlx_notebook.chat.tools.async_calls import wait_for
 from mlx_notebook.chat.values.pictures import holds_picture
 from mlx_notebook.chat.values.plain_data import fields_of
+from mlx_notebook.chat.values.tracebacks import describe_error
 from mlx_notebook.formatting import encodable
 from mlx_notebook.protocol.errors import RecordingError
 
@@ -44,6 +45,7 @@ def run_call(use: ToolUse, arguments: str, tools: Mapping[str, "Tool"], turn_fee
         problem = f"The tool ran, but its result, of type {error}, cannot be given as text."
     except BaseException as error:
         problem = f"{type(error).__name__}: {error}".removesuffix(": ")
+        use = replace(use, traceback=describe_error(error))
     return replace(use, result=f"Error: {_cut(problem)}", error=_cut(problem))
 
 

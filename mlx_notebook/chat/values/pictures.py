@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mlx_notebook.chat.values.lookups import note_file
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.protocol import images
 from mlx_notebook.protocol.errors import ChatError
@@ -73,6 +74,7 @@ def read_picture(value: Any) -> Image:
 def _read_file(name: str) -> Image:
     if re.match(r"data:|\w+://", name):
         return images.from_url(name)
+    note_file(name)
     try:
         with Path(name).expanduser().open("rb") as file:
             return images.from_file(file, name)

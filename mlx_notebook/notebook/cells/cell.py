@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from mlx_notebook.chat.log.gaps import Gap, Reason
-from mlx_notebook.chat.log.operations import Call, CellStart, Item, NotRun, Read
+from mlx_notebook.chat.log.inputs import Digest, Source
+from mlx_notebook.chat.log.operations import Call, CellStart, Item, Left, NotRun, Read, Saved
 from mlx_notebook.notebook.cells import cell_source
-from mlx_notebook.notebook.cells.links import Link
+from mlx_notebook.notebook.cells.links import Link, source_digest
 from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.store.memory import Memory
 
@@ -51,6 +52,11 @@ class Cell:
     # With no page to give the order, these are the cells with turns that it jumped over and that have not run since.
     skipped: tuple["Cell", ...] = ()
     memory: Memory = field(default_factory=Memory)
+    left: Mapping[Source, Digest | None] = field(default_factory=dict)  # what its last run set or changed
+    left_and_read: Mapping[Source, Digest | None] = field(default_factory=dict)  # the part that replies have read
+    left_by: str | None = None  # the source of its last run that succeeded
+    saved: tuple[Saved, ...] = ()  # the replies that it shows from an earlier kernel
+    left_for_saved: frozenset[Source] = frozenset()  # what it had set for such replies below it
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Every run reads every cell, so what is derived from the fields is cached until one is set."""
@@ -99,10 +105,17 @@ class Cell:
     def items(self) -> tuple[Item, ...]:
         """Its part of the notebook's log."""
         skipped = tuple((cell, call) for cell in self.skipped for call in cell)
-        start = CellStart(self, self.document, self.has_changed, skipped)
+        saved = () if self.magic_calls else self.saved
+        is_edited = self.has_changed or any(map(self._differs_from, saved))
+        start = CellStart(self, self.document, is_edited, skipped)
         if self.deleted:
             return start, *(call for call in self if call.by_python)  # Python's calls outlast their cell.
-        return start, *self.calls, *self._not_run(), *self.not_yet_replaced, *self.python_calls_after
+        left = Left(self.left_and_read, self.left_for_saved if self.left_by is None else frozenset())
+        own: tuple[Item, ...] = *self.calls, *saved, *self._not_run(), *self.not_yet_replaced
+        return start, *own, *([left] if any(left) else []), *self.python_calls_after
+
+    def _differs_from(self, saved: Saved) -> bool:
+        return cell_source.is_chat_cell(source := self.source or "") and saved.link["source"] != source_digest(source)
 
     def _not_run(self) -> list[NotRun]:
         """What its source would do to sessions, unless its calls have done it."""
@@ -113,7 +126,5 @@ class Cell:
             return []
         has_run = self.ran_source == self.source and not self.has_changed
         reason = Reason.RAISED if self.last_run_failed else Reason.RUN_AGAIN if has_run else Reason.NOT_RUN
-        return [
-            NotRun(Gap(self, reason, each.is_turn, each.sets_system, each.gives_tools), each.session, written, has_run)
-            for each in intents
-        ]
+        gaps = [(Gap(self, reason, each.is_turn, each.sets_system, each.gives_tools), each.session) for each in intents]
+        return [NotRun(gap, session, written, has_run, bool(self.magic_calls or self.saved)) for gap, session in gaps]

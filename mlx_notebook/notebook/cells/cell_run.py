@@ -2,14 +2,16 @@
 
 from mlx_notebook.chat.log.conversation import Conversation
 from mlx_notebook.chat.log.gaps import Gap
+from mlx_notebook.chat.log.inputs import Reading
 from mlx_notebook.chat.log.log import History
-from mlx_notebook.chat.log.operations import Branch, Call, Load, Operation, Read, Reset, Undo
+from mlx_notebook.chat.log.operations import Add, Branch, Call, Load, Operation, Read, Reset, Undo
 from mlx_notebook.chat.log.session_state import SessionState
 from mlx_notebook.chat.log.state import State
 from mlx_notebook.chat.pending import PendingWork, Work
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.cells.cell import Cell, MagicCall
+from mlx_notebook.notebook.cells.inputs.reads import Reads
 from mlx_notebook.notebook.cells.links import Link
 from mlx_notebook.notebook.cells.magic_place import MagicPlace
 from mlx_notebook.notebook.cells.marks import mark_for, refusal_for
@@ -26,11 +28,14 @@ class CellRun(MagicPlace):
     people there run them from a scratch cell that could be anywhere.
     """
 
-    def __init__(self, notebook: Notebook, cell: Cell, source: str, order_is_known: bool) -> None:
+    def __init__(self, notebook: Notebook, cell: Cell, source: str, order_is_known: bool, is_headless: bool) -> None:
         """The order is known where a page reports it, and in a headless run."""
         self.cell, self.source = cell, source
         self._notebook, self._order_is_known = notebook, order_is_known
+        self._is_headless = is_headless
         self._has_called = False
+        self._reads: Reads | None = None  # of the call that is being made
+        self.used_by_tools: set[str] = set()
         self._memory: RunMemory | None = None
         if cell.document is None:
             cell.source = None
@@ -60,6 +65,14 @@ class CellRun(MagicPlace):
                     cell.source = self.source
             self._notebook.update()
             self._notebook.release_unused()
+
+    def reading(self) -> Reads:
+        self._reads = Reads(self._notebook.inputs, self.source)
+        return self._reads
+
+    @property
+    def holds_commands(self) -> bool:
+        return self._order_is_known
 
     def conversation(self, history: History) -> Conversation:
         return self._state_above(history).conversation(history)
@@ -106,8 +119,10 @@ class CellRun(MagicPlace):
             if not self._order_is_known:
                 return super()._record(history, operation)
             self._prepare_command(history, operation)
+        readings = self._readings(work) if isinstance(operation, Add | Read) else ()
         above, call = self._state_above(history), MagicCall(history, operation, work, cell, by_python=False)
-        call.link = self._link(call, above)
+        # A headless run goes from the top once, so what it shows is by definition not stale.
+        call.link, call.readings = self._link(call, above, readings), () if self._is_headless else readings
         old = cell.not_yet_replaced[0] if cell.not_yet_replaced else None
         if old and old.turn and call.turn:
             call.turn.replace_previous(old.turn)
@@ -123,6 +138,8 @@ class CellRun(MagicPlace):
             _withdraw(old)
         if call.turn and call.entry:
             notebook.update_when_ended(call.turn)
+        elif work and not call.turn:
+            work.when_done(lambda: notebook.judge_again(call))
         return call
 
     @property
@@ -145,7 +162,23 @@ class CellRun(MagicPlace):
             where = " above this cell" if history.conversation().turn_count > turns else ""
             raise ChatError(f"Cannot undo {plural(command.count, 'turn')}: the session has {turns}{where}.")
 
-    def _link(self, call: Call, above: State) -> Link | None:
+    def _readings(self, work: Work | None) -> tuple[Reading, ...]:
+        if (reads := self._reads) is None:
+            return ()
+        if isinstance(work, Turn):
+            reads.turn(work)
+        self._reads, readings = None, reads.close()
+        self.used_by_tools |= reads.used_by_tools
+        held = self._notebook.state_above(self.cell).held
+        for each in readings:
+            if isinstance(origin := each.origin, Cell) and not (each.source in held and held[each.source].cell):
+                if each.source.kind == "file":
+                    self._notebook.inputs.take_as_given(each.source)
+                elif not (self._order_is_known or origin.all_calls):
+                    self._notebook.order.put_above(origin, self.cell)
+        return readings
+
+    def _link(self, call: Call, above: State, readings: tuple[Reading, ...]) -> Link | None:
         branches = call.branches or (Branch(above.conversation(call.session), call.session),)
         if len(branches) > 1 or not (call.entry or isinstance(call.operation, Read)) or not branches[0].follows:
             return None
@@ -153,7 +186,8 @@ class CellRun(MagicPlace):
         after_cells = after_cells and branches[0].before is None
         of_cells = () if after_cells else (each for each in self._notebook.calls() if not each.by_python)
         needs = next((each.entry for each in of_cells if each.entry and each.turn is basis.last_turn), None)
-        return Link(self.source, basis, after_cells, needs if basis.last_turn else None, call.entry, call.session.name)
+        needs = needs if basis.last_turn else None
+        return Link(self.source, basis, after_cells, needs, call.entry, call.session.name, readings)
 
     def _start(self, history: History, call: MagicCall, work: Work, gaps: tuple[Gap, ...]) -> None:
         call.mark_when_sent = mark_for(gaps)

@@ -2,14 +2,15 @@
 
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from IPython.core.displaypub import CapturingDisplayPublisher
 
 from mlx_notebook.chat.replies.feed import ONLY_THE_WAIT_ENDED
-from mlx_notebook.interrupts import StateLock, uninterrupted
+from mlx_notebook.interrupts import StateLock, brief_interrupt, uninterrupted
 from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_run import CellRun
 from mlx_notebook.notebook.cells.cell_source import asks_about_error, split_magics
@@ -20,6 +21,15 @@ from mlx_notebook.notebook.cells.page import Page, read_page
 from mlx_notebook.protocol.errors import ChatError
 
 Audience = Literal["live", "headless", "terminal"]
+
+
+@contextmanager
+def stopping_on_interrupt() -> Iterator[None]:
+    """Within it, an interrupt never only ends a wait. It ends the cell, which stops the replies."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise brief_interrupt("Stopped.") from None
 
 
 @dataclass
@@ -41,6 +51,7 @@ class Execution:
     shell: Any
     place: MagicPlace
     audience: Audience
+    can_update: bool  # whether the front end lets an output change after it was shown
     cell_id: str | None  # as the front end knows the cell
     wrapping: Wrapping
     is_captured: bool  # what it displays goes to a variable or nowhere, and not to the cell
@@ -75,6 +86,7 @@ class Executions:
         self._page: Page | None = None  # what it reported
 
     def attach(self) -> None:
+        self.notebook.inputs.attach(self._shell.user_ns)
         for event, callback in self._callbacks().items():
             self._shell.events.register(event, callback)
         content = self._request().get("content", {})
@@ -93,15 +105,18 @@ class Executions:
         """Where a magic that is called now acts. `live` overrides what the front end seems to be."""
         running = self._thread.running or [_Running(None)]
         outer = running[0]
+        # nbval, nbclient and papermill send no cell id, and accept no input.
+        is_watched = bool(outer.cell_id and self._request().get("content", {}).get("allow_stdin"))
         if live is None:
-            # nbval, nbclient and papermill send no cell id, and accept no input.
-            live = bool(outer.cell_id and self._request().get("content", {}).get("allow_stdin"))
+            # Colab is reported not to deliver what a background thread sends to a widget (colabtools#3373).
+            live = is_watched and not type(self._shell).__module__.startswith("google.colab")
         is_terminal = any(kind.__name__ == "TerminalInteractiveShell" for kind in type(self._shell).__mro__)
         is_captured = isinstance(self._shell.display_pub, CapturingDisplayPublisher)
         audience: Audience = "terminal" if is_terminal else "live" if live and not is_captured else "headless"
         wrapping = next((each.wrapping for each in running if each.wrapping.names), Wrapping())
         place, lock = outer.run or MagicPlace(), self.notebook.lock
-        return Execution(outer.id, self._shell, place, audience, outer.cell_id, wrapping, is_captured, lock)
+        can_update = audience == "live" or (is_watched and not is_captured)
+        return Execution(outer.id, self._shell, place, audience, can_update, outer.cell_id, wrapping, is_captured, lock)
 
     def stop_streaming(self) -> None:
         """Cancel all that the cells' magics have started, as the kernel's interrupt should."""
@@ -126,6 +141,7 @@ class Executions:
             # An output keeps its request, to send updates under it. The report of every cell must not stay too.
             self._metadata.pop("mlx_notebook", None)
         self._metadata, self._page = metadata, (page := read_page(metadata))
+        self.notebook.inputs.look_between_cells()
         if page is None:
             return
         with self.notebook.lock:
@@ -176,7 +192,8 @@ class Executions:
             for work in notebook.pending_work(only_deleted=True):
                 work.cancel("its cell was deleted")
             notebook.running.cell = cell
-            return _Running(info, wrapping, CellRun(notebook, cell, source, on_screen or cell_id is None), cell_id)
+            run = CellRun(notebook, cell, source, on_screen or cell_id is None, is_headless=cell_id is None)
+            return _Running(info, wrapping, run, cell_id)
 
     def _find_cell(self, request: dict[str, Any], cell_id: str | None, on_screen: bool) -> Cell | None:
         order = self.notebook.order
@@ -195,9 +212,11 @@ class Executions:
 
     def _end(self, running: _Running, succeeded: bool) -> None:
         if run := running.run:
+            succeeded = succeeded and not running.wrapping.raised
+            self.notebook.inputs.look_after(run.cell, run.source, succeeded, run.used_by_tools)
             with self.notebook.lock:
                 self.notebook.running.cell = None
-                run.end(succeeded and not running.wrapping.raised)
+                run.end(succeeded)
                 self.notebook.order.ended()
                 if running.cell_id is None and not (run.cell.all_calls or run.cell.source):
                     self.notebook.order.forget(run.cell)

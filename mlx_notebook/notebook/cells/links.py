@@ -1,21 +1,23 @@
-"""Digests that tie each saved reply to the conversation above it.
+"""What a saved output records of all that its reply read, and reading that back as an item of the log.
 
-They go in an output's metadata. A later kernel, which has run none of those cells, can then still tell whether
-the saved replies follow from one another.
+With it a later kernel, which has run none of those cells, can still tell whether a saved reply is stale.
 """
 
-import hashlib
 import json
+import os
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
-from weakref import WeakKeyDictionary
+from typing import Any
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
-from mlx_notebook.protocol.messages import to_json
+from mlx_notebook.chat.log.digests import conversation_digest, entry_digest, short_hash
+from mlx_notebook.chat.log.inputs import UNSET, Digest, Reading, Source
+from mlx_notebook.chat.log.operations import Saved
 
-EMPTY = ""  # the digest of a conversation with nothing in it
-# Each reply's link covers every entry above it, so each digest is worked out only once.
-_digests: WeakKeyDictionary[Entry | Conversation, str] = WeakKeyDictionary()
+# A function's digest is of its bytecode, which differs between versions of Python.
+SCHEME = f"1 {sys.implementation.cache_tag}"
+BEFORE_ANY_CELL = ""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Link:
     needs: Entry | None  # the last turn of `basis`, if a cell made it; even after a command, that cell must have it
     entry: Entry | None  # what it added to `session`
     session: str | None
+    readings: tuple[Reading, ...]
 
     def as_metadata(self) -> dict[str, Any]:
         """Call this only once the cell's turn has ended. It is empty if that turn was lost."""
@@ -39,40 +42,48 @@ class Link:
         if self.entry is None or self.entry.turn:
             link["follows"] = conversation_digest(self.basis)
             link |= {"needs": entry_digest(self.needs)} if self.needs else {}
-        return link | {"after_cells": self.after_cells}
+        return link | {"after_cells": self.after_cells, "inputs": _inputs_text(self.readings)}
 
 
 def source_digest(source: str) -> str:
-    return _hash(source.strip())
+    return short_hash(source.strip())
 
 
-def extended(conversation: str, entry: str) -> str:
-    """The digest of a conversation with one more entry."""
-    return _hash(conversation + entry)
+def _inputs_text(readings: tuple[Reading, ...]) -> str:
+    """It is one text, so that it takes one line of the notebook's file. Most defaults are unset, and share an item."""
+    unset = [each for each in readings if each.source.kind == "default" and each.digest is UNSET and not each.origin]
+    items: list[Any] = [SCHEME, " ".join(each.source.name for each in unset)]
+    for each in readings:
+        is_of_this_machine = each.source.kind == "file" and os.path.isabs(each.source.name)
+        if each not in unset and each.digest.holds_in_any_kernel and not is_of_this_machine:
+            used = each.columns()
+            columns = {name: digest for name, digest in each.digest.columns.items() if used is None or name in used}
+            # A cell's id lasts from one kernel to the next only if a page reported it.
+            origin = (each.origin.id if each.origin.document else None) if each.origin else BEFORE_ANY_CELL
+            items.append([*each.source, each.digest.without_columns, origin, *[columns, used is None] * bool(columns)])
+    return json.dumps(items, separators=(",", ":"))
 
 
-def conversation_digest(conversation: Conversation) -> str:
-    """Saved outputs hold these, so the method must never change."""
-    newer, rest = [], conversation
-    while rest.earlier and rest not in _digests:
-        newer.append(rest)
-        rest = rest.earlier
-    digest = _digests.get(rest, EMPTY)
-    for each in reversed(newer):
-        digest = _digests[each] = extended(digest, entry_digest(cast(Entry, each.last)))
-    return digest
+def read_link(place: Mapping[str, Any]) -> Saved:
+    """A saved output's place in the log."""
+    try:
+        inputs = _read_inputs(place["inputs"])
+    except (KeyError, TypeError, ValueError):  # It is from an earlier release, or a merge has damaged it.
+        inputs = {}
+    return Saved(place, tuple(inputs), {reading.source: origin for reading, origin in inputs.items()})
 
 
-def entry_digest(entry: Entry) -> str:
-    if (digest := _digests.get(entry)) is None:
-        content = [dict(entry.settings), list(map(to_json, entry.all_messages))]
-        digest = _digests[entry] = _hash(json.dumps(content, sort_keys=True, default=_tool_json))
-    return digest
+def _read_inputs(text: str) -> dict[Reading, str | None]:
+    scheme, unset, *items = json.loads(text)
+    if scheme != SCHEME:
+        return {}
+    inputs: dict[Reading, str | None] = {Reading(Source("default", name), UNSET): "" for name in str(unset).split()}
+    for kind, name, content, origin, *table in items:
+        columns, is_whole = table or ({}, True)
+        digest = Digest(content, dict(columns))
+        inputs[Reading(Source(kind, str(name)), digest, None, _used(columns, is_whole))] = origin
+    return inputs
 
 
-def _tool_json(tool: Any) -> Any:
-    return tool.spec.to_json()
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+def _used(columns: Mapping[str, str], is_whole: bool) -> Callable[[], list[str] | None]:
+    return lambda: None if is_whole else list(columns)

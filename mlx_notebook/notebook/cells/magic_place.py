@@ -8,10 +8,15 @@ from mlx_notebook.chat.log.place import Place
 from mlx_notebook.chat.pending import PendingWork, Work
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells.cell import MagicCall
+from mlx_notebook.notebook.cells.inputs.reads import Reads
 
 
 class MagicPlace(Place[MagicCall]):
     """A magic in a terminal or in a user's thread acts here, as Python does."""
+
+    def reading(self) -> Reads:
+        """Begin to collect what the next call reads."""
+        return Reads()
 
     def shown(self, history: History) -> Conversation:
         """The conversation that commands such as `history` and `save` report."""
@@ -24,6 +29,11 @@ class MagicPlace(Place[MagicCall]):
     def latest(self, history: History) -> Turn | None:
         """The last turn that was asked, committed or not."""
         return history.latest or history.conversation().last_turn
+
+    @property
+    def holds_commands(self) -> bool:
+        """Whether an undo, reset or load acts here, and only for as long as its cell stays."""
+        return False
 
     def has(self, history: History) -> bool:
         """Whether the session has been made by the time that the notebook gets here."""

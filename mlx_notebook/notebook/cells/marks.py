@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from mlx_notebook.chat.log.gaps import Gap, Origin, Reason
-from mlx_notebook.chat.log.operations import Call, Removed
+from mlx_notebook.chat.log.inputs import Change
+from mlx_notebook.chat.log.operations import Call, Removed, Saved
 from mlx_notebook.chat.log.state import State
 from mlx_notebook.protocol.errors import ChatError
 
 NAMED_GAPS = 6
+NAMED_CHANGES = 4
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,18 @@ STALE = Mark("stale", "Stale: the conversation above has changed, so this is no 
 EDITED = Mark("stale", "Stale: this cell has changed since it last ran. Run it again.")
 
 
-def mark_of(call: Call, state: State, dropper: Call | None) -> Mark | None:
-    """What a call's output should say, given the state after it and the command below that drops it, if any."""
-    if call.lost or call.refusal:
+def mark_of(call: Call | Saved, state: State, dropper: Call | None = None) -> Mark | None:
+    """What a reply's output should say, given the state after it and the command below that drops it, if any."""
+    if isinstance(call, Call) and (call.lost or call.refusal):
         return None  # The output of a turn that was lost already says that it is not in the history.
     if state.is_stale:
         return STALE
     if state.cell and state.cell.is_edited:
         return EDITED
+    if state.changes:
+        return _changed(state.changes)
+    if isinstance(call, Saved):
+        return None
     if isinstance(call.operation, Removed):
         return _dropped(call.operation.by, (), is_newer=False)
     gaps = state.gaps if call.work else ()
@@ -41,17 +47,38 @@ def mark_of(call: Call, state: State, dropper: Call | None) -> Mark | None:
 
 def mark_for(gaps: Sequence[Gap]) -> Mark | None:
     """The mark of a reply that is in its session, with these gaps above it."""
-    if edited := next((gap for gap in gaps if gap.reason is Reason.EDITED), None):
-        text = f"Stale: {edited.name} {edited.reason.value}, and this continues its old text. Run the cells again."
-        return Mark("stale", text)
-    missing = list({_describe(gap): gap for gap in gaps if gap.reason is not Reason.OUTSIDE}.values())
+    if cause := next((gap for gap in gaps if gap.makes_stale), None):
+        return Mark("stale", f"Stale: this continues {_describe(cause)}. Run the cells again.")
+    return Mark("notice", text) if (text := describe_gaps(gaps)) else None
+
+
+def describe_gaps(gaps: Sequence[Gap]) -> str:
+    """Sentences on how a conversation with these gaps differs from the cells above. Empty if it does not."""
+    missing = list({_describe(gap): gap for gap in gaps if gap.is_missing}.values())
     # A missing system prompt matters most, so those cells are the last to go unnamed.
     ranked = sorted(missing, key=lambda gap: not gap.sets_system)[:NAMED_GAPS]
     named = [_describe(gap) for gap in missing if gap in ranked]
     named += [f"and {len(missing) - NAMED_GAPS:,} more"] if len(missing) > NAMED_GAPS else []
     sentences = [f"Left out of the conversation: {'; '.join(named)}."] if missing else []
     sentences += [f"This also continues {_describe(gap)}." for gap in gaps if gap.reason is Reason.OUTSIDE]
-    return Mark("notice", " ".join(sentences)) if sentences else None
+    sentences += [f"It still has the old turn of {_describe(gap)}." for gap in gaps if gap.makes_stale]
+    return " ".join(sentences)
+
+
+def _changed(changes: Sequence[Change]) -> Mark:
+    for what, origin, nearest, _ in changes:
+        if origin not in (None, nearest):
+            used = f"Stale: this used {what} from {'a deleted cell' if origin.deleted else origin.name}"
+            if nearest:
+                return Mark("stale", f"{used}, but above it {nearest.name} sets that. Run that cell, then this one.")
+            return Mark("stale", f"{used}, but no cell above it sets that. Set it above, then run this cell again.")
+    if names := list(dict.fromkeys(change.what for change in changes if not change.is_passed_on)):
+        if len(names) > NAMED_CHANGES:
+            names[NAMED_CHANGES:] = [f"{len(names) - NAMED_CHANGES:,} more"]
+        listed = f"{', '.join(names[:-1])} and {names[-1]} have" if names[1:] else f"{names[0]} has"
+        return Mark("stale", f"Stale: {listed} changed. Run the cell again.")
+    source = cast(Origin, changes[0].nearest).name
+    return Mark("stale", f"Stale: this read {changes[0].what} from {source}, which is stale. Run the cells again.")
 
 
 def _dropped(cell: Origin | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
@@ -67,7 +94,7 @@ def _dropped(cell: Origin | None, gaps: Sequence[Gap], is_newer: bool) -> Mark:
 
 def _describe(gap: Gap) -> str:
     with_it = ", and its system prompt" * gap.sets_system + ", and its tools" * gap.gives_tools
-    return f"{gap.name}, which {gap.reason.value}{with_it}"
+    return f"{gap.name}, which {f'{gap.reason.value} {gap.changed}'.rstrip()}{with_it}"
 
 
 def refusal_to_save(gaps: Sequence[Gap], file: str) -> ChatError | None:

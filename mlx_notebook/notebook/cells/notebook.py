@@ -7,15 +7,17 @@ from typing import cast
 
 from mlx_notebook.chat.log.fold import Fold
 from mlx_notebook.chat.log.log import History, Log, can_be_forgotten
-from mlx_notebook.chat.log.operations import Call, Cut, Item, Load, Moved, Read, Removed
+from mlx_notebook.chat.log.operations import Call, Cut, Item, Load, Moved, Read, Removed, Saved
 from mlx_notebook.chat.log.state import State
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells import marks
 from mlx_notebook.notebook.cells.cell import Cell, MagicCall
+from mlx_notebook.notebook.cells.inputs.tracker import Tracker
 from mlx_notebook.notebook.cells.order import CellOrder
 from mlx_notebook.notebook.cells.page import Page
+from mlx_notebook.notebook.cells.saved_outputs import take_saved_replies
 
 
 class _ThisThread(threading.local):
@@ -29,6 +31,7 @@ class Notebook(Log):
         super().__init__(runtime.history_lock)
         self._pending = runtime.pending
         self.order = CellOrder()
+        self.inputs = Tracker(runtime, self.order, self.judge_again)
         self.running = _ThisThread()
         self._has_marks = False
         self._histories: list[History] = []
@@ -57,6 +60,9 @@ class Notebook(Log):
 
     def items_with_states(self) -> list[tuple[Item, State]]:
         return list(self._current_fold().items_with_states())
+
+    def saved_replies(self) -> list[tuple[Saved, State]]:
+        return self._current_fold().to_mark(Saved)
 
     def adopt(self, history: History, is_new: bool = False) -> None:
         """Move a session into this log. Unless a cell is just making it, what it holds goes above the first cell."""
@@ -99,6 +105,7 @@ class Notebook(Log):
                 for work in withdrawn:
                     work.cancel("its cell was deleted")
         self.order.follow(page)
+        self.inputs.watch(take_saved_replies(self.order, page))
         if deleted != [cell for cell in self.order if cell.deleted]:
             self.refold()
             self._has_marks = True  # A cell that is back may still have the mark that it had.
@@ -110,8 +117,8 @@ class Notebook(Log):
             self._ends, refused = {}, []
             # Usually no call has or needs a mark, and then a cell's run need not visit them all.
             fold = self._current_fold()
-            droppers = {(call.session, entry): call for call, state in fold.calls_to_mark() for entry in state.dropped}
-            calls = fold.items_with_states() if droppers or self._has_marks else fold.calls_to_mark()
+            droppers = {(call.session, entry): call for call, state in fold.to_mark(Call) for entry in state.dropped}
+            calls = fold.items_with_states() if droppers or self._has_marks else fold.to_mark(Call)
             self._has_marks = False
             for call, state in calls:
                 if not isinstance(call, MagicCall) or call.by_python:
@@ -131,13 +138,22 @@ class Notebook(Log):
             for call, error in reversed(refused):
                 cast(Work, call.work).fail(error)
 
+    def judge_again(self, call: Call | None = None) -> None:
+        """More is known now of what this call read, or with no call, of a reply or sweep that others read."""
+        with self.lock:
+            if call:
+                self.refold_from(call)
+            elif self._has_marks or self._fold.has_stale:
+                self._fold.forget_from(0)
+            self.update()
+
     def update_when_ended(self, turn: Turn) -> None:
         turn.on_failure = self.update
         turn.when_done(lambda: self._turn_ended(turn))
 
     def cut_what_is_stale(self, history: History) -> None:
         """After a cell has changed a session, end the stale work below it. Python's stale turns go for good."""
-        unusual = self._current_fold().calls_to_mark()
+        unusual = self._current_fold().to_mark(Call)
         stale = [call for call, state in unusual if state.is_stale and call.session is history]
         if first := next((call for call in stale if not isinstance(call.operation, Cut)), None):
             for call, _ in itertools.dropwhile(lambda step: step[0] is not first, self.items_with_states()):

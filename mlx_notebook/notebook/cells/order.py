@@ -52,7 +52,7 @@ class CellOrder:
                 continue
             # A cell of a console, or of another notebook on this kernel, has not been deleted.
             cell.deleted = cell.deleted or cell.document in names
-            if not cell.deleted or cell.all_calls:
+            if not cell.deleted or cell.all_calls or cell.left:
                 behind.setdefault(previous, []).append(cell)
         groups = [behind.get(None, []), *([cell, *behind.get(cell.id, [])] for cell in shown.values())]
         self._cells = {cell.id: cell for group in groups for cell in group}
@@ -61,7 +61,7 @@ class CellOrder:
         """Place a cell that is about to run, with no page to say where it is.
 
         Cells that run back to back from the first cell are a Run All, and take the order in which they run.
-        Otherwise a cell stays where its turns are, and one that has none goes to the end.
+        Otherwise a cell keeps its place if it has turns or sets what a reply reads, and else goes to the end.
         """
         cell = self._cells.setdefault(cell_id, Cell(cell_id))
         cell.deleted = False
@@ -85,6 +85,13 @@ class CellOrder:
             if cell in each.skipped:
                 each.skipped = tuple(other for other in each.skipped if other is not cell)
         return cell
+
+    def put_above(self, cell: Cell, reader: Cell) -> None:
+        """Correct a guess: a reply has read what only this cell sets, so the cell must stand above it."""
+        cells = list(self._cells.values())
+        if cells.index(cell) > cells.index(reader):
+            self._move(cell, after=reader)
+            self._move(reader, after=cell)
 
     def append(self, cell_id: str) -> Cell:
         """A new cell below all the others."""
@@ -110,6 +117,8 @@ class CellOrder:
     def _guess_place(self, cell: Cell) -> None:
         cells = list(self._cells.values())
         below = cells[cells.index(cell) + 1 :]
+        if cell.left_and_read and not cell.all_calls:
+            return
         if all(isinstance(call.operation, Removed) or _has_lost_its_parent(call) for call in cell):
             # A fork takes the later cells of its session along, since they must stay below it.
             forks = {call.session for call in cell if call.fork}

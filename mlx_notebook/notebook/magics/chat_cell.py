@@ -1,6 +1,5 @@
 """Running one %%chat cell."""
 
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,7 @@ from mlx_notebook.chat.messages import make_message, question
 from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.options.resolution import with_key_tied
 from mlx_notebook.chat.replies.reply import Reply
-from mlx_notebook.chat.templating.render import single_brace_hint
-from mlx_notebook.chat.turn import Turn
+from mlx_notebook.chat.templating.render import is_template, single_brace_hint
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar as grammar
@@ -22,7 +20,9 @@ from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.showing import Showing, raise_failure
 from mlx_notebook.notebook.magics.sweep_cell import grader_of, spec_of
+from mlx_notebook.notebook.views.as_sent import AsSent
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.messages import Message
 from mlx_notebook.store.store import Store
 from mlx_notebook.sweeps.running.planning import plan_sweep
 from mlx_notebook.sweeps.running.run import SweepRun
@@ -32,15 +32,19 @@ from mlx_notebook.worker import Worker
 class ChatCell:
     """Everything is parsed, rendered and checked before any session changes."""
 
-    def __init__(self, line: str, body: str, variables: dict[str, Any], execution: Execution, defaults: Any) -> None:
+    def __init__(self, line: str, body: str, local_ns: Variables | None, execution: Execution, defaults: Any) -> None:
         line, body = grammar.continue_line(line, body.replace("\r\n", "\n"))
         self._arguments = arguments = Arguments(grammar.parse(line, BY_FLAG, "%%chat"))
         self._body = re.sub(r"\A(?:[ \t]*\n)+", "", body[: _end_of_last_line(body)])
-        self._variables = variables
+        self._variables = variables = {**defaults.shell.user_ns, **(local_ns or {})}
         self._place, self._wrapping = execution.place, execution.wrapping
         self._branches: dict[tuple[History, int | None], Branch] = {}
         self._namespace = defaults.shell.user_ns
-        self._name = arguments.session(variables)
+        self._reads = self._place.reading()
+        # A function's own variables are not the notebook's.
+        self._reads.hidden |= set(local_ns or ()) if local_ns is not self._namespace else set()
+        with self._reads.listening():
+            self._name = arguments.session(variables)
         self._session = find_session(self._name) if self._name in sessions else Session()
         self._history = history_of(self._session)
         if self._name not in sessions:
@@ -59,12 +63,13 @@ class ChatCell:
 
     def run(self) -> None:
         try:
-            if self._arguments.is_sweep:
-                self._sweep()
-            elif role := self._arguments.value("role", self._variables):
-                self._add(role)
-            else:
-                self._ask()
+            with self._reads.listening():
+                if self._arguments.is_sweep:
+                    self._sweep()
+                elif role := self._arguments.value("role", self._variables):
+                    self._add(role)
+                else:
+                    self._ask()
         except BaseException:
             # A turn that was sent all the same must not wait for this cell for ever.
             self._tool_thread.resume()
@@ -82,7 +87,7 @@ class ChatCell:
         with uninterrupted():
             call = self._place.add(self._history, message, settings, fork)
             self._keep(None)
-            self._showing.added(call, self._name, message)
+            self._showing.added(call, self._name, message, self._as_sent(message, settings.get("system")))
         self._in_later_loops(lambda: None, was_reused=False)
 
     def _ask(self) -> None:
@@ -100,8 +105,7 @@ class ChatCell:
             else:
                 call, turn = self._place.ask(self._history, messages, given, branch)
             self._keep(turn.reply)
-            self._showing.hint += _redefined_hint(turn, variables)
-            self._showing.reply(call, turn, once)
+            self._showing.reply(call, turn, once, self._as_sent(turn.messages[0], turn.system))
 
         def ask_again() -> None:
             again = self._branch(variables).conversation.plan_turn(self._history.runtime, messages, given, self._name)
@@ -115,11 +119,14 @@ class ChatCell:
     def _sweep(self) -> None:
         history = self._history
         run = self._plan_sweep(self._place.memory)
+        self._reads.swept_columns = run.table_columns_used
+        for turn in filter(None, (row.turn for row in run.rows)):
+            self._reads.turn(turn)
         with uninterrupted():
             call = self._place.sweep(history, tuple(self._branches.values()), run)
             self._keep(Sweep(run, history, has_view=True))
-            self._showing.hint += _redefined_hint(run.first_sent.turn, self._variables)
-            self._showing.sweep(call, self._name, run)
+            first = next(row.turn for row in run.rows if row.turn)
+            self._showing.sweep(call, self._name, run, self._as_sent(first.messages[0], first.system))
 
         def sweep_again() -> None:
             again = self._plan_sweep(lambda rows: None)
@@ -131,6 +138,7 @@ class ChatCell:
 
     def _plan_sweep(self, memory_for: Callable[[int], Store | None]) -> SweepRun:
         spec = spec_of(self._arguments, self._body, self._variables)
+        self._reads.hidden |= {*spec.grid.variables(dict.fromkeys(spec.grid.columns)), *spec.grid.renamed}
         grader = grader_of(self._arguments, spec.grid, self._variables)
         parent = None if "then" in self._arguments else lambda row: self._branch(row).conversation
         return plan_sweep(spec, grader, self._history, parent, memory_for(spec.grid.size), self._tool_thread)
@@ -141,6 +149,12 @@ class ChatCell:
             self._wrapping.repeat = repeat
             if was_reused:
                 repeat()
+
+    def _as_sent(self, message: Message, system: str | None) -> AsSent:
+        """The texts that the cell does not show, because they were rendered from templates."""
+        is_rendered = is_template(self._body) and "raw" not in self._arguments
+        has_rendered_system = any(map(is_template, self._arguments.written.get("system", ())))
+        return AsSent(message.shown if is_rendered else None, system if has_rendered_system else None)
 
     def _text(self, variables: Variables) -> str:
         return self._arguments.options.message(self._body, variables)
@@ -174,15 +188,6 @@ class ChatCell:
         sessions[self._name] = self._session
         if self._out:
             self._namespace[self._out] = result
-
-
-def _redefined_hint(turn: Turn | None, variables: Variables) -> str:
-    """Advice for someone who has changed a function since an earlier cell gave it to the session as a tool."""
-    for name, function in turn.functions.items() if turn and "tools" not in turn.sticky else ():
-        now = variables.get(name)
-        if inspect.isfunction(function) and inspect.isfunction(now) and now is not function:
-            return f" {name} has been redefined, and the session still has the old one. Give it again with --tool."
-    return ""
 
 
 def _end_of_last_line(body: str) -> int:

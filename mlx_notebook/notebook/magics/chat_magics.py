@@ -9,7 +9,7 @@ from traitlets import Bool, Enum, observe
 from mlx_notebook.chat.options.declarations import OPTIONS, SETTINGS, Option
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.console import flags
-from mlx_notebook.notebook.cells.executions import Executions
+from mlx_notebook.notebook.cells.executions import Executions, stopping_on_interrupt
 from mlx_notebook.notebook.magics import commands
 from mlx_notebook.notebook.magics.chat_cell import ChatCell
 from mlx_notebook.notebook.views.reply_output import question_bundle
@@ -61,10 +61,8 @@ class ChatMagics(Magics):
         execution = self.executions.current(self.live)
         try:
             self._check_settings()
-            if repeat := execution.wrapping.repeat:
-                repeat()
-            else:
-                ChatCell(line, cell, self._variables(local_ns), execution, self).run()
+            with stopping_on_interrupt():
+                (execution.wrapping.repeat or ChatCell(line, cell, local_ns, execution, self).run)()
         except BaseException:
             execution.wrapping.raised = True
             raise
@@ -95,7 +93,7 @@ the notebook's variables; single braces and $ are plain text. Running a cell aga
         self._check_settings()
         if not (question := self.executions.error_question):
             raise ChatError("No cell has failed since mlx_notebook was loaded. Run the failing cell, then this one.")
-        cell = ChatCell(f"{session} --raw", question, {}, self.executions.current(self.live), self)
+        cell = ChatCell(f"{session} --raw", question, None, self.executions.current(self.live), self)
         # The cell does not hold the question, so its output must show what the model is sent.
         shown = question_bundle(question)
         self.shell.display_pub.publish(shown.data, shown.metadata)

@@ -1,5 +1,6 @@
 """The commands of the %chat line magic."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from mlx_notebook.formatting import clip, inert, plural, size
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar
 from mlx_notebook.notebook.cells import marks
-from mlx_notebook.notebook.cells.executions import Execution
+from mlx_notebook.notebook.cells.executions import Execution, stopping_on_interrupt
 from mlx_notebook.notebook.cells.magic_place import MagicPlace
 from mlx_notebook.notebook.magics.arguments import Variables, session_name
 from mlx_notebook.notebook.views.html import Bundle
@@ -78,6 +79,10 @@ def _holds(scope: Scope, history: History) -> str:
     return f"{history.name} now has {plural(scope.place.shown(history).turn_count, 'turn')}"
 
 
+def _how_long(scope: Scope) -> str:
+    return " This holds only while this cell does: deleting it restores the turns." * scope.place.holds_commands
+
+
 @command("help", "these commands, and how to begin")
 def _help(scope: Scope) -> Result:
     return _remark(overview())
@@ -96,7 +101,9 @@ def _list(scope: Scope) -> Result:
 
 @command("history [S]", "one session's transcript")
 def _history(scope: Scope, session: str = "default") -> Result:
-    return history_bundle(session, transcript(scope.place.shown(find_history(session)), scope.runtime.defaults))
+    history = find_history(session)
+    messages = transcript(scope.place.shown(history), scope.runtime.defaults)
+    return history_bundle(session, messages, marks.describe_gaps(scope.place.gaps(history)))
 
 
 @command("undo [S] [N]", "drop the last N turns, 1 by default")
@@ -105,7 +112,7 @@ def _undo(scope: Scope, session: str = "default", count: Any = None) -> Result:
         session, count = "default", session
     history, count = find_history(session), turn_count(1 if count is None else count)
     scope.place.apply(history, Undo(count))
-    return _remark(f"Dropped {plural(count, 'turn')}. {_holds(scope, history)}.")
+    return _remark(f"Dropped {plural(count, 'turn')}. {_holds(scope, history)}.{_how_long(scope)}")
 
 
 @command("reset [S]", "empty a session, which keeps its first model")
@@ -164,7 +171,7 @@ def _save(scope: Scope, session: str, file: str) -> Result:
     if has_content(file) and (refusal := marks.refusal_to_save(gaps, file)):
         raise refusal
     before = session_file.save(conversation, scope.runtime.defaults, file)
-    left_out = f" {mark.text}" if (mark := marks.mark_for(gaps)) else ""
+    left_out = f" {marks.describe_gaps(gaps)}".rstrip()
     shrank = f", which had {before:,}" if before > conversation.turn_count else ""
     return _remark(f"Saved {plural(conversation.turn_count, 'turn')} of {session} to {file}{shrank}.{left_out}")
 
@@ -263,7 +270,9 @@ def run(runtime: Runtime, execution: Execution, line: str, variables: Variables,
         inspect.signature(chosen.run).bind(scope, *words, **named)
     except TypeError:
         raise ChatError(f"Write it as `%chat {chosen.usage}`.") from None
-    result = chosen.run(scope, *words, **named)
+    # Only a wait that the user asked for ends without stopping the replies.
+    with contextlib.nullcontext() if name == "wait" else stopping_on_interrupt():
+        result = chosen.run(scope, *words, **named)
     value, result = (result.value, result.shown) if isinstance(result, Returning) else (None, result)
     if isinstance(result, str):
         print(inert(result))

@@ -6,6 +6,7 @@ from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import terminal, wording
 from mlx_notebook.notebook.cells.cell import MagicCall
 from mlx_notebook.notebook.cells.executions import Execution
+from mlx_notebook.notebook.views.as_sent import AsSent
 from mlx_notebook.notebook.views.output import Output
 from mlx_notebook.notebook.views.reply_output import ReplyOutput, added_bundle
 from mlx_notebook.notebook.views.reply_stream import ReplyStream
@@ -25,12 +26,12 @@ class Showing:
     wait: bool
     hint: str
 
-    def added(self, call: MagicCall, session: str, message: Message) -> None:
-        Output(self.execution, call, lambda: added_bundle(session, message)).show()
+    def added(self, call: MagicCall, session: str, message: Message, sent: AsSent) -> None:
+        Output(self.execution, call, lambda: added_bundle(session, message, sent)).show()
 
-    def reply(self, call: MagicCall, turn: Turn, once: bool) -> None:
+    def reply(self, call: MagicCall, turn: Turn, once: bool, sent: AsSent) -> None:
         """A cell that waits raises its reply's failure. One that does not wait shows it, however soon it comes."""
-        final = ReplyOutput(turn, self.format, once)
+        final = ReplyOutput(turn, self.format, once, sent)
         output, is_live = Output(self.execution, call, final.bundle), self.execution.audience == "live"
         waits = self.wait or turn.runs_tools
         final.raises = waits or not is_live
@@ -38,7 +39,7 @@ class Showing:
             terminal.aside(wording.heading(turn, once))
             terminal.stream(turn.feed, self.tool_thread)
         elif is_live and not turn.done:
-            output.stream(ReplyStream(final, self._hint_for(call)), blocking=waits)
+            output.stream(ReplyStream(final, self._hint_for(call)))
             if waits:
                 self.block(turn)
                 output.finish()
@@ -49,12 +50,12 @@ class Showing:
         if final.raises and (error := turn.feed.error):
             raise _explained(error, call)
 
-    def sweep(self, call: MagicCall, session: str, run: SweepRun) -> None:
-        final = SweepOutput(session, run, self.format)
+    def sweep(self, call: MagicCall, session: str, run: SweepRun, sent: AsSent) -> None:
+        final = SweepOutput(session, run, self.format, sent)
         output = Output(self.execution, call, final.bundle)
         is_live, waits = self.execution.audience == "live", self.wait or run.runs_tools
         if is_live:
-            output.stream(SweepStream(final, self._hint_for(call)), blocking=waits)
+            output.stream(SweepStream(final, self._hint_for(call)))
             if not waits:
                 return
         self.block(run)
@@ -77,7 +78,7 @@ class Showing:
             work.wait()
         except KeyboardInterrupt:
             work.cancel()
-            raise KeyboardInterrupt from None
+            raise
 
     def _hint_for(self, call: MagicCall) -> str:
         """What the live view says from its start, so that nobody waits for a reply that lacks what it needs."""

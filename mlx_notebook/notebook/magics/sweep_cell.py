@@ -9,8 +9,10 @@ from collections import ChainMap
 
 from mlx_notebook.api.sweep import axis_of_table, earlier_axis
 from mlx_notebook.chat.replies.reply import Reply
-from mlx_notebook.chat.templating.expressions import evaluate
+from mlx_notebook.chat.templating.expressions import compile_expression, evaluate
 from mlx_notebook.chat.templating.render import is_template, names_in, render, unknown_name
+from mlx_notebook.chat.values.lookups import note_names
+from mlx_notebook.chat.values.user_code import globals_read
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
 from mlx_notebook.protocol.errors import ChatError
@@ -68,12 +70,14 @@ def grader_of(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
         def function(reply: Reply, row: WatchedCells) -> object:
             names = ChainMap({"reply": reply}, grid.variables(row), variables)
             code = compile_awaiting(expression := render(source, names, f"Fix the value of {flag}"), flag)
-            row.read |= _names_in(expression) | names_in(source)
+            row.read |= (_names_in(expression) | names_in(source)) - {"reply"}
             result = evaluate_awaiting(code, names, flag)
             # `reply.text.isdigit` is a method that was left uncalled, and not a function of (reply, row).
             is_function = callable(result) and "reply" not in code.co_names
             return result(reply, row) if is_function or inspect.isfunction(result) else result
 
+        # Checks run after the cell has ended, so what they will read is noted now.
+        note_names(source, (names_in(source) if is_template(source) else _free_names(source, flag)) - {"reply"}, flag)
         if not is_template(source):
             _check_names(source, known, flag)
             _check_comparisons(source, known, has_reply_column="reply" in grid.columns)
@@ -103,6 +107,10 @@ def _words_in(sources: list[str]) -> frozenset[str]:
 def _names_in(expression: str) -> frozenset[str]:
     nodes = ast.walk(ast.parse(expression.strip(), mode="eval"))
     return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
+
+
+def _free_names(source: str, flag: str) -> frozenset[str]:
+    return globals_read(compile_expression(source, flag, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
 
 
 def _check_names(source: str, variables: Variables, flag: str) -> None:

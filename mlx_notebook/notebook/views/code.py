@@ -8,7 +8,7 @@ from typing import Any
 
 from pygments.token import Token
 
-from mlx_notebook.notebook.views.html import static
+from mlx_notebook.notebook.views.html import BUTTON, static
 from mlx_notebook.notebook.views.lexing import Lexeme, lex
 
 # A long block is cut into boxes, which a browser need not lay out or paint again as the block grows.
@@ -23,11 +23,6 @@ COLOURS = (
     (Token.Name.Class, "def", "#00f"),
     (Token.Name.Builtin, "builtin", "#008000"),
     (Token.Name.Tag, "property", "#05a"),
-)
-# An untrusted notebook loses any style that names a theme variable, so these colours suit both themes as they are.
-BUTTON = (
-    "margin-left:4px;font-size:11px;cursor:pointer;color:inherit;background:transparent;"
-    "border:1px solid rgba(128,128,128,0.5);border-radius:3px"
 )
 
 

@@ -26,7 +26,13 @@ TONES = {
     "stale": "var(--jp-warn-color1,#f57c00)",
     "notice": "var(--jp-warn-color1,#f57c00)",
 }
+NOT_MATHS = "mathjax_ignore tex2jax_ignore"  # These classes keep MathJax 3 and 2 from reading prices as maths.
 RIGHT_TO_LEFT = ' dir="rtl" style="text-align:right"'
+# An untrusted notebook loses any style that names a theme variable, so these colours suit both themes as they are.
+BUTTON = (
+    "margin-left:4px;font-size:11px;cursor:pointer;color:inherit;background:transparent;"
+    "border:1px solid rgba(128,128,128,0.5);border-radius:3px"
+)
 ICONS = {"cut": "✂", "stopped": "■", "failed": "✖", "stale": "↻", "notice": "⚠"}
 
 
@@ -57,10 +63,9 @@ def static(name: str) -> str:
 
 
 def frame(heading: str, body: str, tone: str = "plain") -> str:
-    # The two ignore classes keep MathJax 3 and 2 from reading prices as maths.
     line = "dashed" if tone == "stopped" else "solid"
     return (
-        f'<div class="mlxn mlxn-{tone} mathjax_ignore tex2jax_ignore" '
+        f'<div class="mlxn mlxn-{tone} {NOT_MATHS}" '
         f'style="border-left:3px {line} gray;border-left-color:{TONES[tone]};padding:2px 0 2px 12px;'
         'overflow-wrap:anywhere">\n'
         f"<style>{static('output.css')}</style>"

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.formatting import encodable
@@ -15,6 +16,19 @@ FIRST_KEYFRAME_SECONDS = 0.2
 # extension a reloaded page never will, and closing the widget would blank the reply, so the latest few stay open.
 _lingering: deque["LiveView"] = deque()
 MAX_LINGERING = 16
+_streaming: WeakValueDictionary[str | None, Work] = WeakValueDictionary()  # by the id of its output
+
+
+def listen_for_stop(kernel: Any) -> Callable[[], object]:
+    """Also take Stop on the control channel, which is read while a cell runs. Returns a function that undoes this."""
+
+    def stop(_stream: Any, _sender: Any, message: dict[str, Any]) -> None:
+        if work := _streaming.get(message["content"].get("id")):
+            work.cancel()
+
+    handlers = getattr(kernel, "control_handlers", {})
+    handlers["mlx_notebook_stop"] = stop
+    return lambda: handlers.pop("mlx_notebook_stop", None)
 
 
 class Stream(Protocol):
@@ -55,11 +69,12 @@ class Host(Protocol):
 class LiveView:
     """Numbers the deltas, and sends a keyframe, which holds everything, to a page that has missed some."""
 
-    def __init__(self, output: Host, stream: Stream, blocking: bool) -> None:
+    def __init__(self, output: Host, stream: Stream) -> None:
         from mlx_notebook.notebook.views.widget import LiveWidget  # A headless run never pays for importing ipywidgets.
 
         self._output, self._stream = output, stream
-        setup = {"id": output.id, "kind": stream.kind, "blocking": blocking, **stream.setup()}
+        _streaming[output.id] = stream.work
+        setup = {"id": output.id, "kind": stream.kind, **stream.setup()}
         self._widget = LiveWidget(setup=encodable(setup))
         self._widget.on_msg(self._receive)
         self.reference = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}

@@ -6,16 +6,23 @@ from mlx_notebook.formatting import inert
 from mlx_notebook.notebook.cells.marks import Mark
 from mlx_notebook.notebook.views import html
 
+# js/extension/stale-cells.js shows the button, and works it.
+_RUN_STALE = (
+    f'<button type="button" class="mlxn-run-stale" style="{html.BUTTON};margin:2px 0 4px" hidden="hidden">'
+    "Run stale cells</button>\n"
+)
+
 
 def markup_of(mark: Mark) -> dict[str, str]:
     """The mark, with what goes before and after an output's HTML, and after its text."""
     is_stale = mark.kind != "notice"
     classes, fade = ("mlxn-stale", ' style="opacity:.6"') if is_stale else ("mlxn-notice", "")
     note = html.note(mark.text, "stale" if is_stale else "notice")
+    note += _RUN_STALE if mark.kind == "stale" else ""
     return {
         "kind": mark.kind,
         "text": mark.text,
-        "before": f'<div class="{classes} mathjax_ignore tex2jax_ignore">\n{note}<div{fade}>\n',
+        "before": f'<div class="{classes} {html.NOT_MATHS}">\n{note}<div{fade}>\n',
         "after": "</div></div>",
         "suffix": f"\n[{inert(mark.text)}]",
     }

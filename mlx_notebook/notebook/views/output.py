@@ -25,7 +25,7 @@ class Output:
         self._publisher, self._cell_id = execution.shell.display_pub, execution.cell_id
         self._make_bundle, self._link = make_bundle, None if execution.is_captured else call.link
         # The page tells from the first part which outputs belong to one run of a cell.
-        self.id = f"{execution.id}-{secrets.token_hex(4)}" if execution.audience == "live" else None
+        self.id = f"{execution.id}-{secrets.token_hex(4)}" if execution.can_update else None
         # ipykernel finds the cell that a message belongs to in a context variable.
         self._context = contextvars.copy_context()
         self._view: LiveView | None = None
@@ -42,10 +42,10 @@ class Output:
             self._saved = self._make_bundle()
             self._publish(update=False)
 
-    def stream(self, stream: Stream, blocking: bool) -> None:
+    def stream(self, stream: Stream) -> None:
         """Display a live view, which the finished output replaces."""
         with self.lock:
-            view = self._view = LiveView(self, stream, blocking)
+            view = self._view = LiveView(self, stream)
             text = f"{stream.heading}\n[This was saved before it finished. Run the cell again.]"
             metadata = {"mlx_notebook": {"place": {"id": self.id, "unfinished": True}}}
             self._placeholder = Bundle({"text/plain": text, WIDGET_TYPE: view.reference}, metadata)  # type: ignore[dict-item]

@@ -11,8 +11,9 @@ from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import call_text, calls_among_text, use_text
-from mlx_notebook.formatting import plural
+from mlx_notebook.formatting import inert, plural
 from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.as_sent import AsSent
 from mlx_notebook.notebook.views.code import render_code
 from mlx_notebook.notebook.views.markdown import render_markdown
 from mlx_notebook.notebook.views.thumbnails import thumbnails
@@ -56,9 +57,10 @@ def thinking_panel(thinking: str) -> str:
 
 
 class ReplyOutput:
-    def __init__(self, turn: Turn, format: str, once: bool) -> None:
+    def __init__(self, turn: Turn, format: str, once: bool, sent: AsSent) -> None:
         self.turn = turn
         self.once = once
+        self.sent = sent.as_html()
         self.heading = wording.heading(turn, once)
         self.images = [image for message in turn.messages for image in message.images]
         self.render = renderer(turn.options, format)
@@ -78,8 +80,8 @@ class ReplyOutput:
         tone, note = tone_of(feed), self.note()
         answer = f'<div class="mlxn-answer">\n{self.render(text) if text else ""}</div>\n'
         calls, _ = calls_among_text(feed)
-        body = thumbnails(self.images) + (thinking and thinking_panel(thinking)) + calls_html(calls, self.render)
-        body += answer + html.note(note, tone)
+        body = self.sent + thumbnails(self.images) + (thinking and thinking_panel(thinking))
+        body += calls_html(calls, self.render) + answer + html.note(note, tone)
         parts = [self.heading, *map(str, self.images), thinking and f"[Reasoning]\n{thinking}\n[Answer]"]
         parts += [*(each for said, use in calls for each in (said, use_text(use))), text, note and f"[{note}]"]
         rare: dict[str, Any] = {"notice": feed.notice, "ran_tools": self.turn.runs_tools}
@@ -94,19 +96,21 @@ class ReplyOutput:
         )
 
 
-def added_bundle(session: str, message: Message) -> html.Bundle:
+def added_bundle(session: str, message: Message, sent: AsSent) -> html.Bundle:
     what = "system prompt set" if message.role == "system" else f"{message.role} message added"
     heading = f"{session} · {what} · {plural(len(message.text), 'character')}"
     heading += f" · {plural(len(message.images), 'image')}" if message.images else ""
-    return html.bundle(heading, html.frame(heading, thumbnails(message.images)))
+    return html.bundle(heading, html.frame(heading, sent.as_html() + thumbnails(message.images)))
 
 
 def question_bundle(question: str) -> html.Bundle:
     """A question that a command wrote for the user."""
-    return html.bundle(question, html.panel("What the model is asked", html.plain(question), "question"))
+    panel = html.panel("What the model is asked", html.plain(question), "question")
+    return html.bundle(question, f'<div class="{html.NOT_MATHS}">{panel}</div>')
 
 
-def history_bundle(session: str, messages: list[Message]) -> html.Bundle:
+def history_bundle(session: str, messages: list[Message], caveat: str = "") -> html.Bundle:
+    """`caveat` says which turns are left out or stale. It depends on the order of runs, so nbval ignores it."""
     heading = f"{session} · {plural(len(messages), 'message')}"
     lines, reasoning, body = [heading], [], ""
     for number, message in enumerate(messages, 1):
@@ -118,4 +122,6 @@ def history_bundle(session: str, messages: list[Message]) -> html.Bundle:
             reasoning.append(f"[Reasoning of message {number}]\n{thinking}")
         body += render_markdown(message.text) if message.role == "assistant" else html.plain(message.shown)
         body += (calls and html.plain(calls)) + thumbnails(message.images)
-    return html.bundle("\n".join(lines + reasoning), html.frame(heading, body))
+    aside = {"aside": f"\n[{inert(caveat)}]"} if caveat else {}
+    text = "\n".join(lines + reasoning) + aside.get("aside", "")
+    return html.bundle(text, html.frame(heading, html.note(caveat, "notice") + body), **aside)

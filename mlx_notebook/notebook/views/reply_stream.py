@@ -79,7 +79,7 @@ class ReplyStream:
         self._feed.watch(callback)
 
     def setup(self) -> dict[str, Any]:
-        body = thumbnails(self._final.images) + TextStream.skeleton()
+        body = self._final.sent + thumbnails(self._final.images) + TextStream.skeleton()
         return {"html": html.frame(self.heading, body), "hint": self._hint}
 
     def delta(self, last: bool) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from mlx_notebook.console import wording
 from mlx_notebook.formatting import clip, plural
 from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.as_sent import AsSent
 from mlx_notebook.notebook.views.pass_rates import PassRates
 from mlx_notebook.notebook.views.sweep_cards import MAX_CARDS, Cards
 from mlx_notebook.notebook.views.sweep_rows import RowCells, result_of, saved_rows
@@ -15,8 +16,9 @@ from mlx_notebook.sweeps.running.run import SweepRun
 
 
 class SweepOutput:
-    def __init__(self, session: str, run: SweepRun, format: str) -> None:
+    def __init__(self, session: str, run: SweepRun, format: str, sent: AsSent) -> None:
         self.run, self.format = run, format
+        self.sent = sent.as_html("of the first row, ")
         self.variants = Variants(run.rows)
         self.row_cells = RowCells(run, self.variants)
         self.cards = Cards(run.rows, self.row_cells, format) if len(run.rows) <= MAX_CARDS else None
@@ -44,7 +46,7 @@ class SweepOutput:
             )
         # On the page where the sweep ran, the live table takes the place of all that is in mlxn-rows.
         listing = (cards or table).as_html() + footnote(left_out)
-        body = f'{rates.as_html()}<div class="mlxn-rows">\n{listing}</div>\n{footnote(totals)}'
+        body = f'{self.sent}{rates.as_html()}<div class="mlxn-rows">\n{listing}</div>\n{footnote(totals)}'
         reasoning = cards.reasoning_as_text() if cards else []
         lines = [self.heading, *rates.as_text(), *table.as_text(), *reasoning, *filter(None, (left_out, totals))]
         metadata: dict[str, Any] = {"ran_tools": True} if self.run.runs_tools else {}

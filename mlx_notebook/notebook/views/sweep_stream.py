@@ -53,7 +53,7 @@ class SweepStream:
         final = self._final
         skeletons = [TextStream.skeleton()] * len(self._cards)
         rows = final.cards.around(skeletons) if final.cards else table_html(final.row_cells.columns)
-        body = f'<div class="mlxn-rates">{self._rates}</div><div class="mlxn-rows">{rows}</div>'
+        body = f'{final.sent}<div class="mlxn-rates">{self._rates}</div><div class="mlxn-rows">{rows}</div>'
         body += footnote(final.row_cells.inputs.note())
         return {"html": html.frame(self.heading, body), "hint": self._hint}
 

@@ -27,9 +27,11 @@ def _call_panel(use: ToolUse, is_running: bool) -> str:
     colour = f' style="color:{html.TONES["failed"]}"' if use.error else ""
     summary = f'<span style="{_CODE}">{_brief(call)}</span> → <span{colour}>{_brief(result) or "empty text"}</span>'
     box = f"{_CODE};white-space:pre-wrap;max-height:20em;overflow:auto;margin:0 0 4px"
+    texts = {"Call": call, "Result": result, "Traceback, which the model is not sent": use.traceback}
     body = "".join(
         f'<div style="{html.MUTED}">{label}</div><div style="{box}">{escape(text, quote=False)}</div>'
-        for label, text in (("Call", call), ("Result", result))
+        for label, text in texts.items()
+        if text or label == "Result"
     )
     return (
         f'<details class="mlxn-call" style="margin-bottom:6px"><summary style="{html.MUTED};cursor:pointer">'

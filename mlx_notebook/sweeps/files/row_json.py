@@ -14,6 +14,7 @@ from mlx_notebook.chat.options.resolution import Resolved, checked, is_remote
 from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.replies.reply import Reply, options_of
 from mlx_notebook.chat.replies.tool_use import ToolUse
+from mlx_notebook.chat.values.plain_data import fields_of
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.messages import Message, to_openai
@@ -47,6 +48,7 @@ class RowWriter:
         options.pop("seed", None)
         # Most labels are the cell itself, and are not written twice.
         labels = {key: label for key, label in inputs.labels.items() if label is not inputs.row[key]}
+        calls = [fields_of(use, hidden=False) for _, use in row.feed.tool_uses]
         record = {
             "inputs": inputs.row,
             "labels": labels,
@@ -68,7 +70,7 @@ class RowWriter:
             "messages": [self._share(to_openai(message)) for message in conversation.messages(None)],
             **({"remote": True} if is_remote(settings) else {}),
             **({"tools": names} if (names := conversation.tool_names) else {}),
-            **({"tool_calls": [use for _, use in row.feed.tool_uses]} if row.feed.tool_uses else {}),
+            **({"tool_calls": calls} if calls else {}),
         }
         return encode(record | self._feed_json(row.feed), self.lost_types)
 

@@ -18,9 +18,13 @@ def in_template(source: str, columns: list[Any]) -> set[Any]:
         names |= {
             int(cell["number"]) if cell["number"] else cell[cell.lastgroup or 0] for cell in _ROW_CELL.finditer(source)
         }
-        if any(_WHOLE_ROW.search(tag[1] or tag[2] or "") for tag in _BRACED.finditer(source)):
+        if uses_whole_row(source):
             names.update(columns)
     return names
+
+
+def uses_whole_row(source: str) -> bool:
+    return any(_WHOLE_ROW.search(tag[1] or tag[2] or "") for tag in _BRACED.finditer(source))
 
 
 def left_in_braces(text: str, names: Mapping[str, Any]) -> set[str]:

@@ -1,5 +1,6 @@
 """Finding, before anything is sent, the mistakes in a sweep's templates that would make its figures mean nothing."""
 
+import itertools
 import re
 from collections import Counter
 from typing import Any
@@ -51,6 +52,16 @@ def used_columns(spec: SweepSpec) -> set[Any]:
     if PROMPT in inner and PROMPT in spec.grid.renamed:
         names.add(spec.grid.renamed[PROMPT])
     return (names | inner) & set(spec.grid.columns)
+
+
+def sent_columns(spec: SweepSpec) -> set[Any] | None:
+    """The columns that the message and the options read, or None if one of them reads whole rows."""
+    sources = {name: texts for name, texts in spec.source.items() if name not in (*_AXIS_FLAGS, "expect", "score")}
+    templates = [*spec.grid.wordings, *itertools.chain(*sources.values())]
+    if any(map(mentions.uses_whole_row, templates)):
+        return None
+    in_code = {word for flag in _CODE_FLAGS for text in sources.get(flag, ()) for word in re.findall(r"\w+", text)}
+    return in_code.union(*(mentions.in_template(template, []) for template in templates))
 
 
 def _expanded_too_soon(spec: SweepSpec) -> list[str]:

@@ -20,7 +20,7 @@ from mlx_notebook.store.store import Store
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination, Grid
 from mlx_notebook.sweeps.running.calibration import Calibration
 from mlx_notebook.sweeps.running.grading import Grader
-from mlx_notebook.sweeps.running.mistakes import template_warnings, used_columns
+from mlx_notebook.sweeps.running.mistakes import sent_columns, template_warnings, used_columns
 from mlx_notebook.sweeps.running.row import SweepRow
 from mlx_notebook.sweeps.running.run import Outline, SweepRun, follow
 from mlx_notebook.sweeps.spec import SweepSpec
@@ -78,6 +78,7 @@ def plan_sweep(
         samples=grid.samples,
         levels=grid.levels,
         used_columns=used,
+        sent_columns=sent_columns(spec),
         has_check=grader.expect is not None,
         has_previous=grid.has_previous,
         score_names=list(grader.scores),

@@ -19,6 +19,7 @@ class Outline:
     samples: int = 1
     levels: tuple[IndexLevel, ...] = ()  # of the inputs' pandas index
     used_columns: set[Any] = field(default_factory=set)  # those that the prompt and the options name
+    sent_columns: set[Any] | None = None  # exactly those that go into requests; None if whole rows do
     has_check: bool = False
     has_previous: bool = False  # whether its rows come from an earlier sweep's
     score_names: list[str] = field(default_factory=list)

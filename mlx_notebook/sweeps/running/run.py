@@ -54,6 +54,13 @@ class SweepRun(SweepRows):
         """Those that the prompt and the options name, and those that the check and the scores have read so far."""
         return (self.outline.used_columns | self._grader.columns_read).intersection(self.columns)
 
+    def table_columns_used(self) -> set[str] | None:
+        """The input table's columns that were sent or graded so far. None if whole rows are sent."""
+        if (sent := self.outline.sent_columns) is None:
+            return None
+        used = set(map(str, sent | self._grader.columns_read))
+        return used | {column.removesuffix("_input") for column in used}
+
     @uninterrupted()
     def start(self) -> None:
         """Send the first rows. Each row that ends sends another, so a store may answer them all in this call."""

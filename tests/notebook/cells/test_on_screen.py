@@ -35,7 +35,7 @@ def test_undoing_a_deletion_restores_its_turn_even_after_other_cells_ran(page, e
 
 def test_an_edit_is_marked_before_it_is_run_and_taking_it_back_clears_that(page, engine):
     page.edit("B", "%%chat\nb")
-    assert page.stale() == "BC" and 'cell 2 ("b") has changed or raised' in page.text("C")
+    assert page.stale() == "BC" and 'cell 2 ("b"), which has changed or raised' in page.text("C")
     page.edit("B", "%%chat\nB")
     assert page.stale() == ""
     page.edit("B", "%%chat --tmep 1\nB")

@@ -10,7 +10,6 @@ from support.front_end import Page
 
 import mlx_notebook as mn
 from mlx_notebook.notebook.views.pump import pump
-from mlx_notebook.notebook.views.reply_stream import ReplyStream
 from mlx_notebook.output_comparison import comparable
 
 DEFINE = """
@@ -100,12 +99,25 @@ def test_nbval_compares_a_cell_whichever_side_of_the_reply_its_tools_display_on(
     assert live == headless
 
 
-def test_the_view_says_when_a_tool_has_been_redefined_since_it_was_given(notebook, engine, monkeypatch):
-    hints, setup = [], ReplyStream.setup
-    monkeypatch.setattr(ReplyStream, "setup", lambda self: hints.append(self._hint) or setup(self))
-    engine.pause = 0.02
-    Page(notebook, a=DEFINE, b="%%chat --tool count\nA", c="%%chat\nB", d=DEFINE, e="%%chat\nC").run_all()
-    assert ["count has been redefined" in hint for hint in hints] == [False, False, True]
+def test_a_tool_that_raises_shows_its_traceback_to_the_user_alone(notebook, engine):
+    notebook.run(DEFINE)
+    text = notebook.run('%%chat --tool count\nCALL count {"item": "milk"}')
+    assert "in count\n    return stock[item]\nKeyError" in notebook.text(kind="text/html")
+    assert "stock[item]" not in text and engine.calls[-1].contents[-1] == "Error: KeyError: 'milk'"
+
+
+def test_a_turn_whose_first_step_is_reused_has_no_rate(notebook, engine):
+    page = Page(
+        notebook,
+        a=DEFINE + "stock['tea'] = 'a b c'",
+        b=f"%%chat --tool count -o reply\nOne moment now.\n{COUNT}",
+        c="stock['tea'] = 'd e f'",
+    )
+    engine.pause = 0.002
+    page.run_all()
+    assert notebook.shell.user_ns["reply"].timing.tokens_per_second
+    page.run("b")
+    assert len(engine.calls) == 3 and notebook.shell.user_ns["reply"].timing.tokens_per_second is None
 
 
 def test_a_reply_says_that_it_lacks_the_tools_of_a_cell_that_has_not_run(notebook):

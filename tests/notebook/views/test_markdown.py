@@ -1,9 +1,10 @@
+import re
 from html.parser import HTMLParser
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.markup import streamed
+from support.markup import parse, rendered, streamed, text_of
 
 from mlx_notebook.notebook.views.html_stream import HtmlStream
 from mlx_notebook.notebook.views.markdown import render_markdown
@@ -57,7 +58,7 @@ class Tags(HTMLParser):
 )
 def test_markup_and_prices_stay_text(text):
     page = Tags(render_markdown(text))
-    assert page.names == {"p"} and page.text.strip() == text.replace("&lt;", "<").replace("&gt;", ">")
+    assert page.names == {"p"} and page.text.strip() == text
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,58 @@ def test_nothing_loads_or_runs(text):
     assert not {"img", "script", "svg", "iframe", "object", "embed", "link"} & set(page.names)
     assert not [name for name, _ in page.attributes if name in ("onload", "onerror")]
     assert not [value for name, value in page.attributes if name == "src" or "javascript:" in value or "url(" in value]
+
+
+def on_screen(element):
+    """Its text, with the number that a browser puts before each item of an ordered list."""
+    for items in element.iter("ol"):
+        number = int(items.get("start", 1))
+        for item in items:
+            number = int(item.get("value", number))
+            item.text, number = f" {number} {item.text or ''}", number + 1
+    return text_of(element)
+
+
+def content(text):
+    return re.findall(r"\d+|[^\W\d_]+|[$€£&]", text)
+
+
+NUMBERS = st.integers(0, 3000).map(str)
+WORDS = st.sampled_from(["is", "total", "x", "Tom & Ann", "&lt;", "&amp;", "&#36;", "<b>", "**cost**", "`a`", "更多"])
+SIGNS = st.sampled_from(["+", "-", "=", "×", "x", "*", "/", "to", "or", ",", "(", ")", "~"])
+ENDS = st.sampled_from(["\n", "\n\n", "\n    ", "\n\n    ", "\n- ", "\n> ", "\n## "])
+STYLES = ["${}", "{}$", "{} $", "$ {}", "US${}", "{} €", "£{}"]
+
+
+@st.composite
+def prose(draw):
+    """Lines of words and sums, with prices in one style, as a model keeps to one."""
+    price = st.builds(draw(st.sampled_from(STYLES)).format, NUMBERS)
+    line = st.lists(st.tuples(price | NUMBERS | WORDS, SIGNS | WORDS).map(" ".join), min_size=1, max_size=4).map(
+        " ".join
+    )
+    starts = ENDS | NUMBERS.map("\n{}. ".format)
+    return "".join(draw(st.lists(st.tuples(starts, line).map("".join), min_size=1, max_size=5)))
+
+
+@settings(max_examples=400)
+@given(prose())
+def test_numbers_words_and_currency_signs_all_reach_the_screen(text):
+    assert content(on_screen(parse(render_markdown(text)))) == content(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["3. c\n2. b\n1. a", "1. a\n1. b\n\n7. c", "5 $ + 3 $ = 8 $", "&lt;", "``` print(1)\nx\n```"]
+)
+def test_what_markdown_would_change_is_kept(text):
+    assert content(on_screen(rendered(text))) == content(text)
+
+
+@pytest.mark.parametrize("indent", ["  ", "    ", "\t"])
+def test_code_with_no_fence_keeps_its_indentation(indent):
+    code = "def f(x):\n>if x:\n>>return 1\n\n>return 2".replace(">", indent)
+    lines = [line.expandtabs(4) for line in text_of(rendered(code)).splitlines() if line]
+    assert lines == [line.expandtabs(4) for line in code.splitlines() if line]
 
 
 def test_tables_code_and_maths():

@@ -7,6 +7,7 @@ import pytest
 from support.markup import parse, tags, text_of
 
 import mlx_notebook as mn
+from mlx_notebook.notebook.views.as_sent import AsSent
 from mlx_notebook.notebook.views.sweep_output import SweepOutput
 from mlx_notebook.notebook.views.sweep_stream import SweepStream
 from mlx_notebook.sweeps.results.table import SAVED_CHARACTERS
@@ -21,7 +22,7 @@ def sweep(template, each, **options):
 
 
 def output_of(runs):
-    return SweepOutput("s", runs._run, "markdown")
+    return SweepOutput("s", runs._run, "markdown", AsSent())
 
 
 def saved(runs):
@@ -155,7 +156,7 @@ def live_messages(count, page):
     run = sweep(["a{{ n }}", "b{{ n }}"], numbered(count // 2, page=page), expect=lambda r, row: row["n"] % 3 > 0)._run
     run.wait()
     ended, run.graded = run.graded, []
-    stream, deltas = SweepStream(SweepOutput("s", run, "markdown"), ""), []
+    stream, deltas = SweepStream(SweepOutput("s", run, "markdown", AsSent()), ""), []
     for row in ended:
         run.graded.append(row)
         deltas.append(stream.delta(last=row is ended[-1]))

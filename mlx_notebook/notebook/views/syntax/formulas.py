@@ -56,13 +56,15 @@ _CODE = re.compile(rf"(`++)(?:[^`]|(?!\1(?!`))`++){{1,{MAX_LENGTH}}}+\1")
 _BLANK_LINE = re.compile(r"\n[ \t>]*+\n")
 _ALONE_ON_ITS_LINE = re.compile(r"(?:\$\$|\\\[)[ \t]*\n|\\begin")
 _PRICE_IN_PROSE = re.compile(r"\d[\d,.]*+[kKM]? +\(?[A-Za-z]{2}[^\\^_=]*")
+_TEX = re.compile(r"\\[A-Za-z]|[\^_]\{")
 _UNDERLINE = re.compile(r"(=+|-+)\s*")
 
 
 def formula_at(text: str, start: int, end: int) -> Delimited | None:
     """The formula whose opening delimiter is at `start`, if there is one."""
     if found := _DOLLAR.match(text, start, end):
-        return Delimited(start, found.end(), found["latex"]) if _is_maths_between_dollars(found["latex"]) else None
+        is_maths = _is_maths_between_dollars(found["latex"]) and not _is_beside_an_amount(found)
+        return Delimited(start, found.end(), found["latex"]) if is_maths else None
     for pattern in _INLINE:
         if (found := pattern.match(text, start, end)) and found["latex"].strip():
             return Delimited(start, found.end(), found["latex"])
@@ -166,9 +168,20 @@ def _is_maths_between_dollars(latex: str) -> bool:
     return latex[0] == latex[-1] == " " and "\n" not in latex and _looks_like_maths(latex)
 
 
+def _is_beside_an_amount(found: re.Match[str]) -> bool:
+    """Whether a dollar is the sign of a number outside the pair, as in `5 $ + 3 $` or `$ 5 × 2 = 10 $ 20`."""
+    if _TEX.search(latex := found["latex"]):
+        return False
+    before, after = found.string[max(found.start() - 2, 0) : found.start()], found.string[found.end() : found.end() + 2]
+    is_padded = latex != latex.strip()
+    return bool(re.fullmatch(r"\d\s", before) and (is_padded or not latex[0].isalnum())) or bool(
+        is_padded and re.fullmatch(r" \d", after)
+    )
+
+
 def _looks_like_maths(latex: str) -> bool:
     """For delimiters that prose uses too: whether the text has TeX's own signs, or else no words."""
-    if re.search(r"\\[A-Za-z]|[\^_]\{", latex):
+    if _TEX.search(latex):
         return True
     if "&&" in latex or latex.rstrip().endswith(tuple("+-=/,(:")) or not any(map(str.isalnum, latex)):
         return False

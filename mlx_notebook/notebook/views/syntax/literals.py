@@ -1,10 +1,13 @@
 """Keeping text as written where CommonMark would take it for markup, and so drop some of its characters."""
 
+import itertools
 import re
 
 from markdown_it import rules_block, rules_inline
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
 
 MAX_DEPTH = 16
 # These stay as they are: a dunder name, a blank to fill in, and a backslash before anything that is not markup.
@@ -51,6 +54,32 @@ def link(state: StateInline, silent: bool) -> bool:
     if not _LINK.match(state.src, state.pos, state.posMax):
         return False
     return rules_inline.link(state, silent) or rules_inline.image(state, silent)
+
+
+def newline(state: StateInline, silent: bool) -> bool:
+    """CommonMark's rule, except that the next line keeps its indentation, since it may be code with no fence."""
+    start = state.pos
+    if not rules_inline.newline(state, silent):
+        return False
+    if not silent and state.pos > start + 1:
+        state.push("indent", "", 0).content = state.src[start + 1 : state.pos]
+    return True
+
+
+def keep_numbers_and_indents(state: StateCore) -> None:
+    """Give each item of a list the number that was written, and each paragraph the indentation of its first line."""
+    lines = state.src.split("\n")
+    expected: dict[int, int] = {}  # the number that a browser would give the next item, by depth
+    for token, following in itertools.pairwise(state.tokens):
+        if token.type == "ordered_list_open":
+            expected[token.level + 1] = int(following.info)
+        elif token.type == "list_item_open" and token.info:
+            if int(token.info) != expected[token.level]:
+                token.attrSet("value", int(token.info))
+            expected[token.level] = int(token.info) + 1
+        elif token.type == "paragraph_open" and token.level == 0 and token.map:
+            indent = re.match(" {2,}", lines[token.map[0]])
+            following.children = [Token("indent", "", 0, content=indent[0])] if indent else []
 
 
 def too_deep(state: StateBlock, first: int, end: int, silent: bool) -> bool:
