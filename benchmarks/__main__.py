@@ -9,7 +9,19 @@ import sys
 
 from support.hub_models import SMOL, model_folder, pinned_hub
 
-DEFAULT = ["engine", "drafts", "disk", "images", "memory", "views", "recordings", "sweeps", "remote", "growth"]
+DEFAULT = [
+    "engine",
+    "drafts",
+    "disk",
+    "images",
+    "memory",
+    "views",
+    "recordings",
+    "sweeps",
+    "remote",
+    "growth",
+    "tracking",
+]
 ON_REQUEST = ["peers", "threads", "calibration", "screenshots"]
 # These choose their models by options of their own, and load them from folders.
 WITH_OPTIONS = ["peers", "threads"]

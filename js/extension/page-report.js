@@ -5,6 +5,9 @@ import { codeCells, placesIn } from "./cell-outputs.js";
 const VERSION = 1;
 const QUIET_MILLISECONDS = 150;
 
+/** @type {WeakMap<object, string>} */
+const visits = new WeakMap();
+
 /**
  * The notebook as the kernel needs to know it. notebook/cells/page.py reads this.
  *
@@ -21,7 +24,7 @@ export function describe({ model, path }) {
       outputs: placesIn(cell).filter((place) => place !== undefined),
     };
   });
-  return { version: VERSION, document: path, cells };
+  return { version: VERSION, document: path, visit: visits.get(model) ?? "", cells };
 }
 
 /**
@@ -53,6 +56,7 @@ export class PageReporter {
    */
   constructor(context, files) {
     this.#context = context;
+    visits.set(context.model, String(Math.random()));
     const session = context.sessionContext;
     session.kernelChanged.connect(() => this.#attach());
     // Messages that the kernel sent while the connection was down are lost. A report has it send them again.

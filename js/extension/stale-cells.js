@@ -21,11 +21,13 @@ async function nextStale(panel, after) {
   let answer = { obstacle: NOT_LOADED };
   const kernel = panel.sessionContext.session?.kernel;
   if (!kernel) return answer;
-  const future = send(kernel, { ...describe(panel.context), stale_after: after });
-  future.onIOPub = (/** @type {any} */ { content }) => {
+  // JupyterLab gives an update of a display only to this signal, and not to the request that caused it.
+  const listen = (/** @type {unknown} */ _, /** @type {any} */ { content }) => {
     answer = content.transient?.mlx_notebook?.next_stale ?? answer;
   };
-  await future.done;
+  kernel.iopubMessage.connect(listen);
+  const report = { ...describe(panel.context), stale_after: after };
+  await send(kernel, report).done.finally(() => kernel.iopubMessage.disconnect(listen));
   return answer;
 }
 

@@ -13,6 +13,7 @@ function enhance(reply) {
   const cell = element("textarea", { class: "mlxn-branch", readonly: "", rows: "3", "aria-label": "Branch cell" });
   list.hidden = cell.hidden = true;
   reply.append(list);
+  reply.dataset.lmSuppressShortcuts = "true"; // Otherwise the notebook may take the arrow keys for itself.
   reply.after(said, cell);
   let current = 0;
   let timer = 0;

@@ -1,5 +1,6 @@
 """Putting the magics into a shell, and taking them out again."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -26,7 +27,7 @@ _undo_on_unload: list[Callable[[], object]] = []
 
 def load(shell: Any) -> None:
     kernel = getattr(shell, "kernel", None)
-    executions = Executions(shell, notebook, lambda page: correct_page(shell, notebook, page))
+    executions = Executions(shell, notebook, functools.partial(correct_page, shell, notebook))
     shell.register_magics(ChatMagics(shell, default_runtime, executions))
     executions.attach()
     _undo_on_unload.extend([executions.detach, on_idle_interrupt(kernel, executions.stop_streaming)])

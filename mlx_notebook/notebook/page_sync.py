@@ -9,12 +9,12 @@ from mlx_notebook.notebook.cells.stale_cells import next_stale
 from mlx_notebook.notebook.views.marking import markup_of
 
 
-def correct_page(shell: Any, notebook: Notebook, page: Page) -> None:
+def correct_page(shell: Any, notebook: Notebook, page: Page, is_new: bool) -> None:
     """Send the page whatever makes its outputs right. js/extension/output-updates.js applies it."""
     for shown in page.cells:
         for call in cell.magic_calls if (cell := notebook.order.get(shown.id)) else ():
             if call.view:
-                call.view.reconcile(shown.outputs)
+                call.view.reconcile(shown.outputs, is_new)
     for saved, state in notebook.saved_replies():
         mark, had = mark_of(saved, state), saved.link.get("mark") or {}
         # A stale mark comes off only where the reply is known to follow again.

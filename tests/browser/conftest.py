@@ -1,12 +1,10 @@
-import os
-
 import pytest
 from support import needs
 from support.lab import start_lab
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.definition.get_closest_marker("also_in_notebook_7") or os.environ.get("NB7"):
+    if metafunc.definition.get_closest_marker("also_in_notebook_7"):
         metafunc.parametrize("running_lab", ["lab", "notebook"], indirect=True, scope="package")
 
 

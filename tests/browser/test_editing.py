@@ -52,6 +52,7 @@ def run_notebook(lab, name, *more):
     return path
 
 
+@pytest.mark.also_in_notebook_7
 def test_insert_move_delete_and_paste(lab):
     path = run_notebook(lab, "editing.ipynb")
     do(lab, 1, "insert-cell-below")
@@ -78,6 +79,7 @@ def test_insert_move_delete_and_paste(lab):
     assert nbval(path).returncode == 0
 
 
+@pytest.mark.also_in_notebook_7
 def test_marks_reach_the_file_after_a_reload_and_after_a_restart(lab):
     path = run_notebook(lab, "reloaded.ipynb")
     lab.save()
@@ -102,7 +104,7 @@ def test_marks_reach_the_file_after_a_reload_and_after_a_restart(lab):
 def test_replies_that_a_command_drops_are_marked_and_still_pass_nbval(lab):
     path = run_notebook(lab, "dropped.ipynb", "%chat undo", "%chat status")
     expect(stale(lab)).to_have_text(["C"])
-    expect(lab.output(4)).to_have_text("Dropped 1 turn. default now has 2 turns.")
+    expect(lab.output(4)).to_contain_text("Dropped 1 turn. default now has 2 turns. This holds only while this cell")
     expect(lab.output(6)).to_have_text("A B")
     assert "Stale" in saved_texts(lab, path)[3] and nbval(path).returncode == 0
 

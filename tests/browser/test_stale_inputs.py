@@ -55,15 +55,15 @@ def test_stop_and_one_interrupt_work_while_a_cell_waits(lab, cells):
     expect(lab.output(len(cells)).locator("[data-mime-type$='stderr']")).to_have_text("KeyboardInterrupt: Stopped.")
 
 
-def test_a_reload_finds_a_streaming_cell_that_was_deleted_restored_and_moved(lab):
-    path = lab.create("moved.ipynb", scripted_setup(0.05), "pass", LONG)
+def test_a_reload_finds_a_streaming_cell_that_was_moved_even_if_its_widget_is_not_restored(lab):
+    forget = "from ipywidgets.widgets.widget import _instances; kept = dict(_instances); _instances.clear()"
+    path = lab.create("moved.ipynb", scripted_setup(0.05), forget, LONG)
     lab.run_all()
-    for _ in range(9):
-        expect(lab.live(2)).to_contain_text("w9 ")
-        do(lab, 2, "delete-cell")
-        do(lab, 1, "undo-cell-action")
-        do(lab, 2, "move-cell-up")
-        lab.save()
-        reload(lab, path)
-        expect(lab.live(1)).to_contain_text("w9 ")
-        do(lab, 1, "move-cell-down")
+    expect(lab.live(2)).to_contain_text("w9 ")
+    lab.run(1)
+    do(lab, 2, "delete-cell")
+    do(lab, 1, "undo-cell-action")
+    do(lab, 2, "move-cell-up")
+    lab.save()
+    reload(lab, path)
+    expect(lab.live(1)).to_contain_text("w9 ")

@@ -133,6 +133,7 @@ def test_what_a_page_sends_to_a_view_that_has_closed_puts_no_warning_in_a_cell(l
     expect(lab.output(4)).to_contain_text("['']")
 
 
+@pytest.mark.also_in_notebook_7
 def test_the_inspector_shows_alternatives_and_gives_a_cell_that_takes_one(lab):
     lab.create("inspect.ipynb", scripted_setup(), '%%chat s\nsay "x" now', "%chat inspect s", "")
     lab.run_all()

@@ -5,7 +5,7 @@ import time
 import pytest
 from support.kernels import Kernel, scripted_setup
 
-from mlx_notebook.notebook.views.output import WIDGET_TYPE
+from mlx_notebook.notebook.views.live_view import WIDGET_TYPE
 
 LONG = "word " * 3000
 

@@ -91,9 +91,11 @@ class Page:
         self.order.remove(cell)
         self.report()
 
+    def request(self):
+        return {"metadata": self._metadata(), "content": {"allow_stdin": True}}
+
     def attempt(self, cell):
-        request = {"metadata": self._metadata(), "content": {"allow_stdin": True}}
-        return self.front_end.attempt(self.sources[cell], cell, request)
+        return self.front_end.attempt(self.sources[cell], cell, self.request())
 
     def run(self, *cells):
         for cell in cells:

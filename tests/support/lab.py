@@ -13,7 +13,7 @@ from support.kernels import child_environment, write_notebook
 from support.needs import REPOSITORY
 
 NOTEBOOK = "jupyterapp.shell.currentWidget"
-APPS = {"lab": ("jupyterlab", "LabApp"), "notebook": ("notebook", "JupyterNotebookApp")}
+MODULES = {"lab": "jupyterlab", "notebook": "notebook"}
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
@@ -42,12 +42,12 @@ def start_lab(folder, chromium, extension=True, app="lab"):
         JUPYTERLAB_WORKSPACES_DIR=str(home / "workspaces"),
         JUPYTER_TOKEN=token,
     )
-    module, settings = APPS[app]
-    command = [sys.executable, "-m", module, "--no-browser", "--allow-root", "--expose-app-in-browser"]
+    command = [sys.executable, "-m", MODULES[app], "--no-browser", "--allow-root", "--expose-app-in-browser"]
     command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     # This folder is searched first, so the checkout's extension hides one that is installed.
-    command += [f"--{settings}.extra_labextensions_path={REPOSITORY / 'js' / 'labextensions'}"]
+    for each in ("LabApp", "JupyterNotebookApp"):
+        command += [f"--{each}.extra_labextensions_path={REPOSITORY / 'js' / 'labextensions'}"]
     with (home / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:

@@ -85,7 +85,7 @@ class Change(NamedTuple):
     """Why a reply no longer follows from one of its inputs."""
 
     what: str
-    read_from: Origin | None
+    read_from: Origin | None  # the cell whose value it used, if that is not the right one
     nearest: Origin | None
     is_passed_on: bool = False  # the value is the same, but the cell that left it is stale
 
@@ -97,17 +97,19 @@ class Reading:
     source: Source
     digest: Digest
     origin: Origin | None = None  # the cell that had left it, if that is known
+    was_nearest: bool = False  # whether that was then the nearest cell above to have left it
     # The columns that it used, or None for the whole value. A sweep's check shows its own only as it runs.
     columns: Callable[[], Collection[str] | None] = lambda: None
 
     def change(self, held: Held | None) -> Change | None:
         """Why it does not follow from what the cells above have left. None if it does, or if that is unknown."""
         held = held or Held(None, None)
+        wrong_cell = None if self.origin is held.cell or (self.was_nearest and held.cell) else self.origin
         if held.digest is None and self.origin not in (None, held.cell):
-            return Change(str(self.source), self.origin, held.cell)
-        if held.digest and held.digest is not self.digest and (what := self._difference(held.digest)):
-            return Change(what, self.origin, held.cell)
-        return Change(str(self.source), held.cell, held.cell, True) if held.is_stale else None
+            return Change(str(self.source), wrong_cell, held.cell)
+        if held.digest and (what := self._difference(held.digest)):
+            return Change(what, wrong_cell, held.cell)
+        return Change(str(self.source), None, held.cell, True) if held.is_stale else None
 
     def _difference(self, now: Digest) -> str | None:
         then, used = self.digest, self.columns()

@@ -99,7 +99,8 @@ class State:
             if is_saved:
                 held = held and (held.not_yet_run or held)
                 self.is_certain &= bool(held and held.digest)
-            if change := reading.change(held):
+            is_untouched = held and held.digest is reading.digest and not held.is_stale
+            if not is_untouched and (change := reading.change(held)):
                 self.changes += (change,)
 
     def _pass_on(self, call: Call) -> None:

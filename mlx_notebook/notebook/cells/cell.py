@@ -22,7 +22,7 @@ class View(Protocol):
     def cleared(self) -> None:
         """Its cell is running again, so the page has removed it and must not get it back."""
 
-    def reconcile(self, shown: Sequence[Mapping[str, Any]]) -> None:
+    def reconcile(self, shown: Sequence[Mapping[str, Any]], is_new_page: bool) -> None:
         """Given what the page says that its cell shows, send the output again if the page has it wrong."""
 
 

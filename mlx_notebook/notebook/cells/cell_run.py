@@ -1,8 +1,10 @@
 """One run of a cell, whose magics act at that cell's place in the notebook."""
 
+from dataclasses import replace
+
 from mlx_notebook.chat.log.conversation import Conversation
 from mlx_notebook.chat.log.gaps import Gap
-from mlx_notebook.chat.log.inputs import Reading
+from mlx_notebook.chat.log.inputs import Held, Reading
 from mlx_notebook.chat.log.log import History
 from mlx_notebook.chat.log.operations import Add, Branch, Call, Load, Operation, Read, Reset, Undo
 from mlx_notebook.chat.log.session_state import SessionState
@@ -170,13 +172,20 @@ class CellRun(MagicPlace):
         self._reads, readings = None, reads.close()
         self.used_by_tools |= reads.used_by_tools
         held = self._notebook.state_above(self.cell).held
-        for each in readings:
-            if isinstance(origin := each.origin, Cell) and not (each.source in held and held[each.source].cell):
-                if each.source.kind == "file":
-                    self._notebook.inputs.take_as_given(each.source)
-                elif not (self._order_is_known or origin.all_calls):
-                    self._notebook.order.put_above(origin, self.cell)
-        return readings
+        return tuple(self._placed(each, held.get(each.source)) for each in readings)
+
+    def _placed(self, reading: Reading, held: Held | None) -> Reading:
+        """The reading, given what the cells above have left in its source."""
+        if not isinstance(origin := reading.origin, Cell):
+            return reading
+        if held and held.cell:
+            return replace(reading, was_nearest=origin is held.cell)
+        if reading.source.kind == "file":
+            self._notebook.inputs.take_as_given(reading.source)
+            return replace(reading, origin=None)
+        if not (self._order_is_known or origin.all_calls):
+            self._notebook.order.put_above(origin, self.cell)
+        return reading
 
     def _link(self, call: Call, above: State, readings: tuple[Reading, ...]) -> Link | None:
         branches = call.branches or (Branch(above.conversation(call.session), call.session),)

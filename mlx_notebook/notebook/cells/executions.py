@@ -75,8 +75,8 @@ class _ThreadState(threading.local):
 
 
 class Executions:
-    def __init__(self, shell: Any, notebook: Notebook, on_page: Callable[[Page], None]) -> None:
-        """`on_page` is called when the page has reported a change and no cell is running."""
+    def __init__(self, shell: Any, notebook: Notebook, on_page: Callable[[Page, bool], None]) -> None:
+        """`on_page` is called when the page has reported a change and no cell is running, with whether it is new."""
         self.notebook = notebook
         self.error_question = ""  # what `%chat explain` asks, once a cell has failed
         self._shell, self._on_page = shell, on_page
@@ -84,6 +84,7 @@ class Executions:
         self._last_request: dict[str, Any] | None = None  # the request that began the latest cell
         self._metadata: dict[str, Any] = {}  # of the latest request, silent or not
         self._page: Page | None = None  # what it reported
+        self._visits: set[str | None] = set()
 
     def attach(self) -> None:
         self.notebook.inputs.attach(self._shell.user_ns)
@@ -147,7 +148,8 @@ class Executions:
         with self.notebook.lock:
             self.notebook.follow(page)
             if request["content"].get("silent"):
-                self._on_page(page)
+                self._on_page(page, page.visit not in self._visits)
+            self._visits.add(page.visit)
 
     @uninterrupted()
     def _before_cell(self, info: Any) -> None:

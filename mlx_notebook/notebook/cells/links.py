@@ -81,7 +81,7 @@ def _read_inputs(text: str) -> dict[Reading, str | None]:
     for kind, name, content, origin, *table in items:
         columns, is_whole = table or ({}, True)
         digest = Digest(content, dict(columns))
-        inputs[Reading(Source(kind, str(name)), digest, None, _used(columns, is_whole))] = origin
+        inputs[Reading(Source(kind, str(name)), digest, columns=_used(columns, is_whole))] = origin
     return inputs
 
 

@@ -67,7 +67,7 @@ def describe_gaps(gaps: Sequence[Gap]) -> str:
 
 def _changed(changes: Sequence[Change]) -> Mark:
     for what, origin, nearest, _ in changes:
-        if origin not in (None, nearest):
+        if origin:
             used = f"Stale: this used {what} from {'a deleted cell' if origin.deleted else origin.name}"
             if nearest:
                 return Mark("stale", f"{used}, but above it {nearest.name} sets that. Run that cell, then this one.")

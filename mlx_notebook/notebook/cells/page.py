@@ -21,6 +21,7 @@ class PageCell(NamedTuple):
 class Page:
     document: str  # tells apart notebooks that share a kernel
     cells: tuple[PageCell, ...]
+    visit: str | None = None  # differs each time that the notebook is opened or its page reloaded
     asks_for_stale_after: int | None = None  # Run stale cells has got as far as the cell of this number
 
 
@@ -30,4 +31,4 @@ def read_page(metadata: Mapping[str, Any]) -> Page | None:
     if not (isinstance(report, dict) and report.get("version") == VERSION):
         return None
     cells = map(itemgetter(*PageCell._fields), report["cells"])
-    return Page(report["document"], tuple(map(PageCell._make, cells)), report.get("stale_after"))
+    return Page(report["document"], tuple(map(PageCell._make, cells)), report.get("visit"), report.get("stale_after"))

@@ -1,5 +1,7 @@
 """The kernel's part in Run stale cells: which cell is next, and whether it can run."""
 
+from dataclasses import replace
+
 from mlx_notebook.chat.log.gaps import Reason
 from mlx_notebook.chat.log.inputs import UNSET, Held, Reading
 from mlx_notebook.chat.log.operations import Saved
@@ -53,7 +55,7 @@ def _wrong_value(then: Reading, now: Reading, held: Held | None) -> str:
         return f"It reads {source} from {held.not_yet_run.cell.name}, which has not run in this kernel. Run that first."
     if now.digest is UNSET and then.digest != UNSET and source.kind != "default" and not (held and held.cell):
         return f"It reads {source}, which is missing. Run the cell that makes it first."
-    change = Reading(source, now.digest, now.origin, then.columns).change(held)
+    change = replace(now, columns=then.columns).change(held)
     if not change or change.is_passed_on or (source.kind == "file" and not change.nearest):
         return ""
     remedy = f"Run {change.nearest.name} first" if change.nearest else "Set it in a cell above first"

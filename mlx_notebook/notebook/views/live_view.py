@@ -11,6 +11,7 @@ from mlx_notebook.formatting import encodable
 from mlx_notebook.notebook.views.pump import pump
 
 FIRST_KEYFRAME_SECONDS = 0.2
+WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 
 # These views have ended, but their page has not said that it shows the saved output. Without the JupyterLab
 # extension a reloaded page never will, and closing the widget would blank the reply, so the latest few stay open.
@@ -70,18 +71,23 @@ class LiveView:
     """Numbers the deltas, and sends a keyframe, which holds everything, to a page that has missed some."""
 
     def __init__(self, output: Host, stream: Stream) -> None:
-        from mlx_notebook.notebook.views.widget import LiveWidget  # A headless run never pays for importing ipywidgets.
-
         self._output, self._stream = output, stream
         _streaming[output.id] = stream.work
-        setup = {"id": output.id, "kind": stream.kind, **stream.setup()}
-        self._widget = LiveWidget(setup=encodable(setup))
-        self._widget.on_msg(self._receive)
-        self.reference = {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}
+        self._widget: Any = None
         self._number = 0
         self._asked = self._heard = self._ended = self._released = False
         self._opened_at = time.monotonic()
         self._keyframe_after = FIRST_KEYFRAME_SECONDS
+
+    def open(self) -> dict[str, Any]:
+        """Make its widget, in place of any earlier one, and return the data of an output that shows it."""
+        from mlx_notebook.notebook.views.widget import LiveWidget  # A headless run never pays for importing ipywidgets.
+
+        if self._widget:
+            self._widget.release()
+        self._widget = LiveWidget(encodable({"id": self._output.id, "kind": self._stream.kind, **self._stream.setup()}))
+        self._widget.on_msg(self._receive)
+        return {WIDGET_TYPE: {"version_major": 2, "version_minor": 0, "model_id": self._widget.model_id}}
 
     def flush(self) -> int:
         """Send what is new, and return how many messages that took."""

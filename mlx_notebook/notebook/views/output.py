@@ -4,6 +4,7 @@ import contextvars
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mlx_notebook.notebook.cells.cell import MagicCall
@@ -13,8 +14,6 @@ from mlx_notebook.notebook.views.html import Bundle
 from mlx_notebook.notebook.views.live_view import LiveView, Stream
 from mlx_notebook.notebook.views.marking import marked
 from mlx_notebook.notebook.views.pump import pump
-
-WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 
 
 class Output:
@@ -48,7 +47,7 @@ class Output:
             view = self._view = LiveView(self, stream)
             text = f"{stream.heading}\n[This was saved before it finished. Run the cell again.]"
             metadata = {"mlx_notebook": {"place": {"id": self.id, "unfinished": True}}}
-            self._placeholder = Bundle({"text/plain": text, WIDGET_TYPE: view.reference}, metadata)  # type: ignore[dict-item]
+            self._placeholder = Bundle({"text/plain": text, **view.open()}, metadata)
             self._publish(update=False)
         stream.watch(lambda: pump.wake(view))
         pump.wake(view)
@@ -68,7 +67,7 @@ class Output:
             if self.id and self._saved:
                 self._publish(update=True)
 
-    def reconcile(self, shown: Sequence[Mapping[str, Any]]) -> None:
+    def reconcile(self, shown: Sequence[Mapping[str, Any]], is_new_page: bool) -> None:
         with self.lock:
             if not (self.id and (self._saved or self._placeholder)):
                 return
@@ -81,6 +80,10 @@ class Output:
             else:
                 self._page_has_had_it = True
                 is_wrong = (place.get("mark") or {}).get("text") != (self._mark and self._mark.text)
+            if is_new_page and self._view and self._placeholder:
+                # A page that was reloaded may fail to restore a widget, but it always hears of a new one.
+                self._placeholder = replace(self._placeholder, data={**self._placeholder.data, **self._view.open()})
+                is_wrong = True
             if is_wrong:
                 # A report that queued behind a busy cell is out of date. Under the output's own display id, JupyterLab
                 # would draw it again and lose a sweep's live table. The extension changes only what differs.

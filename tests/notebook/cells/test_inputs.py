@@ -98,6 +98,9 @@ def test_a_sweep_is_marked_for_the_columns_that_it_used(notebook, table):
 
     page = ran(notebook, p=table, q="", S=SWEEP, r=setting("reply"))
     page.run("S")
+    settle(page)
+    assert page.stale() == ""
+    page.run("p", "S")
     for column, mark in {"id": "", "new": "", "text": "the column `text`", "label": "the column `label`"}.items():
         page.run("p")
         page.change("q", setting(column))

@@ -12,7 +12,7 @@ from mlx_notebook.chat.log.digests import short_hash
 from mlx_notebook.chat.log.inputs import UNSET, Digest, Source
 from mlx_notebook.chat.options.declarations import SETTINGS, Group
 from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.notebook.cells.inputs.value_digest import LARGEST, SMALL, Digested, digest_value
+from mlx_notebook.notebook.cells.inputs.value_digest import LARGEST, SMALL, Digested, checksum, digest_value
 from mlx_notebook.protocol.request import Options
 
 _CHANGE_A_REPLY = (Group.STICKY, Group.GENERATION)
@@ -67,6 +67,9 @@ class Observer:
     def has_changed_in_place(self, source: Source) -> bool:
         old = self.seen[source]
         if old.cost == LARGEST:  # It was too large to digest, and trying again would only take as long.
+            return False
+        is_quick = old.checksum is not None and source in self.watched
+        if is_quick and old.checksum == checksum(self.namespace.get(source.name)):
             return False
         self.seen[source] = self._digest(source, old.digest)
         return self.seen[source].digest != old.digest

@@ -11,7 +11,7 @@ from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_source import is_chat_cell
 from mlx_notebook.notebook.cells.inputs.assignments import assigned_by
 from mlx_notebook.notebook.cells.inputs.observer import DEFAULTS, Observer
-from mlx_notebook.notebook.cells.inputs.value_digest import Digested
+from mlx_notebook.notebook.cells.inputs.value_digest import SMALL, Digested
 from mlx_notebook.notebook.cells.order import CellOrder
 
 
@@ -79,10 +79,10 @@ class Tracker:
         observer, observed = self._observer, _observed(source)
         if observer.is_assigned(observed):
             return None
-        was_watched = observed in observer.watched
         self.watch([source])
-        # A watched value has been checked already. A Python cell may have changed any value itself.
-        if not (was_watched or by_python_cell) and observer.has_changed_in_place(observed):
+        # In a Python cell, a change in place may be the cell's own.
+        is_small = 0 < observer.seen[observed].cost <= SMALL
+        if is_small and not by_python_cell and observer.has_changed_in_place(observed):
             self._correct(observed)
         return self.peek(source)
 

@@ -47,6 +47,7 @@ class Digested:
     names: frozenset[str] = frozenset()  # the notebook's variables that its functions read
     has_code: bool = False  # whether it holds any of the user's functions or classes
     is_partial: bool = False  # whether it holds something whose content cannot be seen
+    checksum: int | None = None  # of a value of builtin types, which is quicker to check than its digest
 
 
 def digest_value(value: Any, namespace: Mapping[str, Any], limit: int) -> Digested:
@@ -58,7 +59,15 @@ def digest_value(value: Any, namespace: Mapping[str, Any], limit: int) -> Digest
         digest = Digest(walk.hash_of(rest), by_column, tuple(walk.outcomes))
     except Exception:  # It is too large or too deep, a thread is changing it, or a library cannot give its content.
         return Digested(Digest("unseen") if limit == LARGEST else None, LARGEST, frozenset(walk.names), is_partial=True)
-    return Digested(digest, walk.cost, frozenset(walk.names), walk.has_code, walk.is_partial)
+    quick = checksum(value) if walk.is_plain and walk.cost <= SMALL else None
+    return Digested(digest, walk.cost, frozenset(walk.names), walk.has_code, walk.is_partial, quick)
+
+
+def checksum(value: Any) -> int | None:
+    try:
+        return hash(marshal.dumps(value, 2))
+    except ValueError:
+        return None
 
 
 class _Walk:
@@ -68,6 +77,7 @@ class _Walk:
         self.names: set[str] = set()
         self.outcomes: list[Outcome] = []
         self.has_code = self.is_partial = False
+        self.is_plain = True
         self._open: set[int] = set()  # the objects that the current one is inside, by which a cycle is found
         self._classes: dict[int, str] = {}
         self._class_depth = 0
@@ -76,6 +86,7 @@ class _Walk:
         """A table's index and its columns, or else the value and no columns."""
         if shape := tables.shape_of(value, self._limit - self.cost):
             self._spend((shape[0] + COLUMN_COST) * shape[1])
+            self.is_plain = False
             return tables.split(value)
         return value, ()
 
@@ -83,6 +94,7 @@ class _Walk:
         if type(value) in _PLAIN and self._is_plain(value):
             return self._hash(marshal.dumps(value, 2))  # Later versions of marshal depend on objects' identities.
         self._spend(OBJECT_COST)
+        self.is_plain = False
         if known := "cycle" if id(value) in self._open else self._classes.get(id(value)):
             return known
         is_class = issubclass(type(value), type)
