@@ -10,7 +10,7 @@ from mlx_notebook.chat.log.gaps import Origin
 from mlx_notebook.chat.replies.feed import Feed
 
 
-class Source(NamedTuple):
+class Input(NamedTuple):
     """Something that a reply can read.
 
     A "definition" is a variable as a Python cell last set it. Code is read that way, so that the state which a tool
@@ -94,7 +94,7 @@ class Change(NamedTuple):
 class Reading:
     """What a reply found in a source."""
 
-    source: Source
+    source: Input
     digest: Digest
     origin: Origin | None = None  # the cell that had left it, if that is known
     was_nearest: bool = False  # whether that was then the nearest cell above to have left it
@@ -104,6 +104,7 @@ class Reading:
     def change(self, held: Held | None) -> Change | None:
         """Why it does not follow from what the cells above have left. None if it does, or if that is unknown."""
         held = held or Held(None, None)
+        # If it took the value from the right cell at the time, it is enough to say that the value has changed.
         wrong_cell = None if self.origin is held.cell or (self.was_nearest and held.cell) else self.origin
         if held.digest is None and self.origin not in (None, held.cell):
             return Change(str(self.source), wrong_cell, held.cell)

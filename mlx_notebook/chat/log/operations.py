@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.gaps import Gap, Origin
-from mlx_notebook.chat.log.inputs import Digest, Reading, Source
+from mlx_notebook.chat.log.inputs import Digest, Input, Reading
 from mlx_notebook.chat.pending import Work
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError
@@ -151,8 +151,8 @@ class NotRun:
 class Left(NamedTuple):
     """What the cell's last run left in the variables, files and defaults that replies read."""
 
-    digests: Mapping[Source, Digest | None]
-    in_earlier_kernel: frozenset[Source]  # what it left for saved replies, if it has not run in this kernel
+    digests: Mapping[Input, Digest | None]
+    in_earlier_kernel: frozenset[Input]  # what it left for saved replies, if it has not run in this kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +161,7 @@ class Saved:
 
     link: Mapping[str, Any]  # as notebook/cells/links.py writes it
     readings: tuple[Reading, ...]
-    origins: Mapping[Source, str | None]  # the id of the cell that had left each, where that is known
+    origins: Mapping[Input, str | None]  # the id of the cell that had left each, where that is known
 
 
 Item = Call | CellStart | NotRun | Left | Saved

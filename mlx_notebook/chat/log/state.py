@@ -6,7 +6,7 @@ from typing import cast
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.gaps import Gap, Origin, Reason
-from mlx_notebook.chat.log.inputs import Change, Held, Reading, Source
+from mlx_notebook.chat.log.inputs import Change, Held, Input, Reading
 from mlx_notebook.chat.log.on_page import OnPage
 from mlx_notebook.chat.log.operations import (
     Add,
@@ -36,7 +36,7 @@ class State:
     sessions: dict[Named, SessionState]
     cell: CellStart | None = None
     open_gaps: tuple[tuple[Origin | Call, Named, Gap], ...] = ()  # each lasts until the log reaches that cell or call
-    held: Mapping[Source, Held] = field(default_factory=dict)  # by the nearest cell above that left each
+    held: Mapping[Input, Held] = field(default_factory=dict)  # by the nearest cell above that left each
     on_page: OnPage = field(default_factory=OnPage)
     cell_is_stale: bool = False  # whether the current cell has a stale reply so far
     # These are about the item, if it is a call or a saved reply.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from mlx_notebook.chat.log.gaps import Gap, Reason
-from mlx_notebook.chat.log.inputs import Digest, Source
+from mlx_notebook.chat.log.inputs import Digest, Input
 from mlx_notebook.chat.log.operations import Call, CellStart, Item, Left, NotRun, Read, Saved
 from mlx_notebook.notebook.cells import cell_source
 from mlx_notebook.notebook.cells.links import Link, source_digest
@@ -52,11 +52,11 @@ class Cell:
     # With no page to give the order, these are the cells with turns that it jumped over and that have not run since.
     skipped: tuple["Cell", ...] = ()
     memory: Memory = field(default_factory=Memory)
-    left: Mapping[Source, Digest | None] = field(default_factory=dict)  # what its last run set or changed
-    left_and_read: Mapping[Source, Digest | None] = field(default_factory=dict)  # the part that replies have read
-    left_by: str | None = None  # the source of its last run that succeeded
+    left: Mapping[Input, Digest | None] = field(default_factory=dict)  # what its last run set or changed
+    left_and_read: Mapping[Input, Digest | None] = field(default_factory=dict)  # the part that replies have read
+    last_good_source: str | None = None  # the source of its last run that succeeded
     saved: tuple[Saved, ...] = ()  # the replies that it shows from an earlier kernel
-    left_for_saved: frozenset[Source] = frozenset()  # what it had set for such replies below it
+    left_for_saved: frozenset[Input] = frozenset()  # what it had set for such replies below it
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Every run reads every cell, so what is derived from the fields is cached until one is set."""
@@ -88,6 +88,8 @@ class Cell:
     def name(self) -> str:
         """What to call it, so that the user can find it."""
         words = cell_source.quote(self.source or self.ran_source or "")
+        if self.deleted:
+            return f'the deleted cell "{words}"'
         if self.number:
             return f'cell {self.number} ("{words}")'
         return f'the cell "{words}"'
@@ -110,7 +112,7 @@ class Cell:
         start = CellStart(self, self.document, is_edited, skipped)
         if self.deleted:
             return start, *(call for call in self if call.by_python)  # Python's calls outlast their cell.
-        left = Left(self.left_and_read, self.left_for_saved if self.left_by is None else frozenset())
+        left = Left(self.left_and_read, self.left_for_saved if self.last_good_source is None else frozenset())
         own: tuple[Item, ...] = *self.calls, *saved, *self._not_run(), *self.not_yet_replaced
         return start, *own, *([left] if any(left) else []), *self.python_calls_after
 

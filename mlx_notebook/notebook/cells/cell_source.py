@@ -17,6 +17,8 @@ REMEMBERED_SOURCES = 4096
 _CELL_MAGIC = re.compile(r"\s*%%(\S+)[^\S\n]?(.*)\n?")
 # These of IPython's cell magics never run their body in the kernel. People use them to turn a cell off.
 _ONLY_TEXT = {"writefile", "file", "script", "bash", "sh", "python", "python3", "markdown", "html", "HTML", "latex"}
+# These of IPython's magics take Python. Some tokenise it, which fails on prose, or obey a semicolon at its end.
+TAKE_PYTHON = {"time", "timeit", "prun", "capture", "debug"}
 _COMMAND = re.compile(r"^%chat +(undo|reset|load|explain)\b *([^\W\d]\w*|\{\{)?.*", re.MULTILINE)
 _ONLY_READS = {"once", *in_groups(Group.SWEEP)}
 

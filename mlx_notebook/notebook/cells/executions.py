@@ -215,13 +215,15 @@ class Executions:
     def _end(self, running: _Running, succeeded: bool) -> None:
         if run := running.run:
             succeeded = succeeded and not running.wrapping.raised
-            self.notebook.inputs.look_after(run.cell, run.source, succeeded, run.used_by_tools)
-            with self.notebook.lock:
-                self.notebook.running.cell = None
-                run.end(succeeded)
-                self.notebook.order.ended()
-                if running.cell_id is None and not (run.cell.all_calls or run.cell.source):
-                    self.notebook.order.forget(run.cell)
+            try:
+                self.notebook.inputs.look_after(run.cell, run.source, succeeded, run.used_by_tools)
+            finally:
+                with self.notebook.lock:
+                    self.notebook.running.cell = None
+                    run.end(succeeded)
+                    self.notebook.order.ended()
+                    if running.cell_id is None and not (run.cell.all_calls or run.cell.source):
+                        self.notebook.order.forget(run.cell)
 
     def _request(self) -> dict[str, Any]:
         kernel = getattr(self._shell, "kernel", None)

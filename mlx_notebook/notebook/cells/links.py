@@ -12,7 +12,7 @@ from typing import Any
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.digests import conversation_digest, entry_digest, short_hash
-from mlx_notebook.chat.log.inputs import UNSET, Digest, Reading, Source
+from mlx_notebook.chat.log.inputs import UNSET, Digest, Input, Reading
 from mlx_notebook.chat.log.operations import Saved
 
 # A function's digest is of its bytecode, which differs between versions of Python.
@@ -68,7 +68,7 @@ def read_link(place: Mapping[str, Any]) -> Saved:
     """A saved output's place in the log."""
     try:
         inputs = _read_inputs(place["inputs"])
-    except (KeyError, TypeError, ValueError):  # It is from an earlier release, or a merge has damaged it.
+    except Exception:  # It is from an earlier release, or a merge has damaged it.
         inputs = {}
     return Saved(place, tuple(inputs), {reading.source: origin for reading, origin in inputs.items()})
 
@@ -77,11 +77,12 @@ def _read_inputs(text: str) -> dict[Reading, str | None]:
     scheme, unset, *items = json.loads(text)
     if scheme != SCHEME:
         return {}
-    inputs: dict[Reading, str | None] = {Reading(Source("default", name), UNSET): "" for name in str(unset).split()}
+    defaults = (Reading(Input("default", name), UNSET) for name in unset.split())
+    inputs: dict[Reading, str | None] = dict.fromkeys(defaults, BEFORE_ANY_CELL)
     for kind, name, content, origin, *table in items:
         columns, is_whole = table or ({}, True)
         digest = Digest(content, dict(columns))
-        inputs[Reading(Source(kind, str(name)), digest, columns=_used(columns, is_whole))] = origin
+        inputs[Reading(Input(kind, str(name)), digest, columns=_used(columns, is_whole))] = origin
     return inputs
 
 

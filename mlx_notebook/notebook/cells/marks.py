@@ -68,10 +68,11 @@ def describe_gaps(gaps: Sequence[Gap]) -> str:
 def _changed(changes: Sequence[Change]) -> Mark:
     for what, origin, nearest, _ in changes:
         if origin:
-            used = f"Stale: this used {what} from {'a deleted cell' if origin.deleted else origin.name}"
+            used = f"Stale: this used {what} from {origin.name}"
             if nearest:
                 return Mark("stale", f"{used}, but above it {nearest.name} sets that. Run that cell, then this one.")
-            return Mark("stale", f"{used}, but no cell above it sets that. Set it above, then run this cell again.")
+            remedy = "Set it above, to None for no default," if what.startswith("the default") else "Set it above,"
+            return Mark("stale", f"{used}, but no cell above it sets that now. {remedy} then run this cell again.")
     if names := list(dict.fromkeys(change.what for change in changes if not change.is_passed_on)):
         if len(names) > NAMED_CHANGES:
             names[NAMED_CHANGES:] = [f"{len(names) - NAMED_CHANGES:,} more"]

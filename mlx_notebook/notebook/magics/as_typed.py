@@ -1,9 +1,6 @@
 """Getting a %%chat cell's body to the magic as it was typed, although IPython takes every cell for code."""
 
-from mlx_notebook.notebook.cells.cell_source import split_magics
-
-# These of IPython's magics take Python. Some tokenise it, which fails on prose, or obey a semicolon at its end.
-TAKE_PYTHON = {"time", "timeit", "prun", "capture", "debug"}
+from mlx_notebook.notebook.cells.cell_source import TAKE_PYTHON, split_magics
 
 
 def keep_body_as_typed(lines: list[str]) -> list[str]:

@@ -55,6 +55,7 @@ def _build() -> MarkdownIt:
     parser.disable("entity")  # A model that writes `&lt;` is talking about that entity.
     parser.validateLink = lambda address: bool(re.match(r"(https?|mailto):", address, re.IGNORECASE))
     parser.block.ruler.at("table", tables.table, {"alt": ["paragraph"]})
+    parser.block.ruler.at("blockquote", literals.blockquote, {"alt": ["paragraph", "blockquote", "list"]})
     parser.block.ruler.before("blockquote", "too_deep", literals.too_deep)
     parser.block.ruler.before("lheading", "paragraph_with_formula", formulas.paragraph_with_formula)
     parser.inline.ruler.before("escape", "formula", formulas.formula)

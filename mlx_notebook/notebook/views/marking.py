@@ -1,5 +1,6 @@
 """Putting a mark on a finished output, in a way that the page can take off again by itself."""
 
+import re
 from typing import Any
 
 from mlx_notebook.formatting import inert
@@ -18,6 +19,7 @@ def markup_of(mark: Mark) -> dict[str, str]:
     is_stale = mark.kind != "notice"
     classes, fade = ("mlxn-stale", ' style="opacity:.6"') if is_stale else ("mlxn-notice", "")
     note = html.note(mark.text, "stale" if is_stale else "notice")
+    note = re.sub(r"`([^`<]+)`", r"<code>\1</code>", note)
     note += _RUN_STALE if mark.kind == "stale" else ""
     return {
         "kind": mark.kind,

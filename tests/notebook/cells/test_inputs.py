@@ -46,7 +46,7 @@ def test_a_reply_that_used_the_value_of_another_cell_says_which(notebook):
     page.run("i", "A")
     assert page.stale() == ""
     page.delete("i")
-    assert page.mark("A").startswith("this used `c` from a deleted cell, but no cell above it sets that.")
+    assert "`c` from the deleted cell" in page.mark("A") and "no cell above it sets that" in page.mark("A")
     page.put("i", 0)
     assert page.stale() == ""
 
@@ -246,6 +246,10 @@ class Rows(list):
     __iter__ = Spy.__iter__
 v = {"spy": Spy(), "rows": Rows([1]), "stream": (n for n in range(3))}
 v["self"] = v
+import types, weakref
+class Mapping(dict):
+    __iter__ = Spy.__iter__
+v["views"] = types.MappingProxyType(Mapping(a=1)), weakref.proxy(v["spy"])
 """
     page = ran(notebook, p=code, A="%%chat\n{{ v|length }}", q="len(v)")
     variables = notebook.shell.user_ns
@@ -254,6 +258,51 @@ v["self"] = v
     page.run("p")
     gc.collect()
     assert spy() is None and page.stale() == "A"  # What is in the new iterator cannot be known.
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "body"),
+    [
+        ("import json", "import re, json", "{{ json.dumps(1) }}"),
+        ("try: import json\nexcept OSError: pass", "try: import json, re\nexcept OSError: pass", "{{ json.dumps(1) }}"),
+        ("for n in [1]: pass", "for n in [0, 1]: pass", "{{ n }}"),
+        (LOGGER := "import logging\nlog = logging.getLogger('x')", LOGGER, "{{ log.name }}"),
+        ("n = 1", "n = 1; globals()[0] = 1", "{{ n }}"),
+        (PEERS := "class P: pass\nv = [P() for _ in range(12)]\nfor p in v: p.peers = v[:]", PEERS, "{{ v|length }}"),
+    ],
+)
+def test_a_cell_that_leaves_the_same_value_again_marks_nothing(notebook, before, after, body):
+    page = ran(notebook, p=before, A=f"%%chat\n{body}")
+    page.change("p", after)
+    notebook.shell.user_ns.pop(0, None)
+    assert page.stale() == ""
+
+
+@pytest.mark.parametrize(
+    ("code", "between", "cell"),
+    [
+        ("c = {}", "%%writefile x.py\nc = 1", "%%chat\n{{ c }}"),
+        ("import collections\nclass D(collections.deque): pass\nv = D([{}])", "", "%%chat\n{{ v[0] }}"),
+        ("import pathlib; p = pathlib.Path('f'); p.write_text('{}')", "", "%%chat\n{{ p.read_text() }}"),
+        (TABLE + "\ndf['id'] = [None] * {} + [1] * (6 - {})", "", "%%chat --each df[df.text>''].dropna()\n{{ text }}"),
+        (
+            "import sys; sys.modules.pop('own', 0); open('own.py', 'w').write('K = \"k\" * {}\\ndef f(): return K' + ' ' * {})"
+            "\nsys.path.insert(0, '.'); from own import f; del sys.path[0]",
+            "",
+            "%%chat --tool f\nHi",
+        ),
+    ],
+    ids=["not Python between", "subclass of a C type", "path", "every column matters", "imported constant"],
+)
+def test_less_plain_changes_are_seen_too(notebook, code, between, cell):
+    page = ran(notebook, p=code.replace("{}", "1"), q=between, A=cell)
+    page.change("p", code.replace("{}", "2"))
+    assert page.stale() == "A"
+
+
+def test_a_variable_that_a_tool_made_can_be_read_by_a_check(notebook):
+    code = "def keep(x: str):\n    global note\n    note = x"
+    ran(notebook, p=code, A='%%chat --tool keep\nCALL keep {"x": "a"}', S='%%chat s --expect "reply.text == note"\na')
 
 
 def test_an_unchanged_load_leaves_the_replies_below(notebook, tmp_path):

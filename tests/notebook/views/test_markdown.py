@@ -123,6 +123,11 @@ def test_what_markdown_would_change_is_kept(text):
     assert content(on_screen(rendered(text))) == content(text)
 
 
+@pytest.mark.parametrize("text", [r"C:\Users\_x\*.txt", ">>> f(2)"])
+def test_a_path_and_pythons_prompt_stay_as_written(text):
+    assert text_of(rendered(text)).strip() == text
+
+
 @pytest.mark.parametrize("indent", ["  ", "    ", "\t"])
 def test_code_with_no_fence_keeps_its_indentation(indent):
     code = "def f(x):\n>if x:\n>>return 1\n\n>return 2".replace(">", indent)

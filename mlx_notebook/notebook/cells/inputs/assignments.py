@@ -5,35 +5,48 @@ import functools
 import re
 import warnings
 
-from mlx_notebook.chat.log.inputs import Source
+from mlx_notebook.chat.log.inputs import Input
 from mlx_notebook.chat.options.resolution import main_name
+from mlx_notebook.notebook.cells.cell_source import TAKE_PYTHON
 
 _MAGIC_LINE = re.compile(r"^([ \t]*)[%!].*", re.MULTILINE)
+_WRITEFILE = re.compile(r"\s*%%writefile +(?:-a +)?(\S+)")
 _CONFIG = re.compile(r"^%config +ChatMagics\.(\w+) *=", re.MULTILINE)
 
 
-def assigned_by(source: str) -> set[Source]:
-    """The variables and defaults that its top-level statements set, in whole or in part."""
-    found = {Source("default", main_name(name)) for name in _CONFIG.findall(source)}
+def assigned_by(source: str) -> set[Input]:
+    """The variables, defaults and file that its top-level statements set, in whole or in part."""
+    found = {Input("default", main_name(name)) for name in _CONFIG.findall(source)}
+    if written := _WRITEFILE.match(source):
+        found.add(Input("file", written[1]))
     for statement in _parsed(source).body:
         match statement:
             case ast.Assign(targets=targets):
-                found |= {Source("variable", name) for target in targets for name in _roots(target)}
-            case ast.AnnAssign(target=target, value=ast.expr()) | ast.AugAssign(target=target):
-                found |= {Source("variable", name) for name in _roots(target)}
+                found |= {Input("variable", name) for target in targets for name in _roots(target)}
+            case ast.AnnAssign(target=target, value=ast.expr()) | ast.AugAssign(target=target) | ast.For(target=target):
+                found |= {Input("variable", name) for name in _roots(target)}
+            case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+                found |= {Input("variable", _imported_as(each)) for each in aliases}
             case ast.Expr(value=ast.Call(func=ast.Attribute(attr="configure") | ast.Name(id="configure")) as call):
-                found |= {Source("default", main_name(each.arg)) for each in call.keywords if each.arg}
+                found |= {Input("default", main_name(each.arg)) for each in call.keywords if each.arg}
     return found
 
 
 @functools.lru_cache(maxsize=1)
 def stored_by(source: str) -> frozenset[str]:
     """Every name that it may bind, in a loop or a branch too."""
-    names = (node for node in ast.walk(_parsed(source)) if isinstance(node, ast.Name))
-    return frozenset(node.id for node in names if isinstance(node.ctx, ast.Store))
+    nodes = list(ast.walk(_parsed(source)))
+    stored = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    return frozenset(stored).union(_imported_as(node) for node in nodes if isinstance(node, ast.alias))
+
+
+def _imported_as(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
 
 
 def _parsed(source: str) -> ast.Module:
+    if (magic := re.match(r"\s*%%(\w+)", source)) and magic[1] not in TAKE_PYTHON:
+        return ast.Module([], [])
     try:
         # IPython has already shown any warning about this code.
         with warnings.catch_warnings(action="ignore"):

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from mlx_notebook.chat.log.inputs import Reading, Source
+from mlx_notebook.chat.log.inputs import Input, Reading
 from mlx_notebook.chat.templating.render import is_template
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.chat.values.lookups import listener
@@ -21,7 +22,8 @@ MAX_FILES = 1_000  # Each is looked at before and after every cell.
 _TAKE_CODE = ("--tool", "--schema", "--expect", "--score")
 _TAGS = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
 _COLUMN = re.compile(r"""\[\s*(?:"([^"]*)"|'([^']*)')\s*\]|\.(\w+)\b(?!\()""")
-_SOME_ROWS = re.compile(r"\s*$|\[|\.(head|tail|sample|iloc|loc)\b")
+_BRACKETS = re.compile(r"\[[^\[\]()]*\]|\([^\[\]()]*\)")
+_ROW_CHOICES = re.compile(r"(\.(head|tail|sample|iloc|loc)\b|\s)*")
 
 
 class Reads:
@@ -35,9 +37,9 @@ class Reads:
         # The columns that a sweep uses of the tables that it goes through, or None if it uses whole rows.
         self.swept_columns: Callable[[], Collection[str] | None] = lambda: None
         self._tracker = tracker
-        self._readings: dict[Source, Reading | None] = {}
-        self._columns: dict[Source, set[str] | None] = {}  # None for the whole value
-        self._swept: set[Source] = set()
+        self._readings: dict[Input, Reading | None] = {}
+        self._columns: dict[Input, set[str] | None] = {}  # None for the whole value
+        self._swept: set[Input] = set()
         self._noted: set[tuple[str, str]] = set()
         self._files = 0
         self._tools: set[int] = set()
@@ -62,17 +64,20 @@ class Reads:
         self._noted.add((text, flag))
         code = "\n".join(_TAGS.findall(text)) if is_template(text) and flag in ("", "--expect", "--score") else text
         for name in sorted(self._of_the_notebook(names)):
-            self._tracker.watch([Source("variable", name)])
+            self._tracker.watch([Input("variable", name)])
             seen = self._tracker.seen(name)
             # Calling the user's code, or a method of an object such as a client, may change its state.
             is_called = (seen.has_code or seen.is_partial) and re.search(rf"\b{name}(\.\w+)*\(", code)
-            self._read(source := Source("definition" if flag in _TAKE_CODE or is_called else "variable", name))
+            self._read(source := Input("definition" if flag in _TAKE_CODE or is_called else "variable", name))
             for use in re.finditer(rf"(?<![\w.]){name}\b", code):
                 self._note_use(source, code[use.end() :], seen.digest.columns if seen.digest else {}, flag)
             self._read_definitions(seen.names)
+            path = self._tracker.namespace.get(name)
+            if issubclass(type(path), Path) and re.search(rf"\b{name}\.read_(text|bytes)\(", code):
+                self.file(str(path))
 
     def file(self, name: str) -> None:
-        if self._is_open and (source := Source("file", name)) not in self._readings and self._files < MAX_FILES:
+        if self._is_open and (source := Input("file", name)) not in self._readings and self._files < MAX_FILES:
             self._files += 1
             self._read(source)
 
@@ -97,23 +102,23 @@ class Reads:
     def _read_definitions(self, names: Iterable[str]) -> None:
         """Read the variables that a function names, and those that its helpers do."""
         for name in sorted(self._of_the_notebook(names, hidden=())):
-            is_new = (source := Source("definition", name)) not in self._columns or self._columns[source] is not None
+            is_new = (source := Input("definition", name)) not in self._columns or self._columns[source] is not None
             self._columns[source] = None
             if is_new and self._tracker:
                 self._read(source)
                 self._read_definitions(self._tracker.seen(name).names)
 
-    def _read(self, source: Source) -> None:
+    def _read(self, source: Input) -> None:
         if self._tracker and source not in self._readings:
             self._readings[source] = self._tracker.read(source, self._by_python_cell)
 
-    def _note_use(self, source: Source, rest: str, columns: Mapping[str, str], flag: str) -> None:
+    def _note_use(self, source: Input, rest: str, columns: Mapping[str, str], flag: str) -> None:
         """Note which of a table's columns is used, given the code that follows its name."""
         if (used := self._columns.setdefault(source, set())) is None:
             return
         if (found := _COLUMN.match(rest)) and found[found.lastindex or 0] in columns:
             used.add(found[found.lastindex or 0])
-        elif flag == "--each" and columns and _SOME_ROWS.match(rest):
+        elif flag == "--each" and columns and _only_chooses_rows(rest):
             self._swept.add(source)
             used.update(column for column in columns if re.search(rf"""["'.]{re.escape(column)}\b""", rest))
         else:
@@ -124,3 +129,10 @@ class Reads:
             return reading
         swept = self.swept_columns if reading.source in self._swept else tuple
         return replace(reading, columns=lambda: None if (more := swept()) is None else {*used, *more})
+
+
+def _only_chooses_rows(code: str) -> bool:
+    """Whether what follows a table's name is a chain such as `[mask].head(5)`, to which other columns do not matter."""
+    while _BRACKETS.search(code):
+        code = _BRACKETS.sub("", code)
+    return _ROW_CHOICES.fullmatch(code) is not None

@@ -1,14 +1,14 @@
 """The digest of any value. Making one runs none of the user's code, and reads no iterator."""
 
 import copyreg
-import functools
 import gc
 import hashlib
 import marshal
 import operator
 import sys
 import types
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from mlx_notebook.chat.log.inputs import Digest, Outcome
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.chat.values.user_code import globals_read, is_library
-from mlx_notebook.notebook.cells.inputs import code_parts, tables
+from mlx_notebook.notebook.cells.inputs import code_parts, instances, tables
 from mlx_notebook.notebook.cells.inputs.outcomes import outcome_of
 
 # Work is counted in units of about a tenth of a microsecond, which is what one number in a list takes.
@@ -25,15 +25,6 @@ SMALL, LARGEST = 10_000, 30_000_000
 OBJECT_COST, COLUMN_COST, BYTES_A_UNIT = 30, 1_000, 50
 _SCALARS = {type(None), type(...), bool, int, float, complex, str, bytes}
 _PLAIN = _SCALARS | {list, tuple, dict, set, frozenset}
-_BUILTIN_CONTENT: Mapping[type, Any] = {
-    dict: lambda value: list(dict.items(value)),
-    list: list.copy,
-    tuple: lambda value: list(tuple.__iter__(value)),
-    set: set.copy,
-    str: str.__repr__,
-    int: int.__repr__,
-    float: float.__repr__,
-}
 
 
 class _TooLarge(Exception):
@@ -41,16 +32,17 @@ class _TooLarge(Exception):
 
 
 @dataclass(frozen=True)
-class Digested:
+class Inspection:
     digest: Digest | None  # None if it would cost more than was allowed
     cost: int = 0
     names: frozenset[str] = frozenset()  # the notebook's variables that its functions read
     has_code: bool = False  # whether it holds any of the user's functions or classes
     is_partial: bool = False  # whether it holds something whose content cannot be seen
+    is_too_large: bool = False  # to digest within the limit
     checksum: int | None = None  # of a value of builtin types, which is quicker to check than its digest
 
 
-def digest_value(value: Any, namespace: Mapping[str, Any], limit: int) -> Digested:
+def digest_value(value: Any, namespace: Mapping[str, Any], limit: int) -> Inspection:
     """Digest a variable of this namespace, if that costs no more than `limit`."""
     walk = _Walk(namespace, limit)
     try:
@@ -58,9 +50,10 @@ def digest_value(value: Any, namespace: Mapping[str, Any], limit: int) -> Digest
         by_column = {name: walk.hash_of(cells) for name, cells in columns}
         digest = Digest(walk.hash_of(rest), by_column, tuple(walk.outcomes))
     except Exception:  # It is too large or too deep, a thread is changing it, or a library cannot give its content.
-        return Digested(Digest("unseen") if limit == LARGEST else None, LARGEST, frozenset(walk.names), is_partial=True)
+        unseen = Digest("unseen") if limit == LARGEST else None
+        return Inspection(unseen, LARGEST, frozenset(walk.names), is_partial=True, is_too_large=True)
     quick = checksum(value) if walk.is_plain and walk.cost <= SMALL else None
-    return Digested(digest, walk.cost, frozenset(walk.names), walk.has_code, walk.is_partial, quick)
+    return Inspection(digest, walk.cost, frozenset(walk.names), walk.has_code, walk.is_partial, checksum=quick)
 
 
 def checksum(value: Any) -> int | None:
@@ -78,8 +71,9 @@ class _Walk:
         self.outcomes: list[Outcome] = []
         self.has_code = self.is_partial = False
         self.is_plain = True
-        self._open: set[int] = set()  # the objects that the current one is inside, by which a cycle is found
-        self._classes: dict[int, str] = {}
+        # Each object is digested once, which also ends a cycle. It is held meanwhile, so that its id stays its own.
+        self._known: dict[int, tuple[str, Any]] = {}
+        self._readers: dict[type, Callable[[Any], list[Any]]] = {}
         self._class_depth = 0
 
     def split(self, value: Any) -> tables.Split:
@@ -95,16 +89,14 @@ class _Walk:
             return self._hash(marshal.dumps(value, 2))  # Later versions of marshal depend on objects' identities.
         self._spend(OBJECT_COST)
         self.is_plain = False
-        if known := "cycle" if id(value) in self._open else self._classes.get(id(value)):
-            return known
+        if known := self._known.get(id(value)):
+            return known[0]
         is_class = issubclass(type(value), type)
-        self._open.add(id(value))
+        self._known[id(value)] = "cycle", value
         self._class_depth += is_class
         digest = self._hash(" ".join(map(self.hash_of, self._parts(value))).encode())
         self._class_depth -= is_class
-        self._open.remove(id(value))
-        if is_class:
-            self._classes[id(value)] = digest
+        self._known[id(value)] = digest, value
         return digest
 
     def _is_plain(self, value: Any) -> bool:
@@ -125,8 +117,12 @@ class _Walk:
     def _parts(self, value: Any) -> Iterable[Any]:
         # `isinstance` would ask the value for its `__class__`, which may be the user's property.
         kind = type(value)
-        if kind in (list, tuple, dict, types.MappingProxyType):
-            return kind.__name__, *(value if kind in (list, tuple) else value.items())
+        if kind is list and len(kinds := set(map(type, value))) == 1 and _is_own_data(of_items := kinds.pop()):
+            return of_items, list(map(self._reader(of_items), value))  # Their states are often plain, and so quick.
+        if kind in (list, tuple, dict):
+            return kind.__name__, *(value.items() if kind is dict else value)
+        if kind is types.MappingProxyType:
+            return gc.get_referents(value)
         if kind in (set, frozenset):
             return sorted(map(self.hash_of, value))
         if issubclass(kind, Reply | Sweep):
@@ -137,7 +133,13 @@ class _Walk:
             if kind is types.FunctionType and value.__globals__ is self._namespace:
                 self.names |= globals_read(value.__code__)
             return parts
-        return self._library_parts(value) if is_library(kind.__module__) else _own_parts(value)
+        return (kind, self._reader(kind)(value)) if _is_own_data(kind) else self._library_parts(value)
+
+    def _reader(self, kind: type) -> Callable[[Any], list[Any]]:
+        if kind not in self._readers:
+            self._readers[kind] = instances.state_reader(kind)
+            self.is_partial |= instances.has_hidden_state(kind)
+        return self._readers[kind]
 
     def _library_parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
@@ -157,7 +159,8 @@ class _Walk:
             self._spend(value.width * value.height // 5)
             return value.mode, value.size, value.tobytes(), value.getpalette()
         # A type that compares by value says what that value is in the same way as it tells pickle.
-        if kind.__eq__ is not object.__eq__ or code_parts.describes_a_field(value):
+        has_value = kind.__eq__ is not object.__eq__ and kind not in weakref.ProxyTypes
+        if has_value or code_parts.describes_a_field(value):
             self._check(max(sys.getsizeof(value), getattr(value, "nbytes", 0)) // BYTES_A_UNIT)
             try:
                 reduced = copyreg.dispatch_table.get(kind, lambda each: each.__reduce_ex__(4))(value)
@@ -186,17 +189,5 @@ def _listed(items: Iterable[Any] | None) -> list[Any]:
     return list(items or ())
 
 
-def _own_parts(value: Any) -> list[Any]:
-    """An instance of the user's class: that class, its attributes, and what it holds as a dict, a list or a text."""
-    kind = type(value)
-    members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
-    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
-    for name, member in members.items():
-        if type(member) is functools.cached_property:
-            attributes.pop(name, None)  # Only reading it made it appear.
-        elif type(member) is types.MemberDescriptorType:
-            try:
-                attributes[name] = member.__get__(value)
-            except AttributeError:
-                continue
-    return [kind, attributes, *(content(value) for base, content in _BUILTIN_CONTENT.items() if issubclass(kind, base))]
+def _is_own_data(kind: type) -> bool:
+    return not (is_library(kind.__module__) or issubclass(kind, type))

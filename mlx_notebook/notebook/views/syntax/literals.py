@@ -10,9 +10,11 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 MAX_DEPTH = 16
-# These stay as they are: a dunder name, a blank to fill in, and a backslash before anything that is not markup.
+# These stay as they are: a dunder name, a blank to fill in, a backslash before anything that is not markup, and
+# the rest of a Windows path.
 _LITERAL = re.compile(
     r"__[A-Za-z0-9]+(?:_[A-Za-z0-9]+)*__(?!_)|_{3,}|\\\\|\\(?![*_`$#|\[\]<>~&%+!\n.)-])|(?<!\d)\\[.)]"
+    r"|(?<=\b[A-Za-z]):(?:\\(?:\*(?!\*))?[\w.$-]*)+"
 )
 _LINK = re.compile(r"!?\[(?:[^\[\]]|\[[^\[\]]*+\])*+\]\(\s*<?(?:https?|mailto):", re.IGNORECASE)
 # Each is matched at a run of `*` or `_`. After a word or a path, the run is a product, a power or a glob.
@@ -80,6 +82,12 @@ def keep_numbers_and_indents(state: StateCore) -> None:
         elif token.type == "paragraph_open" and token.level == 0 and token.map:
             indent = re.match(" {2,}", lines[token.map[0]])
             following.children = [Token("indent", "", 0, content=indent[0])] if indent else []
+
+
+def blockquote(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+    """CommonMark's rule, except that Python's prompt is not three quotes."""
+    is_prompt = state.src.startswith(">>> ", state.bMarks[first] + state.tShift[first])
+    return not is_prompt and rules_block.blockquote(state, first, end, silent)
 
 
 def too_deep(state: StateBlock, first: int, end: int, silent: bool) -> bool:
