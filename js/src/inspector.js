@@ -13,7 +13,6 @@ function enhance(reply) {
   const cell = element("textarea", { class: "mlxn-branch", readonly: "", rows: "3", "aria-label": "Branch cell" });
   list.hidden = cell.hidden = true;
   reply.append(list);
-  reply.dataset.lmSuppressShortcuts = "true"; // Otherwise the notebook may take the arrow keys for itself.
   reply.after(said, cell);
   let current = 0;
   let timer = 0;
@@ -68,6 +67,7 @@ function enhance(reply) {
   tokens.forEach((token, at) => {
     token.tabIndex = at ? -1 : 0;
     token.removeAttribute("title");
+    token.dataset.lmSuppressShortcuts = "true"; // Notebook 7 would otherwise take the arrow keys for itself.
     token.onmousemove = () => (list.hidden ? choose(at) : onRest(() => at === current || choose(at)));
     token.onmouseleave = () => clearTimeout(timer);
     token.onfocus = () => choose(at);
