@@ -14,15 +14,15 @@ from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.store.memory import Memory
-from mlx_notebook.sweeps.files import sweep_file
+from mlx_notebook.sweeps import sweep_file
 from mlx_notebook.sweeps.inputs.axes import named_axis, table_axis
 from mlx_notebook.sweeps.inputs.grid import Axis
 from mlx_notebook.sweeps.results import frames
 from mlx_notebook.sweeps.results.comparison import Comparison
 from mlx_notebook.sweeps.results.confusion import confusion_frame
 from mlx_notebook.sweeps.results.summary import summary_frame
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 from mlx_notebook.sweeps.running.following import sweep_axis
-from mlx_notebook.sweeps.running.rows import SweepRows
 from mlx_notebook.sweeps.running.run import SweepRun
 
 

@@ -10,7 +10,7 @@ from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.pairs import compare_variants
 from mlx_notebook.sweeps.results.statistics import Estimate
 from mlx_notebook.sweeps.results.summary import VariantSummary, summarise
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.run import SweepRun
 
 MAX_VARIANTS = 24

@@ -14,7 +14,7 @@ from mlx_notebook.notebook.views.tool_panels import calls_html
 from mlx_notebook.sweeps.results import figures
 from mlx_notebook.sweeps.results.labels import LABEL_CHARACTERS
 from mlx_notebook.sweeps.results.table import TableCell, cell_html, cut, saved_length
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 
 MAX_CARDS = 4
 

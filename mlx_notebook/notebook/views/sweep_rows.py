@@ -13,7 +13,7 @@ from mlx_notebook.sweeps.results import figures
 from mlx_notebook.sweeps.results.input_columns import InputColumns
 from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.table import PREVIEW_CHARACTERS, CellTable, TableCell, cell
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.run import SweepRun
 
 MAX_SAVED_ROWS = 50

@@ -14,7 +14,7 @@ from mlx_notebook.notebook.views.sweep_cards import card_note
 from mlx_notebook.notebook.views.sweep_output import SweepOutput, footnote
 from mlx_notebook.notebook.views.sweep_rows import RANKS, result_of
 from mlx_notebook.sweeps.results.table import TableCell, row_html, table_html
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 
 # The rates take a pass over every row, so they are made again only once the rows have grown by this factor.
 RATES_GROWTH = 1.02

@@ -4,18 +4,19 @@ import itertools
 from html import escape
 from typing import Any
 
+from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.formatting import encodable, inert, plural
 from mlx_notebook.sweeps.inputs.grid import input_name
 from mlx_notebook.sweeps.results import figures
-from mlx_notebook.sweeps.results.frames import import_pandas, index_of
+from mlx_notebook.sweeps.results.frames import index_of
 from mlx_notebook.sweeps.results.input_columns import InputColumns
 from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.pairs import Pair, compare_sweeps, compare_variants
 from mlx_notebook.sweeps.results.statistics import estimate_mean
 from mlx_notebook.sweeps.results.summary import clustered
 from mlx_notebook.sweeps.results.table import CellTable, TableCell, cell
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import SweepRows
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 MAX_SHOWN_ROWS = 50
 _CHANGES = {-1: "broken", 1: "fixed"}

@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.sweeps.results.frames import import_pandas
 from mlx_notebook.sweeps.results.labels import Variants, as_text
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import SweepRows
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 MISSING, ERROR, STOPPED, NOT_RUN = "(missing)", "(error)", "(stopped)", "(not run)"
 MAX_CELLS = 10_000_000

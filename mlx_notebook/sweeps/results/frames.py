@@ -5,20 +5,12 @@ from typing import Any
 
 from mlx_notebook.chat.replies.reply import options_of
 from mlx_notebook.chat.values.plain_data import fields_of
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.sweeps.inputs.grid import input_name
 from mlx_notebook.sweeps.inputs.values import Cells
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 from mlx_notebook.sweeps.running.grading import RESULT_COLUMNS
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import SweepRows
-
-
-def import_pandas(purpose: str) -> Any:
-    try:
-        import pandas
-    except ImportError:
-        raise ChatError(f"{purpose} needs pandas. Run `pip install pandas`.") from None
-    return pandas
 
 
 def to_frame(run: SweepRows, details: bool = False, expand: bool = False) -> Any:

@@ -7,8 +7,8 @@ from mlx_notebook.formatting import clip, plural
 from mlx_notebook.sweeps.inputs.grid import input_name
 from mlx_notebook.sweeps.results.labels import Variants, as_text
 from mlx_notebook.sweeps.results.table import TableCell, cell
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import SweepRows
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 USUAL_COLUMNS = 8
 

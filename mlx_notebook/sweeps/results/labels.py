@@ -7,7 +7,7 @@ from typing import Any
 from mlx_notebook.chat.values.pictures import holds_picture, is_picture
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.formatting import clip
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 
 LABEL_CHARACTERS = 32
 

@@ -10,9 +10,9 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs.grid import PREVIOUS
 from mlx_notebook.sweeps.inputs.values import content_key
 from mlx_notebook.sweeps.results.labels import as_text
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 from mlx_notebook.sweeps.running.grading import RESULT_COLUMNS
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import SweepRows
 
 RowKey = Callable[[SweepRow], Hashable]
 

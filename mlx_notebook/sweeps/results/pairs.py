@@ -10,8 +10,8 @@ from mlx_notebook.sweeps.results.labels import LABEL_CHARACTERS, Variants
 from mlx_notebook.sweeps.results.matching import match_rows
 from mlx_notebook.sweeps.results.statistics import SIGNIFICANCE, paired_p_value, rate_difference_interval
 from mlx_notebook.sweeps.results.summary import clustered, has_one_input
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import SweepRows
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_notebook.sweeps.results.frames import import_pandas
+from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.sweeps.results.labels import VariantKey, Variants
 from mlx_notebook.sweeps.results.statistics import Clusters, Estimate, estimate_mean, estimate_rate
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import SweepRows
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 NAN = float("nan")
 

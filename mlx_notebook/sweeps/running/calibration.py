@@ -19,7 +19,7 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Notice, Progress
 from mlx_notebook.protocol.scores import Scores, likeliest
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.run import SweepRun
 
 # Calibrated scores average to zero. One row would be a tie, and two would always get opposite answers.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mlx_notebook.sweeps.inputs.grid import PREVIOUS, Axis, input_name
 from mlx_notebook.sweeps.inputs.values import Cells
-from mlx_notebook.sweeps.running.rows import SweepRows
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 
 def sweep_axis(run: SweepRows) -> Axis:

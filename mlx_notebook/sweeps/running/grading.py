@@ -16,7 +16,7 @@ from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
 from mlx_notebook.sweeps.inputs.values import WatchedCells, as_cell
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.verdicts import passes, verdict_and_reason
 
 RowFunction = Callable[[Reply, WatchedCells], object]

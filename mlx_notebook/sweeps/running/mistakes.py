@@ -11,7 +11,7 @@ from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs import mentions
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination, Grid
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.spec import SweepSpec
 
 _CODE_FLAGS = ("tools", "images", "schema")  # In a cell, these take Python over a row's variables.

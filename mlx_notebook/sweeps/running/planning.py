@@ -18,10 +18,10 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Failed
 from mlx_notebook.store.store import Store
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination, Grid
+from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.calibration import Calibration
 from mlx_notebook.sweeps.running.grading import Grader
 from mlx_notebook.sweeps.running.mistakes import sent_columns, template_warnings, used_columns
-from mlx_notebook.sweeps.running.row import SweepRow
 from mlx_notebook.sweeps.running.run import Outline, SweepRun, follow
 from mlx_notebook.sweeps.spec import SweepSpec
 from mlx_notebook.worker import Worker

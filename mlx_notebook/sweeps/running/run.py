@@ -18,9 +18,9 @@ from mlx_notebook.interrupts import interrupt_is_held, uninterrupted
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.sweeps.inputs.grid import PREVIOUS
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import Outline, SweepRows
 from mlx_notebook.sweeps.running.grading import Grader
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import Outline, SweepRows
 from mlx_notebook.sweeps.running.unreachable_labels import unreachable_label_warnings
 from mlx_notebook.worker import Worker
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlx_notebook.chat.replies.reply import options_of
 from mlx_notebook.formatting import clip, plural
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 
 
 def unreachable_label_warnings(rows: Iterable[SweepRow], texts_in_check: set[str]) -> list[str]:

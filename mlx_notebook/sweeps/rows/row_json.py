@@ -20,10 +20,10 @@ from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.request import Options
 from mlx_notebook.protocol.result import Json, Result, error_from_json, error_to_json
-from mlx_notebook.sweeps.files.value_json import decode, encode
 from mlx_notebook.sweeps.inputs.grid import Combination
-from mlx_notebook.sweeps.running.row import SweepRow
-from mlx_notebook.sweeps.running.rows import Outline
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.sweep_rows import Outline
+from mlx_notebook.sweeps.rows.value_json import decode, encode
 
 _DEFAULT_OPTIONS = vars(Options())
 _RARE_FLAGS = ("rejected", "grading_stopped")  # These are written only where they are true.

@@ -10,14 +10,14 @@ from typing import Any
 
 from mlx_notebook.chat.files.saving import save_text
 from mlx_notebook.chat.options.declarations import OF_THE_SERVER
+from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.filesystem.files import read_text
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.store import migrations
-from mlx_notebook.sweeps.files.row_json import RowReader, RowWriter, dumps, typed
-from mlx_notebook.sweeps.files.value_json import decode, encode
 from mlx_notebook.sweeps.inputs.grid import IndexLevel
-from mlx_notebook.sweeps.results.frames import import_pandas
-from mlx_notebook.sweeps.running.rows import Outline, SweepRows
+from mlx_notebook.sweeps.rows.row_json import RowReader, RowWriter, dumps, typed
+from mlx_notebook.sweeps.rows.sweep_rows import Outline, SweepRows
+from mlx_notebook.sweeps.rows.value_json import decode, encode
 
 FORMAT = migrations.format_name("sweep")
 _SMALL_FILE_BYTES = 16_000_000

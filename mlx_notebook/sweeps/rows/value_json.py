@@ -19,10 +19,9 @@ from zoneinfo import ZoneInfo
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.values.pictures import is_picture, read_picture
 from mlx_notebook.chat.values.plain_data import as_python, fields_of
-from mlx_notebook.chat.values.third_party_types import is_from
+from mlx_notebook.chat.values.third_party_types import import_pandas, is_from
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.images import from_url
-from mlx_notebook.sweeps.results.frames import import_pandas
 
 # Each of these is written as its `str`, and read back by the function beside it.
 _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {

@@ -8,7 +8,7 @@ from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Failed, Finished
 from mlx_notebook.sweeps.inputs.grid import IndexLevel
-from mlx_notebook.sweeps.running.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""Saved sweeps."""

@@ -1,0 +1,1 @@
+"""A sweep's rows: as objects, as JSON, in its store, and as the few numbers that statistics need."""
