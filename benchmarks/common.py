@@ -16,6 +16,8 @@ import mlx_notebook as mn
 REPEATS = 3
 # A machine is busy when other programs use this many cores.
 BUSY_CORES = 0.25
+# A row that an earlier run had kept would not be computed.
+mn.configure(runs_bytes=0)
 
 
 def seconds(work: Callable[[], object]) -> float:

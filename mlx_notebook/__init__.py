@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mlx_notebook import forks  # noqa: F401  It must see a fork that comes before the API's first use.
+from mlx_notebook.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from mlx_notebook.api.functions import (
@@ -16,13 +17,13 @@ if TYPE_CHECKING:
         configure,
         forget,
         record,
+        runs,
         serve,
         sessions,
         status,
         unload,
     )
 
-__version__ = "0.3.0"
 __all__ = [
     "ChatError",
     "RecordingError",
@@ -33,6 +34,7 @@ __all__ = [
     "configure",
     "forget",
     "record",
+    "runs",
     "serve",
     "sessions",
     "status",

@@ -104,16 +104,23 @@ class StateLock:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._entered: list[AbstractContextManager[None]] = []
+        self._entered: list[AbstractContextManager[None] | None] = []
         _state_locks.add(self)
 
     def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread() or _this_thread.hold:
+            self._lock.acquire()  # No interrupt can land here, and a large sweep comes this way often.
+            self._entered.append(None)
+            return
         block = self._held()
         block.__enter__()
         self._entered.append(block)
 
     def __exit__(self, *error: Any) -> None:
-        self._entered.pop().__exit__(*error)
+        if block := self._entered.pop():
+            block.__exit__(*error)
+        else:
+            self._lock.release()
 
     @contextmanager
     def _held(self) -> Iterator[None]:

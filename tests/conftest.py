@@ -1,6 +1,8 @@
 import os
+import secrets
 import signal
 import warnings
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,7 @@ from mlx_notebook.backends.recording import environment
 from mlx_notebook.backends.remote.api_key import KEY_VARIABLE
 from mlx_notebook.chat.options.declarations import SETTINGS
 from mlx_notebook.chat.runtime import default_runtime as runtime
+from mlx_notebook.store.runs import kept
 
 # The tiny models are float32, and tests compare them to 1e-3. A GPU would otherwise multiply with 10-bit mantissas.
 os.environ["MLX_ENABLE_TF32"] = "0"
@@ -51,10 +54,13 @@ def pinned_hub(request):
 
 
 @pytest.fixture(autouse=True)
-def clean_runtime(request, monkeypatch):
+def clean_runtime(request, monkeypatch, tmp_path_factory):
     """Undo whatever a test did to the default runtime, and hide the variables that steer recordings, and any key."""
     for name in (environment.MODE, environment.DEFAULT_MODE, environment.JOURNAL, KEY_VARIABLE):
         monkeypatch.delenv(name, raising=False)
+    # A test's runs are kept in a folder that no other test has, unless it changes the working directory itself.
+    start, own = Path.cwd(), tmp_path_factory.getbasetemp() / f"runs-{secrets.token_hex(8)}"
+    monkeypatch.setattr(kept, "folder_here", lambda: own if Path.cwd() == start else Path(kept.FOLDER).absolute())
     notify = runtime.notify
     yield
     runtime.pending.cancel()

@@ -4,5 +4,6 @@ import { codeButtons } from "./code-buttons.js";
 import { conversation } from "./conversation.js";
 import { prose } from "./prose.js";
 import { staleCells } from "./stale-cells.js";
+import { sweepTables } from "./sweep-tables.js";
 
-export default [codeButtons, conversation, prose, staleCells];
+export default [codeButtons, conversation, prose, staleCells, sweepTables];

@@ -12,6 +12,7 @@ const REPLACEMENT_PATIENCE_MILLISECONDS = 2000;
 export class LiveView {
   root = element("div", { class: "mlxn-live jp-RenderedHTMLCommon" });
   #send;
+  #gone;
   #frame;
   #body;
   #status;
@@ -26,12 +27,14 @@ export class LiveView {
   /**
    * @param {import("./protocol.js").Setup} setup
    * @param {(type: string) => void} send
+   * @param {() => any} kernel
    */
-  constructor(setup, send) {
+  constructor(setup, send, kernel) {
+    this.#gone = setup.gone ?? KERNEL_GONE;
     this.#send = send;
     this.root.append(parse(setup.html));
     this.#frame = find(this.root, ".mlxn");
-    this.#body = setup.kind === "sweep" ? new SweepView(this.#frame) : new ReplyView(this.#frame);
+    this.#body = setup.kind === "sweep" ? new SweepView(this.#frame, kernel) : new ReplyView(this.#frame);
     this.#status = new StatusBar(setup, () => send("stop"));
     this.#frame.setAttribute("role", "group");
     this.#frame.setAttribute("aria-label", find(this.#frame, ".mlxn-heading").textContent ?? "");
@@ -52,7 +55,7 @@ export class LiveView {
   /** Keep the text so far, and stop saying that more is coming. */
   kernelGone() {
     if (this.#footer) return;
-    this.#footer = element("div", { class: "mlxn-note", role: "status", style: "font-size:13px" }, KERNEL_GONE);
+    this.#footer = element("div", { class: "mlxn-note", role: "status", style: "font-size:13px" }, this.#gone);
     this.#status.root.replaceWith(this.#footer);
     this.#status.announcer.remove();
   }

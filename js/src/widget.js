@@ -1,27 +1,10 @@
+import { request } from "./control.js";
 import { LiveView } from "./live-view.js";
 
 /** @typedef {{setup: import("./protocol.js").Setup}} Model */
 
+// A widget's messages wait while a cell runs. If Stop has had no effect after this long, it goes another way.
 const BUSY_MILLISECONDS = 200;
-
-/**
- * A widget's messages wait while a cell runs, but those on the control channel do not. See views/live_view.py.
- *
- * @param {import("@anywidget/types").AnyModel<any>} model
- */
-function stopWhileBusy(model) {
-  const kernel = /** @type {any} */ (model.widget_manager)?.kernel;
-  const header = {
-    msg_type: "mlx_notebook_stop",
-    msg_id: `stop-${Math.random()}`,
-    session: kernel?.clientId,
-    username: "",
-    date: new Date().toISOString(),
-    version: "5.3",
-  };
-  const content = { id: model.get("setup").id };
-  kernel?.sendControlMessage?.({ channel: "control", header, parent_header: {}, metadata: {}, content, buffers: [] });
-}
 
 export default () => {
   /** @type {LiveView} */
@@ -30,14 +13,18 @@ export default () => {
     // The view belongs to the model: it must hear the ending even after its output is replaced.
     /** @type {import("@anywidget/types").Initialize<Model>} */
     initialize({ model }) {
-      view = new LiveView(model.get("setup"), (type) => {
+      const setup = model.get("setup");
+      const kernel = () => /** @type {any} */ (model.widget_manager)?.kernel;
+      /** @param {string} type */
+      const send = (type) => {
         try {
           model.send({ type });
-          if (type === "stop") setTimeout(() => view.hasEnded || stopWhileBusy(model), BUSY_MILLISECONDS);
         } catch {
           // The kernel has already closed the widget.
         }
-      });
+        if (type === "stop") setTimeout(() => view.hasEnded || request(kernel(), { stop: setup.id }), BUSY_MILLISECONDS);
+      };
+      view = new LiveView(setup, send, kernel);
       model.on("msg:custom", (message) => view.receive(message));
       // ipywidgets sends this when it loses the kernel, as on a restart.
       model.on("comm_live_update", () => view.kernelGone());

@@ -1,5 +1,6 @@
 """Starting a sweep from Python's arguments, as `Session.sweep` and `Sweep.then` take them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mlx_notebook.chat.log.log import History
@@ -23,6 +24,8 @@ def start_sweep(
     parent: Parent | None,
     template: Any,
     axes: list[Axis],
+    each: Any,
+    parent_template: Any = None,
     *,
     prompts: Any = None,
     samples: int = 1,
@@ -30,9 +33,10 @@ def start_sweep(
     score: Any = None,
     min_pass: float | None = None,
     calibrate: bool | None = None,
+    fresh: bool | None = None,
     **options: Any,
 ) -> SweepRun:
-    """Plan and start a sweep. It waits only if there is a `min_pass`."""
+    """Plan and start a sweep. It waits only if there is a `min_pass`, or many rows' templates call the user's code."""
     checked(dict.fromkeys(options))  # A misspelt name raises here, once, instead of failing every row.
     if not isinstance(template, str):
         if prompts is not None:
@@ -45,11 +49,32 @@ def start_sweep(
     written = {"template": template, **options, "expect": expect, "score": list(grader.scores) or None}
     written["calibrate"] = calibrate or None
     source = {key: _as_texts(value) for key, value in written.items() if value is not None}
-    spec = SweepSpec(template, OptionTemplates(options), Grid(axes, samples), source, min_pass, calibrate)
-    run = plan_sweep(spec, grader, history, parent, memory.for_run(spec.grid.size), Worker("tools", idle_seconds=0))
+    spec = SweepSpec(
+        template,
+        OptionTemplates(options),
+        Grid(axes, samples),
+        source,
+        min_pass,
+        calibrate,
+        fresh=fresh is not None and checked_value("fresh", fresh),
+        parent_templates=[parent_template] if isinstance(parent_template, str) else [],
+        grid_shape=_shape_if_columns(each),
+    )
+    run = plan_sweep(spec, grader, history, parent, memory, Worker("tools", idle_seconds=0))
     history.start(run)
+    if run.must_be_waited_for:
+        run.wait()
     run.check_min_pass()
     return run
+
+
+def _shape_if_columns(each: Any) -> str:
+    """A dict of equally long lists may have been meant as a table, as `dataset[:2]` gives one, but makes a grid."""
+    columns = list(each.values()) if isinstance(each, Mapping) else []
+    lengths = {len(column) if isinstance(column, list) else 0 for column in columns}
+    if len(columns) < 2 or len(lengths) > 1 or min(lengths) < 2:
+        return ""
+    return "a grid of " + " × ".join(f"{len(values):,} {name}" for name, values in each.items())
 
 
 def _as_texts(value: Any) -> list[str]:

@@ -11,9 +11,11 @@ from mlx_notebook.chat.messages import make_message, read_message, with_images_f
 from mlx_notebook.chat.options.resolution import checked
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
+from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.protocol.backend import Status
 from mlx_notebook.protocol.errors import ChatError, RecordingError
 from mlx_notebook.protocol.messages import Message
+from mlx_notebook.store.runs import kept
 
 if TYPE_CHECKING:
     from mlx_notebook.server.server import Server
@@ -80,8 +82,16 @@ def unload(model: str | os.PathLike[str] | None = None) -> None:
 
 
 def forget() -> None:
-    """Delete the disk cache, from which prompts and their replies could be recovered."""
+    """Delete the disk cache and this folder's kept runs, from which prompts and their replies could be recovered."""
+    kept.forget(kept.folder_here())
     default_runtime.router.engine().forget()
+
+
+def runs() -> Any:
+    """This folder's kept runs, newest first, as a DataFrame under the numbers that `Sweep.load` takes."""
+    columns = ["number", "when", "model", "prompt", "rows", "pass_rate", "ended"]
+    frame = import_pandas("runs").DataFrame(kept.list_runs(kept.folder_here()), columns=columns)
+    return frame.astype({"pass_rate": float}).set_index("number")
 
 
 def serve(port: int = 0) -> "Server":

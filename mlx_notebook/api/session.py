@@ -109,6 +109,7 @@ class Session:
         score: Mapping[str, RowFunction] | None = None,
         min_pass: float | None = None,
         calibrate: bool = False,
+        fresh: bool = False,
         **options: Any,
     ) -> Sweep:
         """Send a Jinja template once for each row, and leave the session unchanged.
@@ -128,7 +129,8 @@ class Session:
 
         axes = axes_from(each) if then is None else [earlier_axis(then), *axes_from(each)]
         options |= {"samples": samples, "expect": expect, "score": score, "min_pass": min_pass, "calibrate": calibrate}
-        run = start_sweep(self._history, self._row_memory, parent if then is None else None, template, axes, **options)
+        base = parent if then is None else None
+        run = start_sweep(self._history, self._row_memory, base, template, axes, each, from_, fresh=fresh, **options)
         return Sweep(run, self._history)
 
     def __repr__(self) -> str:

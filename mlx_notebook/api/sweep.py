@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, cast, overload
 
 from mlx_notebook.api.from_python import start_sweep
 from mlx_notebook.chat.log.conversation import Conversation
@@ -14,6 +15,7 @@ from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.store.memory import Memory
+from mlx_notebook.store.runs import kept
 from mlx_notebook.sweeps import sweep_file
 from mlx_notebook.sweeps.inputs.axes import named_axis, table_axis
 from mlx_notebook.sweeps.inputs.grid import Axis
@@ -21,6 +23,7 @@ from mlx_notebook.sweeps.results import frames
 from mlx_notebook.sweeps.results.comparison import Comparison
 from mlx_notebook.sweeps.results.confusion import confusion_frame
 from mlx_notebook.sweeps.results.summary import summary_frame
+from mlx_notebook.sweeps.rows import kept_run
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 from mlx_notebook.sweeps.running.following import sweep_axis
 from mlx_notebook.sweeps.running.run import SweepRun
@@ -41,7 +44,7 @@ class Sweep(Sequence[Reply]):
         self._then_memory = Memory()
         # With a minimum the sweep has been waited for, and its results may never be read.
         was_waited_for = isinstance(run, SweepRun) and run.min_pass is not None
-        self._warn(run.warnings if was_waited_for else run.outline.warnings)
+        self._warn(run.doubts.warnings if isinstance(run, SweepRun) and not was_waited_for else run.warnings)
 
     @overload
     def __getitem__(self, index: int) -> Reply: ...
@@ -51,8 +54,11 @@ class Sweep(Sequence[Reply]):
         rows = self._run.rows
         return [row.reply for row in rows[index]] if isinstance(index, slice) else rows[index].reply
 
+    def __iter__(self) -> Iterator[Reply]:
+        return (row.reply for row in self._run.rows)
+
     def __len__(self) -> int:
-        return len(self._run.rows)
+        return self._run.size
 
     def __await__(self) -> Generator[Any, None, "Sweep"]:
         yield from until(self._run.all_graded, lambda: False).__await__()
@@ -66,9 +72,9 @@ class Sweep(Sequence[Reply]):
     def pass_rate(self) -> float | None:
         """The share that passed, of the rows that ran. None with no check. It waits."""
         run = self._finished()
-        rate, ran = _pass_rate(run), sum(row.ran for row in run.rows)
+        rate, ran = run.pass_rate, run.ledger.ran_count
         if rate is not None and ran < len(self):
-            why = "The sweep was stopped" if any(row.stopped for row in run.rows) else "Some rows could not be run"
+            why = "The sweep was stopped" if run.ledger.counts["stopped"] else "Some rows could not be run"
             text = f"{why}, so its pass rate covers {ran:,} of its {len(self):,} rows."
             warnings.warn(text, SweepWarning, stacklevel=2)
         return rate
@@ -82,7 +88,9 @@ class Sweep(Sequence[Reply]):
         if "from_" in options:
             raise ChatError("then continues each row's own conversation, so from_ has no use. Remove it.")
         axes = [sweep_axis(self._run), *axes_from(each)]
-        return Sweep(start_sweep(self._history, self._then_memory, None, template, axes, **options), self._history)
+        return Sweep(
+            start_sweep(self._history, self._then_memory, None, template, axes, each, **options), self._history
+        )
 
     def to_pandas(self, details: bool = False, expand: bool = False) -> Any:
         """A row for each reply, under the input table's index: its inputs, its results and its scores. It waits.
@@ -97,9 +105,15 @@ class Sweep(Sequence[Reply]):
         sweep_file.save(self._run, path)
 
     @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Sweep":
-        """Open a saved sweep. It needs no model, and runs nothing."""
-        return Sweep(sweep_file.load(path))
+    def load(path: str | os.PathLike[str] | int) -> "Sweep":
+        """Open a saved sweep, or this folder's kept run of that number. It needs no model, and runs nothing."""
+        if not isinstance(path, Integral):
+            return Sweep(sweep_file.load(cast(str, path)))
+        if (run := kept_run.load(kept.folder_here(), int(path))) is None:
+            raise ChatError(f"There is no kept run {path} in this folder. `%chat runs` or mn.runs() lists them.")
+        if not run.size:
+            raise ChatError(f"Run {path} ended before any of its rows had. Run its cell again.")
+        return Sweep(run)
 
     def summary(self) -> Any:
         """A DataFrame with a row for each variant: its rows, pass rate and mean scores, with intervals. It waits."""
@@ -120,20 +134,24 @@ class Sweep(Sequence[Reply]):
 
     def __repr__(self) -> str:
         run = self._run
+        size = plural(len(self), "row") + (
+            f" ({run.doubts.grid_shape})" if isinstance(run, SweepRun) and run.doubts.grid_shape else ""
+        )
         if not run.all_graded.finished:
-            return f"<Sweep {plural(len(self), 'row')}, {len(run.graded)} done>"
-        rate, ran = _pass_rate(run), sum(row.ran for row in run.rows)
+            return f"<Sweep {size}, {run.ledger.ended} done>"
+        rate, ran = run.pass_rate, run.ledger.ran_count
         state = "done" if rate is None else f"{rate:.0%} passed"
         if ran < len(self):
-            why = "not run" if any(row.met_fault for row in run.rows) else "stopped"
+            why = "not run" if run.ledger.counts["not run"] else "stopped"
             rest = f"{ran:,} done" if rate is None else f"{state} of the other {ran:,}"
             state = f"{len(self) - ran:,} {why}, {rest}"
-        return f"<Sweep {plural(len(self), 'row')}, {state}>"
+        return f"<Sweep {size}, {state}>"
 
     def _finished(self) -> SweepRows:
         """The run, once it is done and its warnings have been issued."""
         self._run.wait()
-        self._warn(self._run.warnings)
+        problem = [self._run.store.problem] if isinstance(self._run, SweepRun) and self._run.store.problem else []
+        self._warn(self._run.warnings + problem)
         return self._run
 
     def _warn(self, texts: list[str]) -> None:
@@ -169,8 +187,3 @@ def earlier_axis(sweep: Any) -> Axis:
             f"then takes a Sweep, not {type(sweep).__name__}. Bind an earlier sweep with -o, and name that."
         )
     return axis_of_table(sweep)
-
-
-def _pass_rate(run: SweepRows) -> float | None:
-    verdicts = [row.passed for row in run.rows if row.passed is not None]
-    return sum(verdicts) / len(verdicts) if verdicts else None

@@ -16,7 +16,7 @@ class Reusing:
         self._store, self._behind, self.capabilities = store, behind, behind.capabilities
 
     def submit(self, request: Request, emit: Emit) -> Cancel:
-        return submit_with_store(self._store, self._behind.submit, request, emit)
+        return submit_with_store(self._store, self._behind.submit, self._store.prepare(request), emit)
 
 
 def submit_with_store(store: Store, generate: Submit, request: Request, emit: Emit) -> Cancel:

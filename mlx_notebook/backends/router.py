@@ -1,9 +1,10 @@
 """Choosing the back end for a request, and refusing what that back end cannot do."""
 
+import copy
 from collections.abc import Callable, Iterable
 from datetime import date
 
-from mlx_notebook.backends.recording.recorder import Recorder
+from mlx_notebook.backends.recording.recorder import Behind, Recorder
 from mlx_notebook.backends.recording.verification import at_commit
 from mlx_notebook.backends.remote.backend import RemoteBackend
 from mlx_notebook.backends.reuse import Reusing
@@ -13,6 +14,7 @@ from mlx_notebook.protocol.backend import Backend, EngineSettings, Feature, Loca
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Ending, Finished
 from mlx_notebook.protocol.request import ModelSpec
+from mlx_notebook.store.runs.run_store import RunStore
 from mlx_notebook.store.store import Store
 
 FORKED = (
@@ -47,17 +49,25 @@ class Router:
         """The date that chat templates see."""
         return self.recorder.today if self.recorder else self.first_day
 
+    def with_this_recording(self) -> "Router":
+        """A router that shares this one's back ends, but stays with the recording that is on now, or with none."""
+        view = copy.copy(self)
+        view.engine = self.engine  # type: ignore[method-assign]
+        return view
+
     def route(self, needs: Iterable[Feature] = (), base_url: str | None = None, memory: Store | None = None) -> Backend:
         """The back end for a request made now. Raises ChatError if it lacks a feature that the request needs.
 
-        `memory` has the replies of earlier runs. A recording takes its place, since only what that holds passes in CI.
+        `memory` has the replies of earlier runs. A recording is asked first, and in auto mode gains a sweep's.
         """
         backend = self.recorder or self._generator(base_url)
         for feature in needs:
             if base_url:  # A recording can do no more than the server behind it.
                 self.remote.capabilities.require(feature)
             backend.capabilities.require(feature)
-        return Reusing(memory, backend) if memory and not self.recorder else backend
+        if self.recorder:
+            return Behind(self.recorder, memory) if isinstance(memory, RunStore) else backend
+        return Reusing(memory, backend) if memory else backend
 
     def _generator(self, base_url: str | None) -> Backend:
         return self.remote if base_url else self.engine()

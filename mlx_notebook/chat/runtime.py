@@ -1,6 +1,7 @@
 """What the sessions of one process share: their defaults, their back ends and their pending work."""
 
 import atexit
+import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -31,6 +32,12 @@ class Runtime:
         self.notify: Callable[[str], None] = _warn  # tells the user of a back end's notice
         # One lock guards every history, because a fork or a notebook's order changes several at once.
         self.history_lock = StateLock()
+
+    def as_it_is_now(self) -> "Runtime":
+        """A view of it that keeps the present defaults and recording, whatever is changed later."""
+        view = copy.copy(self)  # `configure` replaces the defaults, and never changes them in place.
+        view.router = self.router.with_this_recording()
+        return view
 
     @uninterrupted()
     def configure(self, changes: Mapping[str, Any]) -> None:

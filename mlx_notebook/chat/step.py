@@ -56,7 +56,7 @@ class Step:
     def send(self, backend: Backend, feed: Feed, draft: tuple[int, ...], notify: Callable[[str], None]) -> None:
         """Submit the request, with `draft` as a guess at its reply. `feed` gets the events, and `notify` notices."""
         request = replace(self.request, draft=draft)
-        loops = LoopWatch(request, notify)
+        loops = LoopWatch(request, feed.push, notify)
 
         def receive(event: Event) -> None:
             try:
@@ -70,7 +70,7 @@ class Step:
                 feed.push(event)
             if isinstance(event, Notice):
                 notify(event.text)
-            elif isinstance(event, Delta) and (notice := loops.read(event)):
-                feed.push(notice)
+            elif isinstance(event, Delta):
+                loops.read(event)
 
         feed.on_cancel(backend.submit(request, receive))

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from mlx_notebook.engine.loading.device import device
+from mlx_notebook.engine.loading.identity import identify
 from mlx_notebook.engine.loading.model_thread import ModelThread
 from mlx_notebook.filesystem.model_folders import is_named, local_folder, signature
 from mlx_notebook.interrupts import StateLock
-from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, Status
+from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, ModelIdentity, Status
 from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress
 from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
@@ -72,6 +73,11 @@ class Engine:
         with self._lock:
             thread = self._model_thread(model)
         return list(map(thread.wait_for_files().vocabulary.label, ids))
+
+    def identify(self, model: ModelSpec) -> ModelIdentity | None:
+        with self._lock:
+            name = self._load_kernels()
+        return identify(model, name)
 
     def configure(self, settings: EngineSettings) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.console import terminal
+from mlx_notebook.notebook import control
 from mlx_notebook.notebook.cells.executions import Executions
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.notebook.idle_interrupt import on_idle_interrupt
@@ -15,7 +16,6 @@ from mlx_notebook.notebook.magics.as_typed import keep_body_as_typed
 from mlx_notebook.notebook.magics.chat_magics import ChatMagics
 from mlx_notebook.notebook.magics.completion import make_matcher
 from mlx_notebook.notebook.page_sync import correct_page
-from mlx_notebook.notebook.views.live_view import listen_for_stop
 from mlx_notebook.notebook.views.pump import pump
 
 # Like the sessions, what is known of the cells outlasts %reload_ext.
@@ -31,7 +31,7 @@ def load(shell: Any) -> None:
     shell.register_magics(ChatMagics(shell, default_runtime, executions))
     executions.attach()
     _undo_on_unload.extend([executions.detach, on_idle_interrupt(kernel, executions.stop_streaming)])
-    _undo_on_unload.append(listen_for_stop(kernel))
+    _undo_on_unload.append(control.listen(kernel))
     shell.input_transformers_cleanup.insert(0, keep_body_as_typed)
     shell.Completer.custom_matchers.append(matcher := make_matcher(default_runtime, shell.Completer))
     _undo_on_unload.append(lambda: shell.Completer.custom_matchers.remove(matcher))

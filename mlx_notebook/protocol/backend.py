@@ -95,6 +95,16 @@ class Status:
         return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
 
 
+@dataclass(frozen=True)
+class ModelIdentity:
+    """Equal for two models only if they give the same reply to the same request."""
+
+    digest: str
+    prints_date: bool  # whether its chat template does
+    lasts: bool = True  # whether the digest also holds in other processes
+    revision: str | None = None  # its commit on the Hub
+
+
 class LocalBackend(Backend, Protocol):
     """A back end that holds models in this process."""
 
@@ -103,6 +113,9 @@ class LocalBackend(Backend, Protocol):
 
     def token_labels(self, model: ModelSpec, ids: list[int]) -> list[str]:
         """Each token's text, for people to read. Waits for the tokenizer to load."""
+
+    def identify(self, model: ModelSpec) -> ModelIdentity | None:
+        """Without loading it. None if it has yet to be downloaded."""
 
     def configure(self, settings: EngineSettings) -> None: ...
 

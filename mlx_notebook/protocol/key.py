@@ -8,13 +8,15 @@ from mlx_notebook.protocol.request import Options, Request
 from mlx_notebook.protocol.result import Json
 
 _DEFAULTS = vars(Options())
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
-def request_key(request: Request) -> str:
+def request_key(request: Request, is_dated: bool = True) -> str:
     """Equal for requests that get the same reply from the same weights. Each message is hashed only once."""
     messages = "".join(message.digest for message in request.messages)
     enforced = [request.options.enforced_schema, *(tool.enforced for tool in request.tools)]
-    return key_of(_setup(request) | {"date": request.today.isoformat(), "enforced": enforced, "messages": messages})
+    day = request.today.isoformat() if is_dated else None
+    return key_of(_setup(request) | {"date": day, "enforced": enforced, "messages": messages})
 
 
 def describe(request: Request) -> Json:
@@ -26,7 +28,7 @@ def describe(request: Request) -> Json:
 
 def key_of(described: Json) -> str:
     """Committed recordings depend on this, so it must never change."""
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_sorted_json(described).encode()).hexdigest()
 
 
 def _setup(request: Request) -> Json:

@@ -1,8 +1,8 @@
 """A reply that has ended, as a value. Stores, recordings and saved sweeps hold replies in this form."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mlx_notebook.protocol.errors import ChatError, FaultError, RecordingError
@@ -69,15 +69,15 @@ class Result:
             return self
         return replace(self, ending=replace(self.ending, source=source, margin=margin))
 
-    def to_json(self) -> Json:
+    def to_json(self, ids: Callable[[Sequence[int]], Any] = list) -> Json:
         """Released recordings hold this form. So leave a new key out when it is empty, and read it with a default."""
         return {
             "text": self.text,
             "thinking": self.thinking,
             **_ending_to_json(self.ending),
             **({"tool_calls": list(map(asdict, self.calls))} if self.calls else {}),
-            **({"usage": list(astuple(self.usage))} if self.usage else {}),
-            "prompt_ids": list(self.prompt_ids),
+            **({"usage": list(vars(self.usage).values())} if self.usage else {}),
+            "prompt_ids": ids(self.prompt_ids),
             "tokens": [
                 [token.id, token.text, token.logprob, [[each.id, each.text, each.logprob] for each in token.top]]
                 for token in self.tokens

@@ -1,17 +1,18 @@
-"""The results of a cell's or a sweep's earlier runs, so that running it again computes only what is new."""
+"""The results of a cell's or a session's earlier runs, so that running it again computes only what is new."""
 
-import functools
+import itertools
 from collections.abc import Hashable
 
 from mlx_notebook.filesystem.model_folders import signature
 from mlx_notebook.protocol.key import request_key
 from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.protocol.result import Result
+from mlx_notebook.store.runs.own_database import OwnDatabase
 from mlx_notebook.store.store import OnStored
 
 # Results are kept beyond those of the last run, so that trying a few rows, or taking back an edit, loses nothing.
 SPARE_REPLIES = 10
-SPARE_ROWS = 2_000
+SPARE_ROWS, SPARE_SWEEPS = 2_000, 20
 
 _Key = tuple[str, Hashable]
 
@@ -20,35 +21,41 @@ class Memory:
     """Belongs to one cell, or to the sweeps that Python runs on one session."""
 
     def __init__(self) -> None:
-        self._results: dict[_Key, Result] = {}  # least recently used first
+        self.sweeps: list[OwnDatabase] = []  # the latest first
+        self._results: dict[_Key, Result] = {}  # of turns, least recently used first
         self._last_run_size = 0
 
-    def for_run(self, rows: int | None = None) -> "RunMemory":
-        """The store for one run: of a cell's turns, or of a sweep with this many rows."""
-        limit = self._last_run_size + (SPARE_REPLIES if rows is None else SPARE_ROWS)
-        earlier = dict(list(self._results.copy().items())[-limit:])
-        self._results, self._last_run_size = earlier.copy(), rows or 0
-        return RunMemory(self, earlier)
+    def for_turns(self) -> "TurnMemory":
+        """The store for the turns of one run of a cell."""
+        earlier = dict(list(self._results.copy().items())[-(self._last_run_size + SPARE_REPLIES) :])
+        self._results, self._last_run_size = earlier.copy(), 0
+        return TurnMemory(self, earlier)
 
     def add(self, key: _Key, result: Result, count_in_run: int) -> None:
         self._results.pop(key, None)
         self._results[key] = result
         self._last_run_size = max(self._last_run_size, count_in_run)
 
+    def add_sweep(self, sweep: OwnDatabase) -> None:
+        """The one before it always stays, since this one may only try a few of its rows."""
+        older = self.sweeps[1:SPARE_SWEEPS]
+        totals = itertools.accumulate(each.row_count for each in older)
+        spare = [each for each, total in zip(older, totals, strict=True) if total <= SPARE_ROWS]
+        self.sweeps = [sweep, *self.sweeps[:1], *spare]
 
-class RunMemory:
-    """A `Store` that finds only earlier runs' results. Reusing this run's would make equal rows depend on timing."""
+
+class TurnMemory:
+    """A `Store` that finds only earlier runs' results."""
 
     def __init__(self, memory: Memory, earlier: dict[_Key, Result]) -> None:
         self._memory, self._earlier = memory, earlier
-        self._signature = functools.cache(signature)  # A sweep looks at a model's files once for all its rows.
         self._count = 0
 
-    def check_files_again(self) -> None:
-        self._signature.cache_clear()
+    def prepare(self, request: Request) -> Request:
+        return request
 
     def weights_of(self, model: ModelSpec) -> Hashable:
-        return self._signature(model)
+        return signature(model)
 
     def find(self, request: Request, weights: Hashable) -> Result | None:
         if not self._earlier or (result := self._earlier.get(key := (request_key(request), weights))) is None:

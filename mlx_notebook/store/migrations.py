@@ -6,6 +6,7 @@
 | recording | 2 | Blocks that entries share | Has each entry whole on its line, as `is_whole_entry` tells |
 | sweep | 2 | Tools, images and servers' replies | Is read as it is |
 | sweep | 3 | Each row's reply as a `Result` | Goes through `sweep_row` |
+| runs | 1 | | |
 """
 
 from typing import Literal
@@ -13,8 +14,8 @@ from typing import Literal
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.result import Json
 
-Kind = Literal["session", "recording", "sweep"]
-VERSIONS: dict[Kind, int] = {"session": 2, "recording": 2, "sweep": 3}
+Kind = Literal["session", "recording", "sweep", "runs"]
+VERSIONS: dict[Kind, int] = {"session": 2, "recording": 2, "sweep": 3, "runs": 1}
 
 
 def header(kind: Kind) -> Json:

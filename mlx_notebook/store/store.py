@@ -13,6 +13,9 @@ OnStored = Callable[[ChatError | None], None]
 class Store(Protocol):
     """Results, by their request's key and the weights that answered. Any thread may call it."""
 
+    def prepare(self, request: Request) -> Request:
+        """The request as it should be asked."""
+
     def weights_of(self, model: ModelSpec) -> Hashable:
         """Something that changes whenever the model's local files do."""
 

@@ -1,6 +1,6 @@
 """A sweep as data: a template, options and a table. A cell and Python's arguments each give one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,9 @@ class SweepSpec:
     source: dict[str, list[str]]  # all that the user wrote, as text, by option; the body is under "template"
     min_pass: Any = None
     calibrate: bool = False
+    fresh: bool = False
+    parent_templates: Sequence[str] = ()  # those that choose the conversation which a row continues
+    grid_shape: str = ""  # in words, if its lists look like the columns of a table
     variables: Mapping[str, Any] = field(default_factory=dict)  # those beyond a row's own
     # The names in a cell's check and scores. They tell the live table which columns to show before any row is graded.
     names_in_checks: frozenset[Any] = frozenset()

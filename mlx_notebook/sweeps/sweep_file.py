@@ -2,25 +2,70 @@
 
 import json
 import os
-import re
-from collections.abc import Iterator
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+from mlx_notebook.chat.files.foreign_messages import read_foreign
 from mlx_notebook.chat.files.saving import save_text
-from mlx_notebook.chat.options.declarations import OF_THE_SERVER
-from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.filesystem.files import read_text
 from mlx_notebook.protocol.errors import ChatError, one_line
+from mlx_notebook.protocol.messages import Message, to_openai
+from mlx_notebook.protocol.result import Json
 from mlx_notebook.store import migrations
-from mlx_notebook.sweeps.inputs.grid import IndexLevel
-from mlx_notebook.sweeps.rows.row_json import RowReader, RowWriter, dumps, typed
-from mlx_notebook.sweeps.rows.sweep_rows import Outline, SweepRows
-from mlx_notebook.sweeps.rows.value_json import decode, encode
+from mlx_notebook.sweeps.inputs.grid import VariantKey
+from mlx_notebook.sweeps.rows.outline import Outline
+from mlx_notebook.sweeps.rows.row_json import inputs_from_json, inputs_to_json, row_from_json, row_to_json
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
+from mlx_notebook.sweeps.rows.value_json import decode, encode, typed
 
 FORMAT = migrations.format_name("sweep")
 _SMALL_FILE_BYTES = 16_000_000
+
+
+class _Sharing:
+    """What rows have in common goes in `shared`, and they refer to it by number. They must be written in order."""
+
+    def __init__(self) -> None:
+        self.shared: dict[str, int] = {}  # by JSON text
+        self.lost_types: set[str] = set()  # of the cells that could be kept only as text
+        self._last_prompt: list[int] = []
+
+    def value(self, value: Any) -> int:
+        return self.shared.setdefault(_dumps(encode(value, self.lost_types)), len(self.shared))
+
+    def message(self, message: Message) -> int:
+        return self.value(to_openai(message))
+
+    def ids(self, ids: Sequence[int]) -> Json:
+        same = len(commonprefix([listed := list(ids), self._last_prompt]))
+        self._last_prompt = listed
+        return {"as_row_above": same, "then": listed[same:]}
+
+
+class _Unsharing:
+    def __init__(self, shared: list[Any]) -> None:
+        self._shared = dict(enumerate(decode(shared)))
+        self._messages: dict[int, Message] = {}
+        self._last_prompt = array("I")
+
+    def value(self, stored: int) -> Any:
+        return self._shared[stored]
+
+    def message(self, stored: int) -> Message:
+        """Each is read once, since an image that many rows share is slow to decode."""
+        if stored not in self._messages:
+            self._messages[stored] = read_foreign(self._shared[stored], notify=lambda _: None)
+        return self._messages[stored]
+
+    def ids(self, stored: Json) -> Sequence[int]:
+        self._last_prompt = self._last_prompt[: stored["as_row_above"]] + array("I", stored["then"])
+        return self._last_prompt
 
 
 def save(run: SweepRows, path: str | os.PathLike[str]) -> None:
@@ -59,15 +104,21 @@ def _run_from(document: dict[str, Any], path: object) -> SweepRows:
         raise ChatError(f"{path}: {error}") from None
     with _blamed(path):
         about = decode(document["sweep"])
-        outline = _outline_from(about)
-        reader = RowReader(outline, about["variant_columns"], about["has_own_index"], document["shared"])
+        outline, sharing = Outline.from_json(about), _Unsharing(document["shared"])
         if not (records := typed(document, "rows", list)) or len(records) != about["rows"]:
             raise ValueError(f"it has {len(records)} of its {about['rows']} rows")
-    rows = []
+    rows, slots, input_keys = [], Counter[VariantKey](), set()
     for index, record in enumerate(records):
         with _blamed(f"{path}, row {index},"):
-            rows.append(reader.read(index, migrations.sweep_row(document["version"], decode(record))))
-    return SweepRows.already_graded(rows, outline)
+            record = migrations.sweep_row(document["version"], decode(record))
+            inputs = inputs_from_json(record, outline, slots[tuple(record["variant_key"])])
+            rows.append(row_from_json(index, inputs, record, outline, sharing))
+            slots[inputs.variant_key] += 1
+            input_keys.add(str(record["input_key"]))
+    variants = {row.inputs.variant_key: row.inputs.variant for row in rows}
+    has_one_input = about.get("has_one_input", len(input_keys) == 1)
+    outline = replace(outline, variants=variants, slots=max(slots.values()), has_one_input=has_one_input)
+    return SweepRows.of_rows(rows, outline)
 
 
 def _load_if_sweep(file: Path) -> SweepRows:
@@ -81,60 +132,19 @@ def _load_if_sweep(file: Path) -> SweepRows:
 
 
 def _as_text(run: SweepRows) -> str:
-    writer = RowWriter()
-    rows = ",\n".join(dumps(writer.write(row)) for row in run.rows)
-    about = {
-        "rows": len(run.rows),
-        "source": {name: texts for name, texts in run.outline.source.items() if name not in OF_THE_SERVER},
-        "columns": run.columns,
-        "variant_columns": list(run.rows[0].inputs.variant),
-        "used_columns": [column for column in run.columns if column in run.used_columns],
-        "index": [_level_json(level) for level in run.levels],
-        "has_own_index": bool(run.index_names),
-        "samples": run.samples,
-        "has_check": run.has_check,
-        "has_previous": run.has_previous,
-        "score_names": run.score_names,
-    }
-    about = encode(about, writer.lost_types)
-    lost = [f"Values of type {name} were saved as text." for name in sorted(writer.lost_types)]
-    about["warnings"] = run.warnings + lost
-    shared = ",\n".join(writer.shared)
-    header = dumps(migrations.header("sweep")).removesuffix("}")
-    return f'{header},\n"sweep": {dumps(about)},\n"rows": [\n{rows}\n],\n"shared": [\n{shared}\n]}}\n'
+    sharing = _Sharing()
+    records = (inputs_to_json(row.inputs) | row_to_json(row, sharing) for row in run.rows)
+    rows = ",\n".join(_dumps(encode(record, sharing.lost_types)) for record in records)
+    about = encode(run.described(), sharing.lost_types)
+    about["warnings"] += [f"Values of type {name} were saved as text." for name in sorted(sharing.lost_types)]
+    shared = ",\n".join(sharing.shared)
+    header = _dumps(migrations.header("sweep")).removesuffix("}")
+    return f'{header},\n"sweep": {_dumps(about)},\n"rows": [\n{rows}\n],\n"shared": [\n{shared}\n]}}\n'
 
 
-def _level_json(level: IndexLevel) -> dict[str, Any]:
-    record = {"name": level.name, "dtype": _dtype_name(level.dtype)}
-    if hasattr(level.dtype, "categories"):
-        record |= {"categories": level.dtype.categories.tolist(), "ordered": level.dtype.ordered}
-    return record
-
-
-def _level_from(record: dict[str, Any]) -> IndexLevel:
-    if "categories" not in record:
-        return IndexLevel(record["name"], _dtype_name(record["dtype"]))
-    pandas = import_pandas("A saved sweep with a categorical index")
-    return IndexLevel(record["name"], pandas.CategoricalDtype(record["categories"], record["ordered"]))
-
-
-def _dtype_name(dtype: Any) -> str | None:
-    """The name of a dtype that pandas could not tell from the labels alone. It infers the others."""
-    return str(dtype) if re.fullmatch(r"(u?int|float)\d+|object|category|string|boolean", str(dtype), re.I) else None
-
-
-def _outline_from(about: dict[str, Any]) -> Outline:
-    return Outline(
-        columns=typed(about, "columns", list),
-        samples=typed(about, "samples", int),
-        levels=tuple(map(_level_from, about["index"])),
-        used_columns=set(typed(about, "used_columns", list)),
-        has_check=typed(about, "has_check", bool),
-        has_previous=typed(about, "has_previous", bool),
-        score_names=typed(about, "score_names", list),
-        warnings=typed(about, "warnings", list),
-        source=typed(about, "source", dict),
-    )
+def _dumps(value: Any) -> str:
+    """JSON on one line. Half of a surrogate pair, which UTF-8 cannot hold, is written as its escape."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
 
 @contextmanager

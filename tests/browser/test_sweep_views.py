@@ -1,6 +1,7 @@
 """A sweep's views in JupyterLab, on the scripted engine."""
 
 import re
+import shutil
 
 import nbformat
 from playwright.sync_api import expect
@@ -57,25 +58,26 @@ def test_any_cell_opens_running_finished_and_reopened_without_trust(lab):
 
 def test_a_sweeps_table_sorts_filters_and_keeps_finished_rows_when_stopped(lab):
     sweep = '%%chat --each rows --each p=["a", "b"] --expect "n % 2 == 0 or p == \'a\'"\n<i>{{ p }}{{ n }}'
-    finish = "for call in engine.calls[:40]: call.finish(call.contents[-1])"
+    finish = "for call in engine.calls:\n    if int(call.contents[-1][4:]) < 20: call.finish(call.contents[-1])"
     lab.create("sweep.ipynb", MANUAL + "\nrows = [{'n': n} for n in range(30)]", sweep, finish)
     lab.run_all()
-    live, rows = lab.live(1), lab.output(1).locator("tbody tr")
-    expect(live).to_contain_text(re.compile(r"40 of 60 rows · about \d+ s left"))
+    live, rows = lab.live(1), lab.output(1).locator("tbody tr:visible")
+    expect(live).to_contain_text(re.compile(r"40 of 60 rows · [\d.,]+ a second · about \d+ s left"))
     expect(live.locator(".mlxn-bar")).to_have_count(2)
-    expect(live).to_contain_text("100% passed (30 of 30; 95% interval 89% to 100%)")
+    expect(live).to_contain_text("100% passed (20 of 20; 95% interval 84% to 100%)")
     expect(rows.first).to_have_text("31b<i>b1fail")
     for _ in range(2):
         live.get_by_role("button", name="n", exact=True).click()
-    expect(rows.first).to_have_text("5829a<i>a29pass")
+    expect(rows.first).to_have_text("3819a<i>a19pass")
     live.get_by_label("Failures only").check()
-    expect(rows).to_have_count(5)
+    expect(rows).to_have_count(10)
     live.get_by_role("button", name="Stop").click()
-    expect(lab.final(1)).to_contain_text("This covers 10 of 30 rows")
-    expect(lab.final(1)).to_contain_text("p=b fixed 0 rows and broke 5 of 10")
+    expect(lab.final(1)).to_contain_text("This covers 20 of 30 rows")
+    expect(lab.final(1)).to_contain_text("p=b fixed 0 rows and broke 10 of 20")
     lab.final(1).get_by_label("Failures only").uncheck()
-    expect(rows.filter(has_text="stopped")).to_have_count(20)
-    expect(rows).to_have_count(60)
+    lab.final(1).get_by_role("button", name="Next").click()
+    expect(lab.final(1)).to_contain_text("Rows 51 to 60 of 60")
+    expect(rows.first).to_contain_text("a<i>a4pass")
 
 
 def test_a_few_variants_stream_side_by_side(lab):
@@ -95,10 +97,48 @@ def test_a_few_variants_stream_side_by_side(lab):
     expect(lab.final(1).locator(".mlxn-card strong")).to_have_text(["x", "y", "z"])
 
 
-def test_the_page_keeps_every_row_of_a_sweep_that_blocked_run_all(lab):
-    lab.create("blocked.ipynb", scripted_setup(0.7), "%%chat --each n=range(140) --wait\n{{ n }}", "print('next')")
+def sorts_downwards(view, first):
+    for _ in range(2):
+        view.get_by_role("button", name="n", exact=True).click()
+    expect(view.locator("tbody tr:visible").first).to_contain_text(first)
+
+
+def test_a_table_sorts_after_a_stale_mark_and_in_a_reopened_file_with_and_without_its_run(lab):
+    sweep = "%%chat --each n=range(140) --wait\n{{ word }}{{ n }}"
+    lab.create("paged.ipynb", scripted_setup(), "word = 'q'", sweep)
     lab.run_all()
-    expect(lab.output(2)).to_have_text("next")
-    lab.run(2, "print('later')")  # By its end, the kernel has answered the reports that queued behind the sweep.
-    expect(lab.output(2)).to_have_text("later")
-    expect(lab.final(1).locator("tbody tr")).to_have_count(140, timeout=3000)
+    expect(lab.final(2)).to_contain_text("Rows 1 to 50 of 140")
+    lab.run(1, "word = 'r'")
+    expect(lab.output(2)).to_contain_text("Stale")
+    sorts_downwards(lab.final(2), "q139")
+    lab.save()
+    shutil.copy(lab.folder / "paged.ipynb", lab.folder / "copy.ipynb")
+    lab.open("copy.ipynb")
+    sorts_downwards(lab.final(2), "q49")
+    expect(lab.final(2)).to_contain_text("Only these rows are saved here")
+    lab.run(0)
+    lab.run(1, "print('loaded')")
+    expect(lab.output(1)).to_have_text("loaded")
+    lab.final(2).get_by_role("button", name="Show all rows").click()
+    expect(lab.final(2).locator("tbody tr").first).to_contain_text("q139")
+
+
+def test_after_a_crash_the_table_sorts_and_the_cell_carries_on(lab):
+    setup = (
+        f"{MANUAL}\nfrom mlx_notebook.protocol.backend import ModelIdentity\nengine.identity = ModelIdentity('', False)"
+    )
+    finish = "for call in engine.calls:\n    if int(call.contents[-1][5:]) < 6: call.echo(0)"
+    lab.create(
+        "crash.ipynb", setup, "%%chat --each n=range(9)\ncrash{{ n }}", finish, "import os; os.kill(os.getpid(), 9)"
+    )
+    for index in range(3):
+        lab.run(index)
+    expect(lab.live(1)).to_contain_text("6 of 9 rows")
+    lab.run(3)
+    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
+    expect(lab.output(1)).to_contain_text("Run the cell again: the rows that had finished are kept.")
+    sorts_downwards(lab.output(1), "crash5")
+    lab.wait_for_kernel("crash.ipynb")
+    for index in range(2):
+        lab.run(index)
+    expect(lab.live(1)).to_contain_text("6 of 9 rows · 6 reused")

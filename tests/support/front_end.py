@@ -5,7 +5,10 @@ import logging
 from types import SimpleNamespace
 
 import mlx_notebook as mn
+from mlx_notebook.chat.replies.feed import follow_ups
+from mlx_notebook.chat.runtime import default_runtime
 from mlx_notebook.notebook.views.pump import pump
+from mlx_notebook.sweeps.running.run import SweepRun
 
 
 class FrontEnd:
@@ -132,6 +135,11 @@ class Page:
         return self.text(cell).partition("\n[Stale: ")[2].removesuffix("]")
 
     def text(self, cell):
+        # A sweep whose replies have all ended is graded and stored on another thread.
+        for work in default_runtime.pending:
+            if isinstance(work, SweepRun) and all(row.feed.ending for row in work.open_rows):
+                work.wait()
+        follow_ups.drain()
         pump.close()
         return self.front_end.text(cell)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 
 from aiohttp import web
 
@@ -121,6 +122,15 @@ class MockServer:
 
 if __name__ == "__main__":
     reply = [0.1, *says("It ", "is ", "fine.")[:-1], usage(completion=4), "[DONE]"]
-    print((server := MockServer(lambda body: reply)).url, flush=True)
+    seen = {"requests": 0}
+
+    def answer(body):
+        server.bodies.clear()
+        server.headers.clear()
+        seen.setdefault("first_at", time.time())
+        seen["requests"] += 1
+        return reply
+
+    print((server := MockServer(answer)).url, flush=True)
     input()
-    print(server.most_open, flush=True)
+    print(json.dumps(seen | {"most_open": server.most_open}), flush=True)

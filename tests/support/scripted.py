@@ -124,6 +124,7 @@ class ScriptedEngine:
     def __init__(self, pause=0.0, keep_calls=True):
         self.calls = []
         self.manual = False
+        self.identity = None  # With one, its replies are reused from kept runs.
         self.pause = pause
         self._keep_calls = keep_calls
         self._open = weakref.WeakSet()  # An open call is kept alive by `calls`, its thread or whoever may cancel it.
@@ -143,6 +144,9 @@ class ScriptedEngine:
 
     def token_labels(self, model, ids):
         return [chr(id) for id in ids]
+
+    def identify(self, model):
+        return self.identity
 
     def status(self):
         return Status("scripted")

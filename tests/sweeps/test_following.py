@@ -110,7 +110,7 @@ def test_a_session_computes_only_the_rows_that_are_new(engine):
     assert session.sweep("a").to_pandas(details=True).time_to_first_token.isna().all()
 
 
-def test_rows_are_computed_again_for_changed_files_and_for_a_new_recording(engine, tmp_path):
+def test_rows_are_computed_again_for_changed_files_and_a_new_recording_gains_them(engine, tmp_path):
     (tmp_path / "model").mkdir()
     (config := tmp_path / "model" / "config.json").write_text("{}")
     session, counts = mn.Session(tmp_path / "model"), []
@@ -123,7 +123,7 @@ def test_rows_are_computed_again_for_changed_files_and_for_a_new_recording(engin
         change()
         session.sweep("q").to_pandas()
         counts.append(len(engine.calls))
-    assert counts == [1, 1, 2, 3]
+    assert counts == [1, 1, 2, 2] and '"q"' in (tmp_path / "r.jsonl").read_text()
 
 
 def test_rows_behind_a_pending_turn_are_reused_only_if_it_says_the_same(engine):

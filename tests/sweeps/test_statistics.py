@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -5,17 +7,30 @@ from statsmodels.regression.linear_model import OLS
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.proportion import proportion_confint
 
-from mlx_notebook.sweeps.results.statistics import (
-    estimate_mean,
-    estimate_rate,
-    paired_p_value,
-    rate_difference_interval,
-    t_95,
-)
+from mlx_notebook.sweeps.results import statistics
+from mlx_notebook.sweeps.results.statistics import Clusters, t_95
 
 TRIALS = 400
 # This is three standard errors of the simulation below 95%.
 LEAST_COVERAGE = 0.917
+
+
+def on_lists(function):
+    """The function, given each cluster's values as a list."""
+    return lambda clusters: function(
+        Clusters(np.array(list(map(math.fsum, clusters))), np.array(list(map(len, clusters))))
+    )
+
+
+estimate_mean, estimate_rate = on_lists(statistics.estimate_mean), on_lists(statistics.estimate_rate)
+paired_p_value = on_lists(statistics.paired_p_value)
+rate_difference_interval = on_lists(statistics.rate_difference_interval)
+
+
+def test_the_p_value_of_very_many_changes_agrees_with_the_exact_one():
+    assert paired_p_value(changes(15_150, 14_850, 30_000)) == pytest.approx(
+        stats.binomtest(15_150, 30_000).pvalue, abs=1e-5
+    )
 
 
 def alone(values):

@@ -85,7 +85,8 @@ def test_a_loaded_sweep_reads_as_the_one_that_was_saved(engine, path):
         assert getattr(loaded._run, name) == getattr(runs._run, name)
     assert loaded._run.outline.source["prompts"] == ["{{ x + '' }}"]
     for ours, theirs in zip(loaded._run.rows, runs._run.rows, strict=True):
-        assert ours.turn is None and vars(ours.inputs) == vars(theirs.inputs) | {"template": None}
+        assert ours.turn is None and ours.inputs.input_key == theirs.inputs.input_key
+        assert vars(ours.inputs) | {"contents": ()} == vars(theirs.inputs) | {"template": None, "contents": ()}
     text = path.read_text()
     loaded.save(path)
     assert path.read_text() == text and text.count("Be brief.") == 1

@@ -25,6 +25,11 @@ def disk_cache_when_checking() -> str:
     return os.environ.get(DISK_CACHE) or "0"
 
 
+def is_checking() -> bool:
+    """Whether nbval or `refresh` started this kernel."""
+    return JOURNAL in os.environ
+
+
 def write_to_journal(record: dict[str, Any]) -> None:
     """Tell the pytest plugin or `refresh`, if one of them started this kernel. Raises RecordingError if that fails."""
     if not (journal := os.environ.get(JOURNAL)):

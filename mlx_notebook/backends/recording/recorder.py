@@ -1,8 +1,8 @@
 """A Backend that puts a recording in front of the engine or a server, in one of three modes."""
 
+import functools
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from mlx_notebook.protocol.result import Json
 from mlx_notebook.store.recording.contents import REFRESH
 from mlx_notebook.store.recording.misses import diff_with_nearest
 from mlx_notebook.store.recording.recording import Recording
+from mlx_notebook.store.runs.run_store import RunStore
+from mlx_notebook.store.store import Store
 
 DEFAULT_TOLERANCE = 1.0  # This is in logits. docs/recordings.md has the calibration.
 EXPLAINED_MISSES = 25  # Explaining a miss reads the whole recording, and a sweep can miss thousands of times.
@@ -82,8 +84,9 @@ class Recorder:
         self._in_flight = {}
         self._recording.file.after_fork()
 
-    def submit(self, request: Request, emit: Emit) -> Cancel:
-        request = replace(request, today=self.today)
+    def submit(self, request: Request, emit: Emit, memory: Store | None = None) -> Cancel:
+        """In auto mode, `memory` is asked for what the recording lacks, before anything is generated."""
+        request = self._recording.prepare(request)
         if self.mode == "replay":
             return submit_with_store(self._recording, self._miss, request, emit)
         key = self._recording.key(request)
@@ -91,10 +94,10 @@ class Recorder:
         if self.mode == "verify" and not entry:
             return self._miss(request, emit)
         if not is_quick_to_fingerprint(request.model):
-            return self._fingerprint_first(request, emit)
-        return self._verify(request, entry, emit) if entry else self._one_at_a_time(key, request, emit)
+            return self._fingerprint_first(request, emit, memory)
+        return self._verify(request, entry, emit) if entry else self._one_at_a_time(key, request, emit, memory)
 
-    def _fingerprint_first(self, request: Request, emit: Emit) -> Cancel:
+    def _fingerprint_first(self, request: Request, emit: Emit, memory: Store | None) -> Cancel:
         gate = Gate()
 
         def read_files() -> None:
@@ -107,14 +110,14 @@ class Recorder:
 
         emit(Progress("load", request.model.name))
         self._recording.worker.post(read_files)
-        return postpone(gate, lambda: self.submit(request, emit), emit)
+        return postpone(gate, lambda: self.submit(request, emit, memory), emit)
 
-    def _one_at_a_time(self, key: str, request: Request, emit: Emit) -> Cancel:
+    def _one_at_a_time(self, key: str, request: Request, emit: Emit, memory: Store | None) -> Cancel:
         """Generated twice, one request could get two replies, and the file keeps only one. So duplicates wait."""
         gate = Gate()
         if (first := self._in_flight.setdefault(key, gate)) is not gate:
             emit(Progress("queue", "the same request from another cell"))
-            return postpone(first, lambda: self.submit(request, emit), emit)
+            return postpone(first, lambda: self.submit(request, emit, memory), emit)
 
         def receive(event: Event) -> None:
             if not isinstance(event, Ending):
@@ -129,15 +132,16 @@ class Recorder:
                     self._recording.sort_soon()
 
         try:
-            return submit_with_store(self._recording, self._generate, request, receive)
+            return submit_with_store(self._recording, functools.partial(self._generate, memory), request, receive)
         except BaseException:
             if self._in_flight.get(key) is gate:
                 self._in_flight.pop(key).set_result(None)
             raise
 
-    def _generate(self, request: Request, emit: Emit) -> Cancel:
+    def _generate(self, memory: Store | None, request: Request, emit: Emit) -> Cancel:
         self._warn_if_outdated(request, emit)
-        return self._generator(request.model.base_url).submit(request, emit)
+        generate = self._generator(request.model.base_url).submit
+        return submit_with_store(memory, generate, request, emit) if memory else generate(request, emit)
 
     def _verify(self, request: Request, entry: Json, emit: Emit) -> Cancel:
         files, tolerance = fingerprint(request.model), self._tolerance()
@@ -195,6 +199,16 @@ class Recorder:
         if self._refresh:
             record |= {"file": str(self.path), "date": self.today.isoformat(), "entry": used}
         environment.write_to_journal(record)
+
+
+class Behind:
+    """A `Backend` that puts a sweep's store behind a recorder."""
+
+    def __init__(self, recorder: Recorder, store: RunStore) -> None:
+        self._recorder, self._store, self.capabilities = recorder, store, recorder.capabilities
+
+    def submit(self, request: Request, emit: Emit) -> Cancel:
+        return self._recorder.submit(self._store.prepare(request), emit, self._store)
 
 
 def _choose_mode(asked: str | None) -> str:

@@ -1,7 +1,7 @@
 """What a log is made of: calls that each do one operation to a session, and the notebook's cells between them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -96,7 +96,7 @@ class Call:
     cell: Origin | None = None  # the cell that was running
     by_python: bool = True
     refusal: ChatError | None = None  # why its work was not sent, if a turn above it had failed
-    readings: tuple[Reading, ...] = ()  # what a magic found in the notebook's variables, files and defaults
+    readings: Sequence[Reading] = ()  # what a magic found in the notebook's variables, files and defaults
     serial: int = field(default_factory=itertools.count().__next__)  # higher for a call that was made later
 
     @property

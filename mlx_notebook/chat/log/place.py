@@ -47,8 +47,8 @@ class Place(ABC, Generic[C]):
         with history.runtime.history_lock:
             self._record(history, operation)
 
-    def memory(self, rows: int | None = None) -> Store | None:
-        """The replies of earlier runs that may be reused here: by a turn, or by a sweep of this many rows."""
+    def memory(self) -> Store | None:
+        """The replies of earlier runs that a turn may reuse here."""
         return None
 
     @abstractmethod

@@ -22,7 +22,7 @@ class Group(Enum):
     CELL = "The cell"
     SWEEP = "Sweeps"
     ENGINE = "The engine"
-    RECORDING = "Recordings"
+    RECORDING = "Recordings and kept runs"
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ _DECLARED: tuple[Option, ...] = (
     _cell("format", "FORMAT", "show the reply as markdown or text", checks.one_of(FORMATS),
           short="-f", choices=FORMATS, is_setting=True, default="markdown"),
     _cell("wait", None, "block until the reply ends", is_setting=True, default=False),
+    _cell("fresh", None, "reuse no reply or row of an earlier run"),
     _cell("raw", None, "send the body with no templating"),
     _cell("live", None, "True streams and False blocks, whatever the front end seems to be",
           is_setting=True, is_flag=False),
@@ -144,6 +145,8 @@ _DECLARED: tuple[Option, ...] = (
     _engine("wire_memory", None, "True raises Metal's limit on wired memory while requests run"),
     _engine("trust_remote_code", None, "True lets a model's repository run its own code"),
 
+    _recording("runs_bytes", "N", "the room on disk for this folder's kept runs; None is 2 GB, and 0 keeps nothing",
+               number(0, whole=True)),
     _recording("verify_tolerance", "X", "the largest margin that verify mode accepts; None is 1", number(0)),
 )
 # fmt: on

@@ -44,9 +44,10 @@ LEFT_TO_THE_PARENT = (
     "This was still running at os.fork, and only the parent process gets it. Wait for it before forking."
 )
 WAITS_FOR_ITSELF = (
-    "A tool cannot wait for the turn that called it, or for one that follows it. Use mn.complete, or another Session."
+    "A tool cannot wait for the turn that called it, or for one that follows it, nor a check for its own sweep. "
+    "Use mn.complete, or another Session."
 )
-# While a tool runs, these are the feeds of the turns that cannot end before it returns.
+# While a tool or a check runs, these are the feeds of the turns and sweeps that cannot end before it returns.
 awaiting_this_tool: ContextVar[tuple["Feed", ...]] = ContextVar("awaiting_this_tool", default=())
 # What follows a reply, such as sending the next turn, runs here. So the threads that deliver tokens only deliver.
 follow_ups = Worker("follow-ups")
@@ -139,7 +140,7 @@ class Feed:
         """Call after each event, on whichever thread brought it. The callback must be quick."""
         with _lock:
             if not self.ending:
-                self._watchers.append(callback)
+                self._watchers = [*self._watchers, callback]
 
     def unwatch(self, callback: Callback) -> None:
         with _lock:
@@ -178,7 +179,7 @@ class Feed:
             if self.ending:
                 return
             self._apply(event)
-            watchers, when_done = list(self._watchers), self._when_done if self.ending else []
+            watchers, when_done = self._watchers, self._when_done if self.ending else []
             if self.ending:
                 self._watchers, self._when_done = [], []
             wakings = [functools.partial(waiter.put, None) for waiter in self._waiters]

@@ -20,25 +20,25 @@ PIECES_BETWEEN_LOOKS = 32
 class LoopWatch:
     """Reads one reply as it streams. A reply with `max_tokens` ends by itself, so that is never reported."""
 
-    def __init__(self, request: Request, log: Callable[[str], None]) -> None:
-        self._request, self._log = request, log
+    def __init__(self, request: Request, show: Callable[[Notice], None], log: Callable[[str], None]) -> None:
+        self._request, self._show, self._log = request, show, log
         self._watching = request.options.max_tokens is None
         # A loop within a tool call is in the tokens alone. A server's tokens come too late to show it.
         self._reads_tokens = bool(request.tools) and not request.model.base_url
         self._tail = ""
         self._pieces: list[str] = []
 
-    def read(self, delta: Delta) -> Notice | None:
-        """Take more of the reply. The first time that it loops, log that, and return a notice for its view."""
+    def read(self, delta: Delta) -> None:
+        """Take more of the reply. The first time that it loops, show a notice in its view, and log that."""
         piece = delta.token.text if self._reads_tokens and delta.token else delta.thinking + delta.text
         if not (self._watching and piece):
-            return None
+            return
         self._pieces.append(piece)
         if len(self._pieces) < PIECES_BETWEEN_LOOKS:
-            return None
+            return
         self._tail, self._pieces = (self._tail + "".join(self._pieces))[-KEPT_CHARACTERS:], []
         if not (repeated := loop_at_end(self._tail)):
-            return None
+            return
         self._watching = False
         penalty = "" if self._request.model.base_url else "--repetition-penalty 1.1 or "
         text = (
@@ -47,9 +47,9 @@ class LoopWatch:
         )
         opening = clip(" ".join(self._request.messages[-1].text.split()), 60)
         for_log = inert(f"At the prompt that begins {opening!r}: {text}")
+        self._show(Notice(text))
         warn_in_journal(for_log)
         self._log(for_log)
-        return Notice(text)
 
 
 def loop_at_end(text: str) -> str:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, time, timedelta
 from enum import Enum
 from numbers import Number
@@ -260,6 +260,15 @@ class Reply:
 def feed_of(reply: Reply) -> Feed:
     """The events behind a reply. It is a function so that it stays out of Reply's public members."""
     return reply._feed
+
+
+def resolved_of(reply: Reply) -> Resolved:
+    return reply._resolved
+
+
+def with_parser(reply: Reply, parser: Any) -> Reply:
+    """The same reply, whose value this parser makes."""
+    return Reply(reply._feed, reply.session, reply.turn, reply.model, replace(reply._resolved, parser=parser))
 
 
 def options_of(reply: Reply) -> Options:

@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.chat.replies.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
+from mlx_notebook.protocol.errors import ChatError
 
 
 async def until(feed: Feed, condition: Callable[[], bool]) -> None:
     """Wait for a condition on the feed, or for its end, while the event loop goes on."""
+    if feed in awaiting_this_tool.get() and not (feed.ending or condition()):
+        raise ChatError(WAITS_FOR_ITSELF)
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
 
     def check() -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
@@ -31,9 +32,17 @@ def evaluate(source: str, variables: Variables, flag: str) -> Any:
     return evaluate_code(code, variables, flag)
 
 
+def _flattened(variables: Variables) -> dict[str, Any]:
+    """A sweep does this for every row, and `dict` would look up each of a ChainMap's names in Python."""
+    flat: dict[str, Any] = {}
+    for layer in reversed(variables.maps) if isinstance(variables, ChainMap) else [variables]:
+        flat.update(layer)
+    return flat
+
+
 def evaluate_code(code: CodeType, variables: Variables, flag: str) -> Any:
     try:
-        return eval(code, dict(variables))
+        return eval(code, _flattened(variables))
     except ChatError:
         raise
     except Exception as error:

@@ -12,6 +12,7 @@ from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 
 from mlx_notebook.chat.templating.values import as_data
+from mlx_notebook.chat.values.held_files import path_of, read_once
 from mlx_notebook.chat.values.lookups import note_file
 from mlx_notebook.chat.values.pictures import holds_picture
 from mlx_notebook.filesystem.files import decode_text
@@ -54,7 +55,13 @@ def _read(name: Any, is_optional: bool) -> str:
     if not (isinstance(name, str | os.PathLike) and os.fspath(name)):
         raise ChatError(f"include takes the name of one file, and got {name!r:.40}. Give it as text or as a Path.")
     note_file(os.fspath(name))
-    path = Path(name).expanduser()
+    content = read_once(("include", os.fspath(name), is_optional), lambda: _content(name, is_optional), len)
+    return content if isinstance(content, str) else str(as_data(content))
+
+
+def _content(name: str | os.PathLike[str], is_optional: bool) -> str | bytes:
+    """The file's text, or its bytes if it is an image."""
+    path = path_of(os.fspath(name))
     try:
         if not path.exists():
             if "{{" in str(name):
@@ -70,7 +77,7 @@ def _read(name: Any, is_optional: bool) -> str:
     except OSError as error:
         raise ChatError(f"Cannot include {name}: {error.strerror}. Check the file.") from None
     if holds_picture(data):
-        return str(as_data(data))
+        return data
     text = decode_text(data, Path(name), ChatError)
     if "\0" in text or text.startswith("%PDF-"):
         raise ChatError(f"Cannot include {name}: it is not a text file. Extract its text, and save that as UTF-8.")

@@ -2,15 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlx_notebook.chat.options.checks import check_value
 from mlx_notebook.chat.options.declarations import OPTIONS, Option
 from mlx_notebook.chat.options.resolution import checked, main_name
 from mlx_notebook.chat.templating.expressions import Variables, evaluate
-from mlx_notebook.chat.templating.render import is_template, render_message, render_object, render_option
+from mlx_notebook.chat.templating.render import is_template, names_in, render_message, render_object, render_option
 from mlx_notebook.protocol.errors import ChatError
 
 # With these names, a schema that was pasted as JSON is valid Python too.
@@ -27,6 +27,34 @@ class OptionTemplates:
         """The message as the model gets it."""
         advice = "To send {{ or {% as text, add --raw" if self.are_flags else "Fix it"
         return body if self.is_raw else render_message(body, variables, advice)
+
+    @property
+    def texts(self) -> list[str]:
+        return [text for value in self.values.values() for text in _texts_in(value)]
+
+    @property
+    def names(self) -> set[str]:
+        """The variables that they may read."""
+        return set().union(*map(self._names_in, self.values))
+
+    def split(self, names: Collection[str]) -> tuple["OptionTemplates", "OptionTemplates"]:
+        """The options that may differ as these variables do, or from one call to the next, and the others."""
+
+        def varies(key: str) -> bool:
+            calls = any("(" in text for text in _texts_in(self.values[key]))
+            return bool(read := self._names_in(key)) and (calls or not read.isdisjoint(names))
+
+        varying = {key: value for key, value in self.values.items() if varies(key)}
+        constant = {key: value for key, value in self.values.items() if key not in varying}
+        return replace(self, values=varying), replace(self, values=constant)
+
+    def _names_in(self, key: str) -> set[str]:
+        is_code = self.are_flags and (key == "schema" or OPTIONS[key].item)
+        found = (
+            names_in(text) if is_template(text) else _words(text) if is_code else ()
+            for text in _texts_in(self.values[key])
+        )
+        return set().union(*found)
 
     def render(self, variables: Variables) -> dict[str, Any]:
         """The options, checked, as `Session.send` takes them."""
@@ -55,6 +83,14 @@ class OptionTemplates:
         if not self.are_flags or (option.name == "images" and _is_file_name(source, variables)):
             return source
         return evaluate(source, variables, option.flag)
+
+
+def _texts_in(value: Any) -> list[str]:
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, str)]
+
+
+def _words(code: str) -> list[str]:
+    return re.findall(r"(?<![\w.\"'])[^\W\d]\w*", code)
 
 
 def _from_flags(rendered: dict[str, Any], variables: Variables) -> dict[str, Any]:

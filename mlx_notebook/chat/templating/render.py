@@ -162,7 +162,9 @@ def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
         case [nodes.Output(nodes=[expression])] if keep_lone_value and source.startswith("{{"):
             tree.body, is_lone = [nodes.Assign(nodes.Name("value", "store"), expression)], True
     tree.set_lineno(1).set_environment(_environment)
-    return _Compiled(_environment.from_string(tree), source, names, used_builtins, is_lone)
+    template = _environment.from_string(tree)
+    template.globals = dict(template.globals)  # Each rendering copies these, which is slow for Jinja's ChainMap.
+    return _Compiled(template, source, names, used_builtins, is_lone)
 
 
 def is_template(source: str) -> bool:

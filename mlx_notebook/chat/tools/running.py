@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mlx_notebook.chat.replies.feed import Feed
-from mlx_notebook.chat.replies.tool_use import ToolUse
+from mlx_notebook.chat.replies.tool_use import ToolUse, with_traceback
 from mlx_notebook.chat.templating.values import NotData, as_data, as_list, is_missing, is_table
 from mlx_notebook.chat.tools.async_calls import wait_for
 from mlx_notebook.chat.values.pictures import holds_picture
@@ -30,6 +30,7 @@ def run_call(use: ToolUse, arguments: str, tools: Mapping[str, "Tool"], turn_fee
     """The call with its result. It raises only for an interrupt, or a tool's own request that a recording refused."""
     from mlx_notebook.chat.schemas.functions import BadArguments
 
+    traceback = ""
     try:
         if use.name not in tools:
             raise BadArguments(f"There is no tool {use.name!r:.80}. The tools are {', '.join(tools)}.")
@@ -45,8 +46,8 @@ def run_call(use: ToolUse, arguments: str, tools: Mapping[str, "Tool"], turn_fee
         problem = f"The tool ran, but its result, of type {error}, cannot be given as text."
     except BaseException as error:
         problem = f"{type(error).__name__}: {error}".removesuffix(": ")
-        use = replace(use, traceback=describe_error(error))
-    return replace(use, result=f"Error: {_cut(problem)}", error=_cut(problem))
+        traceback = describe_error(error)
+    return with_traceback(replace(use, result=f"Error: {_cut(problem)}", error=_cut(problem)), traceback)
 
 
 def _as_text(value: Any) -> str:

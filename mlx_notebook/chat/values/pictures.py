@@ -1,12 +1,13 @@
 """What users give as an image: Pillow's, matplotlib's and IPython's objects, a file, or a file's content."""
 
+import functools
 import io
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from mlx_notebook.chat.values.held_files import path_of, read_once
 from mlx_notebook.chat.values.lookups import note_file
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.protocol import images
@@ -47,6 +48,15 @@ def read_picture(value: Any) -> Image:
     """The pixels that a picture or a path has now. Raises ChatError for anything else."""
     if isinstance(value, Image):
         return value
+    key = os.fspath(value) if isinstance(value, str | os.PathLike) else id(value)
+    return read_once(("picture", key), lambda: _read_picture(value), functools.partial(_bytes_held, value), value)
+
+
+def _bytes_held(origin: Any, image: Image) -> int:
+    return len(image.png) + (4 * origin.width * origin.height if is_from(origin, "PIL", "Image") else 0)
+
+
+def _read_picture(value: Any) -> Image:
     if value is None or (isinstance(value, str) and not value):  # A sweep gives an empty cell as empty text.
         raise ChatError("A missing value is not an image. Give one, or leave the row out.")
     if isinstance(value, str | os.PathLike):
@@ -76,7 +86,7 @@ def _read_file(name: str) -> Image:
         return images.from_url(name)
     note_file(name)
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with path_of(name).open("rb") as file:
             return images.from_file(file, name)
     except OSError as error:
         raise ChatError(f"Cannot read the image {name!r:.200}: {error.strerror}. Check the name.") from None

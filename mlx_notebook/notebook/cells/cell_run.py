@@ -1,5 +1,6 @@
 """One run of a cell, whose magics act at that cell's place in the notebook."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlx_notebook.chat.log.conversation import Conversation
@@ -19,7 +20,7 @@ from mlx_notebook.notebook.cells.magic_place import MagicPlace
 from mlx_notebook.notebook.cells.marks import mark_for, refusal_for
 from mlx_notebook.notebook.cells.notebook import Notebook
 from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.store.memory import Memory, RunMemory
+from mlx_notebook.store.memory import Memory, TurnMemory
 from mlx_notebook.store.store import Store
 
 
@@ -38,7 +39,7 @@ class CellRun(MagicPlace):
         self._has_called = False
         self._reads: Reads | None = None  # of the call that is being made
         self.used_by_tools: set[str] = set()
-        self._memory: RunMemory | None = None
+        self._memory: TurnMemory | None = None
         if cell.document is None:
             cell.source = None
         notebook.forget_missing_python_turns(cell)
@@ -79,11 +80,16 @@ class CellRun(MagicPlace):
     def conversation(self, history: History) -> Conversation:
         return self._state_above(history).conversation(history)
 
-    def memory(self, rows: int | None = None) -> Store:
+    def memory(self) -> Store:
         # A cell may call the magic many times, and they are all one run.
-        self._memory = self._memory or self.cell.memory.for_run(rows)
-        self._memory.check_files_again()  # It may have trained the model since its last call.
+        self._memory = self._memory or self.cell.memory.for_turns()
         return self._memory
+
+    def cell_memory(self) -> Memory:
+        return self.cell.memory
+
+    def forget_replies(self) -> None:
+        self.cell.memory, self._memory = Memory(), None
 
     def shown(self, history: History) -> Conversation:
         return self.conversation(history) if self._order_is_known_or_inferred else history.conversation()
@@ -141,7 +147,7 @@ class CellRun(MagicPlace):
         if call.turn and call.entry:
             notebook.update_when_ended(call.turn)
         elif work and not call.turn:
-            work.when_done(lambda: notebook.judge_again(call))
+            work.when_done(notebook.judge_all_again)
         return call
 
     @property
@@ -164,15 +170,16 @@ class CellRun(MagicPlace):
             where = " above this cell" if history.conversation().turn_count > turns else ""
             raise ChatError(f"Cannot undo {plural(command.count, 'turn')}: the session has {turns}{where}.")
 
-    def _readings(self, work: Work | None) -> tuple[Reading, ...]:
+    def _readings(self, work: Work | None) -> Sequence[Reading]:
         if (reads := self._reads) is None:
             return ()
         if isinstance(work, Turn):
             reads.turn(work)
-        self._reads, readings = None, reads.close()
+        self._reads, readings = None, reads.close(files_go_on=not isinstance(work, Turn | None))
         self.used_by_tools |= reads.used_by_tools
         held = self._notebook.state_above(self.cell).held
-        return tuple(self._placed(each, held.get(each.source)) for each in readings)
+        readings[:] = [self._placed(each, held.get(each.source)) for each in readings]
+        return readings
 
     def _placed(self, reading: Reading, held: Held | None) -> Reading:
         """The reading, given what the cells above have left in its source."""
@@ -187,7 +194,7 @@ class CellRun(MagicPlace):
             self._notebook.order.put_above(origin, self.cell)
         return reading
 
-    def _link(self, call: Call, above: State, readings: tuple[Reading, ...]) -> Link | None:
+    def _link(self, call: Call, above: State, readings: Sequence[Reading]) -> Link | None:
         branches = call.branches or (Branch(above.conversation(call.session), call.session),)
         if len(branches) > 1 or not (call.entry or isinstance(call.operation, Read)) or not branches[0].follows:
             return None

@@ -6,7 +6,7 @@ With it a later kernel, which has run none of those cells, can still tell whethe
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from mlx_notebook.chat.log.operations import Saved
 
 # A function's digest is of its bytecode, which differs between versions of Python.
 SCHEME = f"1 {sys.implementation.cache_tag}"
+MOST_SAVED = 200  # A sweep may have read a file for each row.
 BEFORE_ANY_CELL = ""
 
 
@@ -29,7 +30,7 @@ class Link:
     needs: Entry | None  # the last turn of `basis`, if a cell made it; even after a command, that cell must have it
     entry: Entry | None  # what it added to `session`
     session: str | None
-    readings: tuple[Reading, ...]
+    readings: Sequence[Reading]
 
     def as_metadata(self) -> dict[str, Any]:
         """Call this only once the cell's turn has ended. It is empty if that turn was lost."""
@@ -49,11 +50,11 @@ def source_digest(source: str) -> str:
     return short_hash(source.strip())
 
 
-def _inputs_text(readings: tuple[Reading, ...]) -> str:
+def _inputs_text(readings: Sequence[Reading]) -> str:
     """It is one text, so that it takes one line of the notebook's file. Most defaults are unset, and share an item."""
     unset = [each for each in readings if each.source.kind == "default" and each.digest is UNSET and not each.origin]
     items: list[Any] = [SCHEME, " ".join(each.source.name for each in unset)]
-    for each in readings:
+    for each in readings[:MOST_SAVED]:
         is_of_this_machine = each.source.kind == "file" and os.path.isabs(each.source.name)
         if each not in unset and each.digest.holds_in_any_kernel and not is_of_this_machine:
             used = each.columns()

@@ -9,6 +9,7 @@ from mlx_notebook.chat.pending import PendingWork, Work
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.notebook.cells.cell import MagicCall
 from mlx_notebook.notebook.cells.inputs.reads import Reads
+from mlx_notebook.store.memory import Memory
 
 
 class MagicPlace(Place[MagicCall]):
@@ -17,6 +18,13 @@ class MagicPlace(Place[MagicCall]):
     def reading(self) -> Reads:
         """Begin to collect what the next call reads."""
         return Reads()
+
+    def cell_memory(self) -> Memory:
+        """What a sweep here remembers of its last runs."""
+        return Memory()
+
+    def forget_replies(self) -> None:
+        """Reuse nothing of the cell's earlier runs."""
 
     def shown(self, history: History) -> Conversation:
         """The conversation that commands such as `history` and `save` report."""

@@ -138,13 +138,15 @@ class Notebook(Log):
             for call, error in reversed(refused):
                 cast(Work, call.work).fail(error)
 
-    def judge_again(self, call: Call | None = None) -> None:
-        """More is known now of what this call read, or with no call, of a reply or sweep that others read."""
+    def judge_again(self) -> None:
+        """A reply or a sweep that others read has ended, which may take their marks away."""
+        if self._has_marks or self._fold.has_stale:
+            self.judge_all_again()
+
+    def judge_all_again(self) -> None:
+        """Only when a sweep has ended is it known which columns it used, of its table or of an earlier sweep's."""
         with self.lock:
-            if call:
-                self.refold_from(call)
-            elif self._has_marks or self._fold.has_stale:
-                self._fold.forget_from(0)
+            self._fold.forget_from(0)
             self.update()
 
     def update_when_ended(self, turn: Turn) -> None:

@@ -16,6 +16,7 @@ SWEEP_OPTIONS = in_groups(Group.SWEEP)
 NOT_FOR_ROLES = (
     *in_groups(Group.GENERATION, Group.CONSTRAINT, Group.SWEEP),
     "once",
+    "fresh",
     "out",
     "require_tool",
     "max_steps",

@@ -4,10 +4,11 @@ import ast
 import builtins
 import functools
 import inspect
+from collections import ChainMap
 from types import CodeType
 from typing import Any
 
-from mlx_notebook.chat.templating.expressions import Variables, compile_expression, evaluate_code
+from mlx_notebook.chat.templating.expressions import compile_expression, evaluate_code
 from mlx_notebook.protocol.errors import ChatError
 
 
@@ -20,9 +21,9 @@ def compile_awaiting(source: str, flag: str) -> CodeType:
     return code
 
 
-def evaluate_awaiting(code: CodeType, variables: Variables, flag: str) -> Any:
+def evaluate_awaiting(code: CodeType, variables: ChainMap[str, Any], flag: str) -> Any:
     """The value of code from `compile_awaiting`, or a coroutine for it if the code awaits."""
-    return evaluate_code(code, {**variables, _refuse_coroutine.__name__: _refuse_coroutine}, flag)
+    return evaluate_code(code, variables.new_child({_refuse_coroutine.__name__: _refuse_coroutine}), flag)
 
 
 def _refuse_coroutine(result: Any, call: str) -> Any:

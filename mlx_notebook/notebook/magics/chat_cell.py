@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from mlx_notebook.api.session import Session, find_history, find_session, history_of, sessions
 from mlx_notebook.api.sweep import Sweep
@@ -13,6 +13,7 @@ from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.options.resolution import with_key_tied
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.render import is_template, single_brace_hint
+from mlx_notebook.chat.turn import Turn
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar as grammar
@@ -23,7 +24,7 @@ from mlx_notebook.notebook.magics.sweep_cell import grader_of, spec_of
 from mlx_notebook.notebook.views.as_sent import AsSent
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
-from mlx_notebook.store.store import Store
+from mlx_notebook.store.memory import Memory
 from mlx_notebook.sweeps.running.planning import plan_sweep
 from mlx_notebook.sweeps.running.run import SweepRun
 from mlx_notebook.worker import Worker
@@ -97,6 +98,8 @@ class ChatCell:
         messages = question(text, given)
         if "timeit" in self._wrapping.names:
             self._branch(variables)  # Later loops need the conversation as it is before this turn joins it.
+        if "fresh" in self._arguments:
+            self._place.forget_replies()
         branch = self._branch(variables) if once else self._fork_point()
         # The model must not get a turn that has no output, so an interrupt is held until the cell waits or ends.
         with uninterrupted():
@@ -118,30 +121,30 @@ class ChatCell:
 
     def _sweep(self) -> None:
         history = self._history
-        run = self._plan_sweep(self._place.memory)
+        run = self._plan_sweep(self._place.cell_memory())
         self._reads.swept_columns = run.table_columns_used
-        for turn in filter(None, (row.turn for row in run.rows)):
+        for turn in filter(None, (row.turn for row in run.first_rows)):
             self._reads.turn(turn)
         with uninterrupted():
             call = self._place.sweep(history, tuple(self._branches.values()), run)
             self._keep(Sweep(run, history, has_view=True))
-            first = next(row.turn for row in run.rows if row.turn)
+            first = cast(Turn, run.first.turn)
             self._showing.sweep(call, self._name, run, self._as_sent(first.messages[0], first.system))
 
         def sweep_again() -> None:
-            again = self._plan_sweep(lambda rows: None)
+            again = self._plan_sweep(None)
             history.start(again)
             self._showing.block(again)
             raise_failure(again)
 
-        self._in_later_loops(sweep_again, was_reused=any(row.feed.is_reused for row in run.rows))
+        self._in_later_loops(sweep_again, was_reused=run.reused > 0)
 
-    def _plan_sweep(self, memory_for: Callable[[int], Store | None]) -> SweepRun:
+    def _plan_sweep(self, memory: Memory | None) -> SweepRun:
         spec = spec_of(self._arguments, self._body, self._variables)
         self._reads.hidden |= {*spec.grid.variables(dict.fromkeys(spec.grid.columns)), *spec.grid.renamed}
         grader = grader_of(self._arguments, spec.grid, self._variables)
         parent = None if "then" in self._arguments else lambda row: self._branch(row).conversation
-        return plan_sweep(spec, grader, self._history, parent, memory_for(spec.grid.size), self._tool_thread)
+        return plan_sweep(spec, grader, self._history, parent, memory, self._tool_thread)
 
     def _in_later_loops(self, repeat: Callable[[], None], was_reused: bool) -> None:
         """Under %%timeit, have every loop generate what the first asked for, while only the first is kept and shown."""

@@ -29,9 +29,13 @@ from mlx_notebook.notebook.magics.arguments import Variables, session_name
 from mlx_notebook.notebook.views.html import Bundle
 from mlx_notebook.notebook.views.inspector import inspection
 from mlx_notebook.notebook.views.reply_output import history_bundle
+from mlx_notebook.notebook.views.sweep_pages import forget_opened_runs
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
+from mlx_notebook.store.runs import kept
+from mlx_notebook.sweeps.results import figures
 
 RECORD_FLAGS = {"--mode": Option("mode", "MODE", "auto, replay or verify", group=Group.RECORDING, choices=MODES)}
+LISTED_RUNS = 30
 # People type these after `record` as if it were a switch. None of them is meant as a file's name.
 NOT_FILE_NAMES = ("on", "start", "stop", "true", "false", "yes", "no", *MODES)
 
@@ -217,10 +221,25 @@ def _unload(scope: Scope, model: str | None = None) -> Result:
     return _remark(f"Unloaded {', '.join(freed)}." if freed else "No model was loaded.")
 
 
-@command("forget", "wait for the replies above, then delete the prompts that are cached on disk")
+@command("runs", "this folder's kept runs of sweeps, newest first")
+def _runs(scope: Scope) -> Result:
+    lines = []
+    for run in (runs := kept.list_runs(kept.folder_here()))[:LISTED_RUNS]:
+        rows = plural(run["rows"], "row") if run["ended"] else f"unfinished, {run['ran']:,} of {run['rows']:,} rows"
+        rate = "" if run["pass_rate"] is None else f", {figures.percent(run['pass_rate'])} passed"
+        about = f"{wording.model_label(run['model'])} · {rows}{rate} · {run['prompt']}"
+        lines.append(f"{run['number']:>4}  {run['when']:%Y-%m-%d %H:%M} · {about}")
+    more = [f"mn.runs() has the {len(runs) - LISTED_RUNS:,} earlier ones too."] * (len(runs) > LISTED_RUNS)
+    ending = "mn.Sweep.load(NUMBER) opens one." if runs else "This folder has no kept runs. A sweep makes one."
+    return _remark("\n".join([*lines, *more, ending]))
+
+
+@command("forget", "wait for the replies above, then delete the cached prompts and this folder's kept runs")
 def _forget(scope: Scope) -> Result:
     _wait_for_work_above(scope)
-    return _remark(f"Deleted {size(scope.runtime.router.engine().forget())} of cached prompts from the disk.")
+    forget_opened_runs()
+    runs, prompts = kept.forget(kept.folder_here()), scope.runtime.router.engine().forget()
+    return _remark(f"Deleted {size(prompts)} of cached prompts from the disk, and {size(runs)} of kept runs.")
 
 
 def _wait_for_work_above(scope: Scope) -> None:

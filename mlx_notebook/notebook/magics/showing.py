@@ -51,9 +51,9 @@ class Showing:
             raise _explained(error, call)
 
     def sweep(self, call: MagicCall, session: str, run: SweepRun, sent: AsSent) -> None:
-        final = SweepOutput(session, run, self.format, sent)
+        final = SweepOutput(session, run, self.format, sent, is_watched=self.execution.can_update)
         output = Output(self.execution, call, final.bundle)
-        is_live, waits = self.execution.audience == "live", self.wait or run.runs_tools
+        is_live, waits = self.execution.audience == "live", self.wait or run.runs_tools or run.must_be_waited_for
         if is_live:
             output.stream(SweepStream(final, self._hint_for(call)))
             if not waits:
@@ -87,11 +87,10 @@ class Showing:
 
 def raise_failure(run: SweepRun, call: MagicCall | None = None) -> None:
     """A row with an error is a result of the sweep. The cell fails if every row has one, or if a recording does."""
-    errors: list[ChatError] = [row.error for row in run.rows if isinstance(row.error, RecordingError)]
-    if not errors and all(row.error for row in run.rows):
-        errors = [row.error for row in run.rows if row.error]
-    if errors:
-        raise _explained(errors[0], call, f"{len(errors)} of {len(run.rows)} rows failed. The first: ")
+    errors = run.errors.of_a_recording
+    errors = run.errors.all if not errors.count and run.errors.all.count == run.size else errors
+    if errors.first:
+        raise _explained(errors.first, call, f"{errors.count} of {run.size} rows failed. The first: ")
 
 
 def _explained(error: ChatError, call: MagicCall | None, lead: str = "") -> ChatError:

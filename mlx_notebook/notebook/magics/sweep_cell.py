@@ -19,6 +19,7 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs.axes import named_axis, prompts_axis
 from mlx_notebook.sweeps.inputs.grid import Axis, Grid
 from mlx_notebook.sweeps.inputs.values import WatchedCells
+from mlx_notebook.sweeps.running.column_advice import with_columns
 from mlx_notebook.sweeps.running.grading import Grader, RowFunction
 from mlx_notebook.sweeps.spec import ONLY_THE_PROMPT, SweepSpec
 
@@ -40,6 +41,8 @@ def spec_of(arguments: Arguments, body: str, variables: Variables) -> SweepSpec:
         source={"template": [body], **arguments.written},
         min_pass=arguments.value("min_pass", variables),
         calibrate="calibrate" in arguments,
+        fresh="fresh" in arguments,
+        parent_templates=[*arguments.written.get("from", []), *arguments.written.get("before", [])],
         variables=variables,
         names_in_checks=_words_in(checks),
     )
@@ -76,11 +79,16 @@ def grader_of(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
             is_function = callable(result) and "reply" not in code.co_names
             return result(reply, row) if is_function or inspect.isfunction(result) else result
 
-        # Checks run after the cell has ended, so what they will read is noted now.
-        note_names(source, (names_in(source) if is_template(source) else _free_names(source, flag)) - {"reply"}, flag)
-        if not is_template(source):
-            _check_names(source, known, flag)
-            _check_comparisons(source, known, has_reply_column="reply" in grid.columns)
+        try:
+            # Checks run after the cell has ended, so what they will read is noted now.
+            note_names(
+                source, (names_in(source) if is_template(source) else _free_names(source, flag)) - {"reply"}, flag
+            )
+            if not is_template(source):
+                _check_names(source, known, flag)
+                _check_comparisons(source, known, has_reply_column="reply" in grid.columns)
+        except ChatError as error:
+            raise with_columns(error, grid.columns, [source]) from None
         return function
 
     scores: dict[str, RowFunction] = {}

@@ -17,19 +17,7 @@ WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 # extension a reloaded page never will, and closing the widget would blank the reply, so the latest few stay open.
 _lingering: deque["LiveView"] = deque()
 MAX_LINGERING = 16
-_streaming: WeakValueDictionary[str | None, Work] = WeakValueDictionary()  # by the id of its output
-
-
-def listen_for_stop(kernel: Any) -> Callable[[], object]:
-    """Also take Stop on the control channel, which is read while a cell runs. Returns a function that undoes this."""
-
-    def stop(_stream: Any, _sender: Any, message: dict[str, Any]) -> None:
-        if work := _streaming.get(message["content"].get("id")):
-            work.cancel()
-
-    handlers = getattr(kernel, "control_handlers", {})
-    handlers["mlx_notebook_stop"] = stop
-    return lambda: handlers.pop("mlx_notebook_stop", None)
+streaming: WeakValueDictionary[str | None, Work] = WeakValueDictionary()  # by the id of its output
 
 
 class Stream(Protocol):
@@ -72,7 +60,7 @@ class LiveView:
 
     def __init__(self, output: Host, stream: Stream) -> None:
         self._output, self._stream = output, stream
-        _streaming[output.id] = stream.work
+        streaming[output.id] = stream.work
         self._widget: Any = None
         self._number = 0
         self._asked = self._heard = self._ended = self._released = False

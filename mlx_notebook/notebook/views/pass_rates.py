@@ -10,7 +10,6 @@ from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.pairs import compare_variants
 from mlx_notebook.sweeps.results.statistics import Estimate
 from mlx_notebook.sweeps.results.summary import VariantSummary, summarise
-from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.run import SweepRun
 
 MAX_VARIANTS = 24
@@ -19,15 +18,15 @@ MAX_VARIANTS = 24
 class PassRates:
     """The figures for the rows that have ended. Variants are compared only once every row has."""
 
-    def __init__(self, run: SweepRun, variants: Variants, ended: list[SweepRow]) -> None:
+    def __init__(self, run: SweepRun, variants: Variants) -> None:
         is_measured = run.has_check or run.score_names
-        summaries = [each for each in summarise(run, variants, ended) if is_measured and each.ended]
+        summaries = [each for each in summarise(run) if each.ended] if is_measured else []
         self._warnings = [f"Warning: {warning}" for warning in run.warnings]
         self._shown = [(variants.name(each.key), each) for each in summaries[:MAX_VARIANTS]]
         self._remarks = []
         if more := len(summaries[MAX_VARIANTS:]):
             self._remarks.append(f"Not shown: {plural(more, 'more variant')}. summary() has all.")
-        if run.has_check and len(ended) == len(run.rows):
+        if run.has_check and run.done:
             self._remarks += _paired_result(run) if len(variants.values) == 2 else _overlap(summaries)
 
     def as_text(self) -> list[str]:
@@ -41,8 +40,9 @@ class PassRates:
             f"<div>{''.join(f'<div>{escape(line)}</div>' for line in _lines(summary))}</div>\n"
             for name, summary in self._shown
         )
-        has_bars = any(summary.pass_rate for _, summary in self._shown)
-        grid = f"display:grid;grid-template-columns:auto {'160px' if has_bars else '0'} auto;justify-content:start"
+        # The bar gives way in a narrow window, so that no word has to.
+        bar = "minmax(30px,160px)" if any(summary.pass_rate for _, summary in self._shown) else "0"
+        grid = f"display:grid;grid-template-columns:auto {bar} auto;justify-content:start;overflow-wrap:normal"
         remarks = "".join(f'<div style="margin-bottom:6px">{escape(remark)}</div>\n' for remark in self._remarks)
         return warnings + (bars and f'<div style="{grid};gap:4px 12px;margin:6px 0">\n{bars}</div>\n') + remarks
 

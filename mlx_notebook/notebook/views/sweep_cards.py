@@ -3,6 +3,7 @@
 from dataclasses import replace
 from html import escape
 
+from mlx_notebook.chat.replies.reply import options_of
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import calls_among_text
 from mlx_notebook.formatting import clip
@@ -58,9 +59,9 @@ class Cards:
         return saved_length([*explanations, *(text for each in texts for text in each)])
 
     def _reply(self, row: SweepRow, length: int) -> str:
-        if not row.turn:
+        if not row.question:
             return ""
-        render, thinking = renderer(row.turn.options, self._format), cut(_thinking(row), length)
+        render, thinking = renderer(options_of(row.reply), self._format), cut(_thinking(row), length)
         calls = calls_html(calls_among_text(row.feed)[0], render)
         return (thinking and thinking_panel(thinking)) + calls + render(cut(final_text(row.feed, render), length))
 

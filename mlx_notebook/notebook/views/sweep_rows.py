@@ -1,7 +1,6 @@
 """A sweep's rows as the cells of a table, and which of them a saved output holds."""
 
-import itertools
-from collections import defaultdict
+import numpy as np
 
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import call_text, use_text
@@ -13,22 +12,12 @@ from mlx_notebook.sweeps.results import figures
 from mlx_notebook.sweeps.results.input_columns import InputColumns
 from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.table import PREVIEW_CHARACTERS, CellTable, TableCell, cell
+from mlx_notebook.sweeps.rows.ledger import RANK_OF_RESULT, RANKS, occurrences
 from mlx_notebook.sweeps.rows.row import SweepRow
-from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.rows.stored_rows import RESULT_SORT_KEYS
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 MAX_SAVED_ROWS = 50
-# Rows are listed by the rank of their result, so that failures come first.
-RANKS = {"error": 0, "fail": 0, "cut short": 1, "pass": 2, "done": 2, "not run": 3, "stopped": 3}
-
-
-def result_of(row: SweepRow) -> str:
-    if row.error:
-        return "not run" if row.met_fault else "error"
-    if row.stopped:
-        return "stopped"
-    if row.passed is not None:
-        return "pass" if row.passed else "fail"
-    return "cut short" if row.cut_short else "done"
 
 
 def explanation(row: SweepRow) -> str:
@@ -40,13 +29,13 @@ def explanation(row: SweepRow) -> str:
     return "\n".join(filter(None, (row.reason, ending)))
 
 
-def saved_rows(rows: list[SweepRow]) -> list[SweepRow]:
+def saved_rows(run: SweepRows) -> list[SweepRow]:
     """At most MAX_SAVED_ROWS, by rank. Where not all of a rank fit, each variant and result gets an equal share."""
-    places: dict[object, itertools.count[int]] = defaultdict(itertools.count)
-    results = {row: result_of(row) for row in rows}
-    turns = {row: next(places[row.inputs.variant_key, results[row]]) for row in rows}
-    chosen = sorted(rows, key=lambda row: (RANKS[results[row]], turns[row]))[:MAX_SAVED_ROWS]
-    return sorted(chosen, key=lambda row: (RANKS[results[row]], row.index))
+    ledger = run.ledger
+    ranks = RANK_OF_RESULT[ledger.result]
+    turns = occurrences(ledger.variant.astype(np.uint32) * len(RANKS) + ledger.result)
+    chosen = np.lexsort((turns, ranks))[:MAX_SAVED_ROWS].tolist()
+    return [run.row(index) for index in sorted(chosen, key=lambda index: (ranks[index], index))]
 
 
 def _images_cell(row: SweepRow) -> TableCell:
@@ -63,17 +52,22 @@ def _calls_cell(row: SweepRow) -> TableCell:
 class RowCells:
     """Each row as its number, inputs, reply and scores. The last two cells are its result and why."""
 
-    def __init__(self, run: SweepRun, variants: Variants) -> None:
-        self.shows_seed = any(row.turn and row.turn.random_seed for row in run.rows) or run.samples > 1
+    def __init__(self, run: SweepRows, variants: Variants) -> None:
+        self.shows_seed = run.traits.has_random_seed or run.samples > 1
         self._scores = run.score_names
-        self._shows_images, self._shows_calls = any(row.images for row in run.rows), run.runs_tools
+        self._shows_images, self._shows_calls = run.traits.has_images, run.traits.runs_tools
         optional = {"seed": self.shows_seed, "images": self._shows_images, "calls": self._shows_calls}
         results = [*filter(optional.get, optional), "reply", *self._scores, "result", "why"]
         self.inputs = InputColumns(run, variants, ["row", *results])
         self.columns = ["row", *self.inputs.names, *results]
+        # These give each heading's place among the keys by which a stored row is sorted.
+        of_results = enumerate((*RESULT_SORT_KEYS, *self._scores), len(run.levels) + len(run.columns))
+        self.sort_keys = {name: at for at, name in of_results} | dict(
+            zip(self.inputs.names, self.inputs.places, strict=True)
+        )
 
     def cells(self, row: SweepRow) -> list[TableCell]:
-        result = result_of(row)
+        result = row.result
         return [
             TableCell(str(row.index)),
             *self.inputs.cells(row),

@@ -1,9 +1,7 @@
 """The messages that bring a live view of a sweep up to date. js/src/sweep-view.js reads them."""
 
-import functools
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from mlx_notebook.notebook.views import html
@@ -12,16 +10,18 @@ from mlx_notebook.notebook.views.reply_output import renderer
 from mlx_notebook.notebook.views.reply_stream import TextStream, status_of
 from mlx_notebook.notebook.views.sweep_cards import card_note
 from mlx_notebook.notebook.views.sweep_output import SweepOutput, footnote
-from mlx_notebook.notebook.views.sweep_rows import RANKS, result_of
-from mlx_notebook.sweeps.results.table import TableCell, row_html, table_html
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.notebook.views.sweep_pages import Query, rows_in_view, table_of
 
 # The rates take a pass over every row, so they are made again only once the rows have grown by this factor.
 RATES_GROWTH = 1.02
+# A large sweep's first page is made again only so often, since that too takes a pass over every row.
+SECONDS_A_PAGE_AND_ROW = 2e-6
+KEPT = "The kernel has gone, so this stopped here. Run the cell again: the rows that had finished are kept."
+NOT_KEPT = "The kernel has gone, so this stopped here. Run the cell again."
 
 
 class SweepStream:
-    """Sends each row once, and each long text once however many rows hold it."""
+    """Sends the rates and the first page of rows whenever they change. A page asks for any other rows itself."""
 
     kind = "sweep"
 
@@ -30,97 +30,81 @@ class SweepStream:
         self._hint = hint
         self.work = self._run = final.run
         self.heading = final.heading
+        self._card_rows = list(self._run.rows) if final.cards else []
         self._cards = [
             TextStream(row.feed, renderer(row.turn.options, final.format) if row.turn else html.plain)
-            for row in (self._run.rows if final.cards else [])
+            for row in self._card_rows
         ]
-        self._sent = self._rated = 0  # how many rows the page has, and how many its rates cover
-        self._rates = PassRates(self._run, final.variants, []).as_html()
-        self._text_numbers: dict[str, int] = {}
-        self._status: dict[str, Any] = {}
-        self._first_sent = self._run.first_sent
-        self._with_notice: dict[int, SweepRow] = {}  # running rows that have a notice, such as of a loop
+        self._rated = self._paged = 0  # how many rows had ended when the rates and the page were made
+        self._paged_at = 0.0
+        self._rates = PassRates(self._run, final.variants).as_html()
+        self._in_view: list[int] = []
+        self._shown: dict[str, Any] = {"rates": self._rates}  # the last that was sent under each key
+        self._began_at = 0.0  # from when the rate is taken
 
     def watch(self, callback: Callable[[], None]) -> None:
-        self._run.on_graded = callback
+        self._run.on_news = callback
         self._run.when_done(callback)
-        for row in self._run.rows if self._cards else [self._first_sent]:
+        for row in self._card_rows or [self._run.first_sent]:
             row.feed.watch(callback)
-        for row in self._run.rows:
-            row.feed.watch(functools.partial(self._look_for_notice, row, callback))
 
     def setup(self) -> dict[str, Any]:
         final = self._final
         skeletons = [TextStream.skeleton()] * len(self._cards)
-        rows = final.cards.around(skeletons) if final.cards else table_html(final.row_cells.columns)
-        body = f'{final.sent}<div class="mlxn-rates">{self._rates}</div><div class="mlxn-rows">{rows}</div>'
+        rows = final.cards.around(skeletons) if final.cards else final.row_cells.table([]).as_html()
+        body = f'{final.sent}<div class="mlxn-rates">{self._rates}</div>{final.around_rows(rows)}'
         body += footnote(final.row_cells.inputs.note())
-        return {"html": html.frame(self.heading, body), "hint": self._hint}
+        is_kept = self._run.store.number is not None and not self._run.store.problem
+        return {"html": html.frame(self.heading, body), "hint": self._hint, "gone": KEPT if is_kept else NOT_KEPT}
 
     def delta(self, last: bool) -> dict[str, Any]:
-        rows = self._run.graded[self._sent :]
-        self._sent += len(rows)
-        delta = self._results(rows, self._text_numbers) if rows else {}
-        if last or (rows and self._sent >= self._rated * RATES_GROWTH):
-            self._rated = self._sent
-            rates = PassRates(self._run, self._final.variants, self._run.graded[: self._sent])
-            delta["rates"] = self._rates = rates.as_html()
+        run, ended = self._run, self._run.ledger.ended
+        now: dict[str, Any] = {"status": self._progress(ended)}
+        if last or (ended > self._rated and ended >= self._rated * RATES_GROWTH):
+            self._rated, now["rates"] = ended, PassRates(run, self._final.variants).as_html()
+        if self._cards:
+            now["notes"] = [card_note(row) if run.ledger.result[row.index] else "" for row in self._card_rows]
+        elif last or (ended > self._paged and time.monotonic() > self._paged_at + run.size * SECONDS_A_PAGE_AND_ROW):
+            self._paged, self._paged_at = ended, time.monotonic()
+            in_view, now["ended"] = rows_in_view(run, Query())
+            if in_view != self._in_view or last:
+                self._in_view, now["table"] = in_view, table_of(run, in_view)
+        delta = {key: value for key, value in now.items() if value != self._shown.get(key)}
+        self._shown |= delta
         if any(cards := [card.delta(last) for card in self._cards]):
             delta["cards"] = cards
-        if (status := self._progress()) != self._status:
-            delta["status"] = self._status = status
         return delta
 
     def whole(self) -> dict[str, Any]:
-        # Going through the rows in the same order gives each text the number that it had before.
-        results = self._results(self._run.graded[: self._sent], {})
-        return results | {"rates": self._rates, "cards": [card.whole() for card in self._cards], "status": self._status}
+        return self._shown | {"cards": [card.whole() for card in self._cards]}
 
     def ending(self) -> dict[str, Any]:
         return {"note": "", "footer": html.note(self._hint, "plain")}
 
-    def _results(self, rows: list[SweepRow], text_numbers: dict[str, int]) -> dict[str, Any]:
-        """The rows, with those of their long texts that are not yet in `text_numbers`, which gains them."""
-        if self._cards:
-            return {"notes": [[row.index, card_note(row)] for row in rows]}
-        texts = {}
-
-        def numbered(cell: TableCell) -> TableCell:
-            if not cell.whole:
-                return cell
-            if cell.whole not in text_numbers:
-                text_numbers[cell.whole] = len(text_numbers)
-                texts[str(text_numbers[cell.whole])] = cell.whole
-            return replace(cell, text_number=text_numbers[cell.whole])
-
-        cells = self._final.row_cells.cells
-        table = [{"rank": RANKS[result_of(row)], "html": row_html(map(numbered, cells(row)))} for row in rows]
-        return {"rows": table, "texts": texts}
-
-    def _progress(self) -> dict[str, Any]:
-        first, total = self._first_sent.feed, len(self._run.rows)
-        if not self._sent and first.progress:
+    def _progress(self, ended: int) -> dict[str, Any]:
+        run, first = self._run, self._run.first_sent.feed
+        if not ended and first.progress:
             return status_of(first)
-        label = f"{self._sent:,} of {total:,} rows"
-        # From the first token, as loading and the shared prefix are paid once.
-        if 0 < self._sent < total and first.first_token_at:
-            left = (time.perf_counter() - first.first_token_at) / self._sent * (total - self._sent)
-            label += f" · about {f'{left / 60:.0f} min' if left > 90 else f'{max(left, 1):.0f} s'} left"
-        return {
-            "phase": "writing",
-            "label": label,
-            "share": round(self._sent / total, 3),
-            "notice": self._notice(),
-        }
-
-    def _look_for_notice(self, row: SweepRow, callback: Callable[[], None]) -> None:
-        if row.feed.ending:
-            self._with_notice.pop(row.index, None)
-        elif row.feed.notice and self._with_notice.get(row.index) is not row:
-            self._with_notice[row.index] = row
-            callback()
+        parts, computed = [f"{ended:,} of {run.size:,} rows"], ended - run.reused
+        parts += [f"{run.reused:,} reused"] * bool(run.reused)
+        # Loading and the shared prefix are paid once, and a reused row takes no time, so neither counts.
+        if not (computed and self._began_at):
+            self._began_at = (not run.reused and first.first_token_at) or time.perf_counter()
+        if computed and ended < run.size and (seconds := time.perf_counter() - self._began_at) > 0:
+            rate = computed / seconds
+            parts.append(f"{rate:,.{int(rate < 10)}f} a second" if rate >= 1 else f"{1 / rate:.1f} s each")
+            parts.append(f"about {_duration((run.size - ended) / rate)} left")
+        label = " · ".join(parts)
+        return {"phase": "writing", "label": label, "share": round(ended / run.size, 3), "notice": self._notice()}
 
     def _notice(self) -> str:
         """The first row's notice, which may be about the whole engine, and that of one other running row."""
-        others = (row.feed.notice for row in list(self._with_notice.values()) if row is not self._first_sent)
-        return f"{self._first_sent.feed.notice} {next(others, '')}".strip()
+        first = self._run.first_sent
+        others = (row.feed.notice for row in self._run.open_rows if row is not first and not row.feed.ending)
+        return " ".join(filter(None, (self._run.store.problem, first.feed.notice, next(filter(None, others), ""))))
+
+
+def _duration(seconds: float) -> str:
+    if seconds > 90 * 60:
+        return f"{seconds / 3600:.1f} hours"
+    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(seconds, 1):.0f} s"

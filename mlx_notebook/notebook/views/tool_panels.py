@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from html import escape
 
-from mlx_notebook.chat.replies.tool_use import ToolUse
+from mlx_notebook.chat.replies.tool_use import ToolUse, traceback_of
 from mlx_notebook.console.tool_wording import call_text
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
@@ -27,7 +27,7 @@ def _call_panel(use: ToolUse, is_running: bool) -> str:
     colour = f' style="color:{html.TONES["failed"]}"' if use.error else ""
     summary = f'<span style="{_CODE}">{_brief(call)}</span> → <span{colour}>{_brief(result) or "empty text"}</span>'
     box = f"{_CODE};white-space:pre-wrap;max-height:20em;overflow:auto;margin:0 0 4px"
-    texts = {"Call": call, "Result": result, "Traceback, which the model is not sent": use.traceback}
+    texts = {"Call": call, "Result": result, "Traceback, which the model is not sent": traceback_of(use)}
     body = "".join(
         f'<div style="{html.MUTED}">{label}</div><div style="{box}">{escape(text, quote=False)}</div>'
         for label, text in texts.items()

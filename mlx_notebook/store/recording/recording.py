@@ -56,6 +56,9 @@ class Recording:
     def entry(self, key: str) -> Json | None:
         return self._staged.get(key) or (None if self._refresh == "regenerate" else self.file.read().get(key))
 
+    def prepare(self, request: Request) -> Request:
+        return replace(request, today=self.file.day)
+
     def weights_of(self, model: ModelSpec) -> str | None:
         """None matches any entry. A replay needs no model, so it reads no files."""
         return None if self._mode == "replay" else fingerprint(model)

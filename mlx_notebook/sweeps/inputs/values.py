@@ -8,7 +8,7 @@ from typing import Any
 
 from mlx_notebook.chat.replies.reply import Reply, feed_of
 from mlx_notebook.chat.templating.values import is_missing
-from mlx_notebook.chat.values.pictures import is_picture, read_picture
+from mlx_notebook.chat.values.pictures import holds_picture, is_picture, read_picture
 from mlx_notebook.chat.values.plain_data import as_python, fields_of
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
@@ -34,8 +34,24 @@ class WatchedCells(dict[Any, Any]):
 
 def as_cell(value: Any) -> Any:
     """The value in Python's own types, or None for every kind of missing value."""
+    if type(value) in (str, int):
+        return value
     value = as_python(value)
     return None if is_missing(value) else value
+
+
+def as_text(value: Any) -> str:
+    """A value as a cell shows it. It never holds an object's address, which would differ on the next run."""
+    if value is None:
+        return ""
+    if is_from(value, "PIL", "Image"):
+        return f"[image, {value.width} × {value.height}]"
+    if holds_picture(value) and not is_picture(value):
+        return "[image]"
+    if isinstance(value, list | tuple) and any(callable(item) or holds_picture(item) for item in value):
+        return f"[{', '.join(map(as_text, value))}]"
+    text = value.__name__ if hasattr(value, "__qualname__") else str(value)
+    return f"<{type(value).__name__}>" if " at 0x" in text and not isinstance(value, str) else text
 
 
 def content_key(cells: Cells) -> str:
@@ -44,6 +60,10 @@ def content_key(cells: Cells) -> str:
 
 
 def _spelled(value: Any) -> str:
+    if type(value) in (str, int):
+        return repr(value)
+    if type(value) is dict:
+        return f"{{{','.join(sorted(repr(f'{key}:{_spelled(item)}') for key, item in value.items()))}}}"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))  # One missing value makes pandas hold a column of integers as floats.
     if isinstance(value, numbers.Number | str | None):
@@ -59,7 +79,7 @@ def _spelled(value: Any) -> str:
     if isinstance(value, Set):
         return f"{{{','.join(sorted(map(_spelled, value)))}}}"
     if isinstance(value, Mapping):
-        return _spelled({f"{key}:{_spelled(item)}" for key, item in value.items()})
+        return _spelled(dict(value))
     if is_from(value, "pandas", "DataFrame", "Series"):
         return str(value.to_csv())
     if is_from(value, "polars", "DataFrame"):

@@ -1,8 +1,11 @@
 """A paired comparison, as users hold it."""
 
 import itertools
+import math
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.formatting import encodable, inert, plural
@@ -11,9 +14,8 @@ from mlx_notebook.sweeps.results import figures
 from mlx_notebook.sweeps.results.frames import index_of
 from mlx_notebook.sweeps.results.input_columns import InputColumns
 from mlx_notebook.sweeps.results.labels import Variants
-from mlx_notebook.sweeps.results.pairs import Pair, compare_sweeps, compare_variants
-from mlx_notebook.sweeps.results.statistics import estimate_mean
-from mlx_notebook.sweeps.results.summary import clustered
+from mlx_notebook.sweeps.results.pairs import compare_sweeps, compare_variants
+from mlx_notebook.sweeps.results.statistics import Clusters, estimate_mean
 from mlx_notebook.sweeps.results.table import CellTable, TableCell, cell
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
@@ -21,6 +23,12 @@ from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 MAX_SHOWN_ROWS = 50
 _CHANGES = {-1: "broken", 1: "fixed"}
 _FRAME_COLUMNS = ("change", "reply_before", "reply_after", "error_before", "error_after", "seed_before", "seed_after")
+
+
+class Pair(NamedTuple):
+    before: SweepRow
+    after: SweepRow
+    change: int  # +1 if the row was fixed, and -1 if it was broken
 
 
 class Comparison:
@@ -35,12 +43,13 @@ class Comparison:
         self._result = result = compare_sweeps(before, run) if before else compare_variants(run)
         self.fixed, self.broken = result.fixed, result.broken
         self.difference, self.interval, self.p_value = result.difference, result.interval, result.p_value
-        self._variants = Variants(run.rows)
+        self._variants = Variants(run.outline.variants)
         # A column of variants says nothing here, unless each pair lies within one of several variants.
         self._without = [] if before and len(self._variants.values) > 1 else self._variants.columns
         self._scores = [name for name in run.score_names if name in (before or run).score_names]
         self._warnings = list(dict.fromkeys([*(before or run).warnings, *run.warnings]))
-        if same := sum(_differs_only_in_verdict(pair) for pair in result.changed):
+        old, new = (side.of(side.run.ledger.reply) for side in (result.before, result.after))
+        if same := int(((old == new) & (result.changes != 0) & ~result.has_error).sum()):
             self._warnings.append(
                 f"{same:,} of the rows that changed {'has' if same == 1 else 'have'} the same reply on both sides, "
                 "so it is the check that changed, or its judge, and not the answer."
@@ -48,12 +57,13 @@ class Comparison:
 
     def to_pandas(self) -> Any:
         """The rows that changed, under the input table's index: their inputs, `change` and both sides' replies."""
-        pandas, changed = import_pandas("to_pandas"), self._result.changed
+        pandas, records, labels = import_pandas("to_pandas"), [], []
         inputs = [column for column in self._run.columns if column not in self._without]
         names = [input_name(column, inputs) if column in _FRAME_COLUMNS else column for column in inputs]
-        records = [[*(pair.after.inputs.labels[column] for column in inputs), *_results(pair)] for pair in changed]
-        index = index_of(self._run, [pair.after for pair in changed])
-        return pandas.DataFrame(records, columns=[*names, *_FRAME_COLUMNS], index=index)
+        for pair in map(self._pair, np.flatnonzero(self._result.changes)):
+            records.append([*(pair.after.inputs.labels[column] for column in inputs), *_results(pair)])
+            labels.append(pair.after.inputs.frame_index)
+        return pandas.DataFrame(records, columns=[*names, *_FRAME_COLUMNS], index=index_of(self._run, labels))
 
     def __repr__(self) -> str:
         parts = (part.as_text() if isinstance(part, CellTable) else [part] for part in self._parts())
@@ -75,55 +85,52 @@ class Comparison:
         warnings = [f"Warning: {warning}" for warning in self._warnings]
         return [*warnings, self._result.sentences(), self._measures(), *self._changed_rows()]
 
+    def _pair(self, at: Any) -> Pair:
+        before, after = (side.run.row(int(side.rows[at])) for side in (self._result.before, self._result.after))
+        return Pair(before, after, int(self._result.changes[at]))
+
     def _measures(self) -> CellTable:
-        result, pairs = self._result, self._result.pairs
-        passes = [sum(bool(pair.before.passed) for pair in pairs), sum(bool(pair.after.passed) for pair in pairs)]
-        rates = [f"{figures.percent(count / len(pairs))} ({count:,} of {len(pairs):,})" for count in passes]
+        result = self._result
+        passes = [int(side.of(side.run.ledger.passed).sum()) for side in (result.before, result.after)]
+        rates = [f"{figures.percent(count / result.size)} ({count:,} of {result.size:,})" for count in passes]
         low, high = map(figures.points, result.interval)
         rows = [["passed", *rates, f"{figures.points(result.difference)} points (95% interval {low} to {high})"]]
         rows += filter(None, map(self._score_measure, self._scores))
         return CellTable(
-            ["measure", result.before, result.after, "difference"], [[*map(TableCell, row)] for row in rows]
+            ["measure", result.before.name, result.after.name, "difference"], [[*map(TableCell, row)] for row in rows]
         )
 
     def _score_measure(self, name: str) -> list[str]:
         """A score's two means and its paired difference, over the pairs that have it on both sides."""
-        found = [(pair.cluster, pair.before.scores[name], pair.after.scores[name]) for pair in self._result.pairs]
-        scored = [(cluster, old, new) for cluster, old, new in found if old is not None and new is not None]
-        if not scored:
+        result = self._result
+        old, new = (side.of(side.run.ledger.scores[name]) for side in (result.before, result.after))
+        if not (scored := ~np.isnan(new - old)).any():
             return []
-        _, olds, news = zip(*scored, strict=True)
-        change = estimate_mean(clustered((cluster, new - old) for cluster, old, new in scored))
-        over = f", over {plural(len(scored), 'pair')}" if len(scored) < len(found) else ""
+        change = estimate_mean(Clusters.of(result.clusters, new - old))
+        over = f", over {plural(change.count, 'pair')}" if change.count < result.size else ""
         difference = f"{'+' * (change.mean > 0)}{figures.number(change.mean)} ({figures.mean_interval(change)})"
         return [
             f"mean {name}{over}",
-            *(figures.number(estimate_mean([side]).mean) for side in (olds, news)),
+            *(figures.number(math.fsum(side[scored]) / change.count) for side in (old, new)),
             difference,
         ]
 
     def _changed_rows(self) -> list[str | CellTable]:
         """As many broken rows as fixed ones, as far as there are any, with the broken ones first."""
-        changed = self._result.changed
-        if not changed:
+        if not (changed := self._result.fixed + self._result.broken):
             return []
-        kinds = ([pair for pair in changed if pair.change == change] for change in _CHANGES)
-        alternating = [pair for pairs in itertools.zip_longest(*kinds) for pair in pairs if pair]
-        shown = sorted(alternating[:MAX_SHOWN_ROWS], key=lambda pair: pair.change)
+        kinds = (np.flatnonzero(self._result.changes == change)[:MAX_SHOWN_ROWS] for change in _CHANGES)
+        alternating = [at for places in itertools.zip_longest(*kinds) for at in places if at is not None]
+        shown = sorted(map(self._pair, alternating[:MAX_SHOWN_ROWS]), key=lambda pair: pair.change)
         inputs = InputColumns(self._run, self._variants, ("row", "change", "before", "after"), self._without)
         rows = [
             [TableCell(str(pair.after.index)), TableCell(_CHANGES[pair.change]), *inputs.cells(pair.after)]
             + [_outcome(pair.before), _outcome(pair.after)]
             for pair in shown
         ]
-        more = len(changed) - len(shown)
+        more = changed - len(shown)
         notes = [f"Not shown: {plural(more, 'more changed row')}. to_pandas() has all." if more else "", inputs.note()]
         return [CellTable(["row", "change", *inputs.names, "before", "after"], rows), *filter(None, notes)]
-
-
-def _differs_only_in_verdict(pair: Pair) -> bool:
-    has_error = pair.before.error or pair.after.error
-    return not has_error and pair.before.reply.partial_text == pair.after.reply.partial_text
 
 
 def _results(pair: Pair) -> list[Any]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.sweeps.results.labels import Variants, as_text
+from mlx_notebook.sweeps.inputs.values import as_text
+from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
@@ -19,7 +20,7 @@ def confusion_frame(run: SweepRows, column: Any) -> Any:
     if column not in run.columns:
         raise ChatError(f"The sweep has no input {column!r}. Its inputs are {', '.join(map(repr, run.columns))}.")
     run.wait()
-    variants = Variants(run.rows)
+    variants = Variants(run.outline.variants)
     outer = [name for name in variants.columns if name != column] if len(variants.values) > 1 else []
     entries = {key: variants.index_entry(key) for key in variants.values}
     counts: Counter[tuple[tuple[Any, ...], Any, str]] = Counter()

@@ -1,31 +1,14 @@
 """A sweep's inputs as text, and short labels that tell its variants apart."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from mlx_notebook.chat.values.pictures import holds_picture, is_picture
-from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.formatting import clip
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.inputs.grid import VariantKey
+from mlx_notebook.sweeps.inputs.values import Cells, as_text
 
 LABEL_CHARACTERS = 32
-
-VariantKey = tuple[int, ...]
-
-
-def as_text(value: Any) -> str:
-    """A value as a cell shows it. It never holds an object's address, which would differ on the next run."""
-    if value is None:
-        return ""
-    if is_from(value, "PIL", "Image"):
-        return f"[image, {value.width} × {value.height}]"
-    if holds_picture(value) and not is_picture(value):
-        return "[image]"
-    if isinstance(value, list | tuple) and any(callable(item) or holds_picture(item) for item in value):
-        return f"[{', '.join(map(as_text, value))}]"
-    text = value.__name__ if hasattr(value, "__qualname__") else str(value)
-    return f"<{type(value).__name__}>" if " at 0x" in text and not isinstance(value, str) else text
 
 
 def short_labels(texts: Sequence[str]) -> list[str]:
@@ -57,14 +40,14 @@ def _excerpt(line: str, shared: int) -> str:
 class Variants:
     """The variants of a sweep, in row order. A sweep with no variant columns has one, whose key is empty."""
 
-    def __init__(self, rows: Iterable[SweepRow]) -> None:
-        self.values: dict[VariantKey, dict[Any, Any]] = {row.inputs.variant_key: row.inputs.variant for row in rows}
+    def __init__(self, values: dict[VariantKey, Cells]) -> None:
+        self.values = values
         self.columns = list(next(iter(self.values.values())))
         self._labels: list[dict[int, str]] = []  # for each column, by the value's place in its axis
         for axis, column in enumerate(self.columns):
-            values = {key[axis]: variant[column] for key, variant in self.values.items()}
-            texts = ["None" if value is None else as_text(value) for value in values.values()]
-            self._labels.append(dict(zip(values, short_labels(texts), strict=True)))
+            by_place = {key[axis]: variant[column] for key, variant in self.values.items()}
+            texts = ["None" if value is None else as_text(value) for value in by_place.values()]
+            self._labels.append(dict(zip(by_place, short_labels(texts), strict=True)))
 
     def labels(self, key: VariantKey) -> dict[Any, str]:
         """The short label of the variant's value in each column."""

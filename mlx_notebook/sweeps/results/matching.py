@@ -1,69 +1,70 @@
 """Finding, for each row of a sweep, the row of an earlier sweep that had the same input."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.sweeps.inputs.grid import PREVIOUS
-from mlx_notebook.sweeps.inputs.values import content_key
-from mlx_notebook.sweeps.results.labels import as_text
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.inputs.grid import PREVIOUS, Combination
+from mlx_notebook.sweeps.inputs.values import as_text, content_key
+from mlx_notebook.sweeps.rows.ledger import Indexes, hash_of, occurrences
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 from mlx_notebook.sweeps.running.grading import RESULT_COLUMNS
 
-RowKey = Callable[[SweepRow], Hashable]
+Keys = np.ndarray[Any, np.dtype[np.uint64]]  # a hash for each row
 
 
 @dataclass(frozen=True)
 class MatchedRows:
-    rows: list[tuple[SweepRow, SweepRow]]  # the earlier row and the later one, in the later sweep's order
+    partners: Indexes  # for each row of the later sweep, its row of the earlier one
     ignored_columns: list[str]  # the inputs that had no part in the matching
 
 
 def match_rows(before: SweepRows, after: SweepRows, by_variant: bool) -> MatchedRows:
     """Match every row of both sweeps, in any order, on the inputs that both have. It raises rather than guess."""
     runs = before, after
-    variant: RowKey = _variant_of if by_variant else lambda row: ()
-    if set(map(variant, before.rows)) != set(map(variant, after.rows)):
+    names = [_variant_hashes(run) * np.uint64(by_variant) for run in runs]
+    if set(names[0].tolist()) != set(names[1].tolist()):
         raise ChatError(
             "The two sweeps have different variants, so their rows do not pair up. "
             "Give each a single variant, or both the same ones."
         )
-    if rows := _matched(before, after, lambda row: (row.inputs.input_key, variant(row))):
-        return MatchedRows(rows, [])
+    variants = [hashes[run.ledger.variant] for run, hashes in zip(runs, names, strict=True)]
+    if (partners := _matched(before.contents() ^ variants[0], after.contents() ^ variants[1])) is not None:
+        return MatchedRows(partners, [])
 
     shared = _shared_columns(before, after)
     ignored = list(dict.fromkeys(str(name) for run in runs for name in _input_columns(run) if name not in shared))
-    keys: dict[SweepRow, Hashable] = {row: (_content(row, shared), variant(row)) for run in runs for row in run.rows}
-    if not (rows := _matched(before, after, keys.__getitem__)):
-        raise ChatError(_different_inputs(before, after, keys.__getitem__, shared))
+    old, new = (_contents(run, shared) ^ variant for run, variant in zip(runs, variants, strict=True))
+    if (partners := _matched(old, new)) is None:
+        raise ChatError(_different_inputs(before, after, old, new, shared))
 
     # An index that only counts rows on both sides says nothing of which row is which, as a table may be shuffled.
     if before.index_names or after.index_names:
-        indexed: dict[SweepRow, Hashable] = {
-            row: (key, content_key({"index": row.inputs.frame_index})) for row, key in keys.items()
-        }
-        if by_index := _matched(before, after, indexed.__getitem__):
-            rows, keys = by_index, indexed
+        labels = [_keys(run, lambda inputs: content_key({"index": inputs.frame_index})) for run in runs]
+        if (by_index := _matched(old ^ labels[0], new ^ labels[1])) is not None:
+            partners, old, new = by_index, old ^ labels[0], new ^ labels[1]
     # Where the rows under one key are all alike on one side, it does not matter which of them is taken.
-    if _mixed_keys(before, keys.__getitem__) & _mixed_keys(after, keys.__getitem__):
+    if len(np.intersect1d(_mixed_keys(before, old), _mixed_keys(after, new))):
         raise ChatError(
             f"Some rows cannot be told apart by the columns that both sweeps have: {_listed(shared)}. "
             "Give both tables a column or an index that identifies each row."
         )
-    return MatchedRows(rows, ignored)
+    return MatchedRows(partners, ignored)
 
 
-def _variant_of(row: SweepRow) -> Hashable:
-    return frozenset((column, as_text(value)) for column, value in row.inputs.variant.items())
+def _variant_hashes(run: SweepRows) -> Keys:
+    variants = run.outline.variants.values()
+    texts = (sorted((str(column), as_text(value)) for column, value in labels.items()) for labels in variants)
+    return np.fromiter(map(hash_of, texts), np.uint64)
 
 
 def _input_columns(run: SweepRows) -> list[Any]:
     """The columns of the data, which leaves out the variants and an earlier sweep's replies."""
-    others = [*run.rows[0].inputs.variant, *[PREVIOUS] * run.has_previous]
+    others = [*run.outline.variant_columns, *[PREVIOUS] * run.has_previous]
     return [column for column in run.columns if column not in others]
 
 
@@ -85,41 +86,34 @@ def _shared_columns(before: SweepRows, after: SweepRows) -> list[Any]:
     return [column for column in both if column in used or column not in RESULT_COLUMNS] or both
 
 
-def _content(row: SweepRow, columns: list[Any]) -> str:
-    return content_key({column: row.inputs.row[column] for column in columns})
+def _keys(run: SweepRows, key: Callable[[Combination], object]) -> Keys:
+    return np.fromiter((hash_of(key(run.inputs(index))) for index in range(run.size)), np.uint64, run.size)
 
 
-def _numbered(run: SweepRows, key: RowKey) -> dict[Hashable, SweepRow]:
-    """Each row under its key and the number of earlier rows with that key, which tells samples and repeats apart."""
-    seen: Counter[Hashable] = Counter()
-    numbered: dict[Hashable, SweepRow] = {}
-    for row in run.rows:
-        identity = key(row)
-        numbered[identity, seen[identity]] = row
-        seen[identity] += 1
-    return numbered
+def _contents(run: SweepRows, columns: list[Any]) -> Keys:
+    return _keys(run, lambda inputs: content_key({column: inputs.row[column] for column in columns}))
 
 
-def _matched(before: SweepRows, after: SweepRows, key: RowKey) -> list[tuple[SweepRow, SweepRow]]:
-    """The rows with equal keys, side by side. It is empty unless every row has a partner."""
-    old, new = _numbered(before, key), _numbered(after, key)
-    return [(old[identity], row) for identity, row in new.items()] if old.keys() == new.keys() else []
+def _matched(old: Keys, new: Keys) -> Indexes | None:
+    """For each new key, the place of the equal old one. Repeats pair up in order. None unless all have partners."""
+    old_order, new_order = np.argsort(old, kind="stable"), np.argsort(new, kind="stable")
+    if not np.array_equal(old[old_order], new[new_order]):
+        return None
+    partners = np.empty_like(old_order)
+    partners[new_order] = old_order
+    return partners
 
 
-def _mixed_keys(run: SweepRows, key: RowKey) -> set[Hashable]:
+def _mixed_keys(run: SweepRows, keys: Keys) -> Keys:
     """The keys that rows with different inputs have in common."""
-    columns = _input_columns(run)
-    inputs: dict[Hashable, set[str]] = defaultdict(set)
-    for row in run.rows:
-        inputs[key(row)].add(_content(row, columns))
-    return {identity for identity, found in inputs.items() if len(found) > 1}
+    different = np.unique(np.stack([keys, run.contents()]), axis=1)[0]
+    return np.asarray(different[1:][different[1:] == different[:-1]])
 
 
-def _different_inputs(before: SweepRows, after: SweepRows, key: RowKey, columns: list[Any]) -> str:
-    old, new = _numbered(before, key), _numbered(after, key)
-    only_old = [row for identity, row in old.items() if identity not in new]
-    only_new = [row for identity, row in new.items() if identity not in old]
-    labels = (only_new or only_old)[0].inputs.labels
+def _different_inputs(before: SweepRows, after: SweepRows, old: Keys, new: Keys, columns: list[Any]) -> str:
+    old, new = (keys + occurrences(keys).astype(np.uint64) for keys in (old, new))
+    only_old, only_new = np.flatnonzero(~np.isin(old, new)), np.flatnonzero(~np.isin(new, old))
+    labels = (after.inputs(int(only_new[0])) if len(only_new) else before.inputs(int(only_old[0]))).labels
     cells = [f"{column}={as_text(labels[column])!r}" for column in columns]
     return (
         f"The two sweeps have different inputs: {plural(len(only_old), 'row')} only in the earlier one and "

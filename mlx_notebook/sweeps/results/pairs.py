@@ -1,46 +1,52 @@
 """The paired rows of two variants or two sweeps, and what the pairs show."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.results.figures import points
 from mlx_notebook.sweeps.results.labels import LABEL_CHARACTERS, Variants
 from mlx_notebook.sweeps.results.matching import match_rows
-from mlx_notebook.sweeps.results.statistics import SIGNIFICANCE, paired_p_value, rate_difference_interval
-from mlx_notebook.sweeps.results.summary import clustered, has_one_input
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.results.statistics import SIGNIFICANCE, Clusters, paired_p_value, rate_difference_interval
+from mlx_notebook.sweeps.rows.ledger import RESULTS, Indexes
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 
-@dataclass(frozen=True)
-class Pair:
-    before: SweepRow
-    after: SweepRow
-    cluster: Hashable  # Pairs with the same cluster are not independent.
+class Side(NamedTuple):
+    """One side of the pairs."""
 
-    @property
-    def change(self) -> int:
-        """+1 if the row was fixed, -1 if it was broken, and otherwise 0."""
-        return bool(self.after.passed) - bool(self.before.passed)
+    name: str
+    run: SweepRows
+    rows: Indexes
+
+    def of(self, field: Any) -> Any:
+        """Its rows' values in one of its ledger's arrays."""
+        return field[self.rows]
 
 
 class PairedResult:
-    """The change in pass rate over the pairs in which both rows ran."""
+    """The change in pass rate over the pairs in which both rows ran. `count` is the number of pairs in all."""
 
-    def __init__(self, before: str, after: str, pairs: list[Pair], ignored_columns: Sequence[str] = ()) -> None:
-        self.before, self.after = before, after  # what to call each side
-        self.pairs = [pair for pair in pairs if pair.before.ran and pair.after.ran]
-        if not self.pairs:
+    def __init__(
+        self, before: Side, after: Side, count: int, clusters: Any, ignored_columns: Sequence[str] = ()
+    ) -> None:
+        """Pairs with the same value in `clusters` are not independent."""
+        ran = before.of(before.run.ledger.ran) & after.of(after.run.ledger.ran)
+        self.before, self.after = (side._replace(rows=side.rows[ran]) for side in (before, after))
+        self.size, self.clusters = int(ran.sum()), clusters[ran]
+        if not self.size:
             raise ChatError("No input finished on both sides, so there is nothing to compare. Run the sweep again.")
-        self._ignored_columns = ignored_columns
-        self.left_out = len(pairs) - len(self.pairs)
-        self.changed = [pair for pair in self.pairs if pair.change]
-        self.fixed = sum(pair.change > 0 for pair in self.changed)
-        self.broken = len(self.changed) - self.fixed
-        self.difference = (self.fixed - self.broken) / len(self.pairs)
-        changes = clustered((pair.cluster, pair.change) for pair in self.pairs)
+        self._ignored_columns, self.left_out = ignored_columns, count - self.size
+        old, new = (side.of(side.run.ledger.passed).astype(np.int8) for side in (self.before, self.after))
+        self.changes = new - old  # +1 where a row was fixed, and -1 where it was broken
+        self.fixed, self.broken = int((self.changes > 0).sum()), int((self.changes < 0).sum())
+        self.difference = (self.fixed - self.broken) / self.size
+        errors = [side.of(side.run.ledger.result) == RESULTS.index("error") for side in (self.before, self.after)]
+        self.has_error = errors[0] | errors[1]
+        changes = Clusters.of(self.clusters, self.changes)
         self._clusters = len(changes)
         self.interval = rate_difference_interval(changes)
         self.p_value = paired_p_value(changes)
@@ -54,16 +60,16 @@ class PairedResult:
             verdict = f"It is {'better' if self.difference > 0 else 'worse'}, and that is unlikely to be chance"
         p_value = "p < 0.001" if self.p_value < 0.001 else f"p = {self.p_value:.{3 if self.p_value < 0.1 else 2}f}"
         # Long labels would bury the result. Wherever these sentences are shown, so are the labels, in this order.
-        is_long = max(len(self.before), len(self.after)) > LABEL_CHARACTERS
-        before, after = ("the first variant", "the second") if is_long else (self.before, self.after)
+        is_long = max(len(self.before.name), len(self.after.name)) > LABEL_CHARACTERS
+        before, after = ("the first variant", "the second") if is_long else (self.before.name, self.after.name)
         text = (
             f"Against {before}, {after} fixed {plural(self.fixed, 'row')} and broke {self.broken:,} "
-            f"of {len(self.pairs):,}: {points(self.difference)} points (95% interval {low} to {high}). "
+            f"of {self.size:,}: {points(self.difference)} points (95% interval {low} to {high}). "
             f"{verdict} ({p_value})."
         )
-        if self._clusters < len(self.pairs):
+        if self._clusters < self.size:
             text += f" Rows of one input count together, so this rests on {plural(self._clusters, 'input')}."
-        if errors := sum(bool(pair.before.error or pair.after.error) for pair in self.changed):
+        if errors := int(self.has_error[self.changes != 0].sum()):
             text += f" An error accounts for {errors:,} of the changes."
         if self.left_out:
             text += f" This leaves out {plural(self.left_out, 'pair')} with a row that was stopped or not run."
@@ -75,7 +81,7 @@ class PairedResult:
 def compare_variants(run: SweepRows) -> PairedResult:
     """The second variant of a sweep against its first. It waits."""
     _require_check(run, "This sweep")
-    variants = Variants(run.rows)
+    variants = Variants(run.outline.variants)
     if len(variants.values) == 1:
         raise ChatError(
             "This sweep has one variant, so there is nothing to compare it with. "
@@ -86,15 +92,16 @@ def compare_variants(run: SweepRows) -> PairedResult:
             f"This sweep has {len(variants.values):,} variants, of {' and '.join(map(str, variants.columns))}, and a "
             "comparison takes two. Sweep two of them, with the inputs in a table, or see them all in summary()."
         )
-    before, after = ([row for row in run.rows if row.inputs.variant_key == key] for key in variants.values)
-    by_input = not has_one_input(before)
-    pairs = [
-        Pair(old, new, new.inputs.content if by_input else new.index)
-        for old, new in zip(before, after, strict=True)  # Each variant has the same inputs, in the same order.
-    ]
-    first, second = map(variants.name, variants.values)
     run.wait()
-    return PairedResult(first, second, pairs)
+    ledger = run.ledger
+    old, new = (np.flatnonzero((ledger.variant == number) & ledger.ran) for number in (0, 1))
+    # An input has the same slot in every variant.
+    _, in_old, in_new = np.intersect1d(ledger.slot[old], ledger.slot[new], assume_unique=True, return_indices=True)
+    first, second = map(variants.name, variants.values)
+    before, after = Side(first, run, old[in_old]), Side(second, run, new[in_new])
+    return PairedResult(
+        before, after, run.outline.slots, after.rows if run.outline.has_one_input else after.of(ledger.content)
+    )
 
 
 def compare_sweeps(before: SweepRows, after: SweepRows) -> PairedResult:
@@ -108,15 +115,12 @@ def compare_sweeps(before: SweepRows, after: SweepRows) -> PairedResult:
         )
     before.wait()
     after.wait()  # Pairing needs to know which columns the checks read.
-    several = any(len({row.inputs.variant_key for row in run.rows}) > 1 for run in (before, after))
-    match = match_rows(before, after, by_variant=several)
-    pairs = []
-    by_input = not has_one_input(after.rows)
-    for old, row in match.rows:
-        # With --samples and no table, the variants stand in for the inputs.
-        cluster = row.inputs.content if by_input else row.inputs.variant_key if several else row.index
-        pairs.append(Pair(old, row, cluster))
-    return PairedResult("the earlier sweep", "this sweep", pairs, match.ignored_columns)
+    several = any(len(run.outline.variants) > 1 for run in (before, after))
+    match, rows = match_rows(before, after, by_variant=several), np.arange(after.size)
+    # With --samples and no table, the variants stand in for the inputs.
+    clusters = after.contents() if not after.outline.has_one_input else after.ledger.variant if several else rows
+    sides = Side("the earlier sweep", before, match.partners), Side("this sweep", after, rows)
+    return PairedResult(*sides, after.size, clusters, match.ignored_columns)
 
 
 def _require_check(run: SweepRows, subject: str) -> None:

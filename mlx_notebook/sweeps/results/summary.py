@@ -1,14 +1,16 @@
 """Each variant's pass rate and mean scores, with their intervals."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mlx_notebook.chat.values.third_party_types import import_pandas
-from mlx_notebook.sweeps.results.labels import VariantKey, Variants
+from mlx_notebook.sweeps.inputs.grid import VariantKey
+from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.statistics import Clusters, Estimate, estimate_mean, estimate_rate
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.ledger import NOT_RUN, STOPPED
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 NAN = float("nan")
@@ -29,52 +31,30 @@ class VariantSummary:
         return self.rows + self.stopped + self.not_run
 
 
-def has_one_input(rows: Iterable[SweepRow]) -> bool:
-    return len({row.inputs.input_key for row in rows}) == 1
-
-
-def clustered(values: Iterable[tuple[Hashable, float | None]]) -> Clusters:
-    """Group (cluster, value) pairs by cluster, leaving out the missing values."""
-    clusters: dict[Hashable, list[float]] = defaultdict(list)
-    for cluster, value in values:
-        if value is not None:
-            clusters[cluster].append(value)
-    return list(clusters.values())
-
-
-def summarise(run: SweepRows, variants: Variants, ended: Iterable[SweepRow]) -> list[VariantSummary]:
+def summarise(run: SweepRows) -> Iterator[VariantSummary]:
     """Summarise the rows that have ended, for each variant in row order."""
-    # A sweep of one input asks about that input alone, and for that question its samples are independent.
-    by_input = not has_one_input(run.rows)
-
-    def estimate(
-        method: Callable[[Clusters], Estimate], rows: list[SweepRow], values: Iterable[float | None]
-    ) -> Estimate | None:
-        keys = (row.inputs.content if by_input else row.index for row in rows)
-        return method(clusters) if (clusters := clustered(zip(keys, values, strict=True))) else None
-
-    groups: dict[VariantKey, list[SweepRow]] = {key: [] for key in variants.values}
-    for row in ended:
-        groups[row.inputs.variant_key].append(row)
-    summaries = []
-    for key, group in groups.items():
-        rows = [row for row in group if row.ran]
-        rate = estimate(estimate_rate, rows, (row.passed for row in rows))
-        scores = {
-            name: estimate(estimate_mean, rows, [row.scores.get(name) for row in rows]) for name in run.score_names
-        }
-        inputs = len({row.inputs.content for row in rows})
-        stopped, not_run = sum(row.stopped for row in group), sum(row.met_fault for row in group)
-        summaries.append(VariantSummary(key, len(rows), stopped, not_run, inputs, rate, scores))
-    return summaries
+    ledger = run.ledger
+    by_variant = np.argsort(ledger.variant, kind="stable")
+    ends = np.cumsum(np.bincount(ledger.variant, minlength=len(run.outline.variants)))
+    for key, group in zip(run.outline.variants, np.split(by_variant, ends[:-1]), strict=True):
+        results = ledger.result[group]
+        rows = group[(results != 0) & (results < NOT_RUN)]
+        contents = ledger.content[rows]
+        # A sweep of one input asks about that input alone, and for that question its samples are independent.
+        keys = rows if run.outline.has_one_input else contents
+        rate = estimate_rate(Clusters.of(keys, ledger.passed[rows])) if run.has_check and len(rows) else None
+        scored = {name: Clusters.of(keys, values[rows]) for name, values in ledger.scores.items()}
+        scores = {name: estimate_mean(clusters) if clusters.count else None for name, clusters in scored.items()}
+        stopped, not_run = int((results == STOPPED).sum()), int((results == NOT_RUN).sum())
+        yield VariantSummary(key, len(rows), stopped, not_run, len(np.unique(contents)), rate, scores)
 
 
 def summary_frame(run: SweepRows) -> Any:
     """The frame that `Sweep.summary` describes. It waits."""
     pandas = import_pandas("summary")
     run.wait()
-    variants = Variants(run.rows)
-    summaries = summarise(run, variants, run.rows)
+    variants = Variants(run.outline.variants)
+    summaries = list(summarise(run))
     columns: dict[str, Any] = {
         "rows": [summary.rows for summary in summaries],
         "stopped": [summary.stopped for summary in summaries],

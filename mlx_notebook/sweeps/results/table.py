@@ -26,7 +26,6 @@ class TableCell:
     whole: str = ""  # empty if the preview is all of it
     colour: str = ""
     thumbnails: tuple[str, ...] = ()  # data URLs, which take the preview's place in HTML
-    text_number: int | None = None  # In a live table, the page has `whole` under this number and fills it in.
 
     @property
     def style(self) -> str:
@@ -68,12 +67,9 @@ def cell_html(shown: TableCell) -> str:
     if not shown.whole:
         return escape(shown.preview)
     box = "max-height:20em;overflow:auto;margin-top:4px;padding-left:8px;border-left:2px solid gray"
-    number, whole = (
-        ("", escape(shown.whole)) if shown.text_number is None else (f' data-text="{shown.text_number}"', "")
-    )
     return (
         f'<details class="mlxn-cell"><summary style="cursor:pointer">{escape(shown.preview)}</summary>'
-        f'<div style="white-space:pre-wrap;font-weight:normal;{box}"{number}>{whole}</div></details>'
+        f'<div style="white-space:pre-wrap;font-weight:normal;{box}">{escape(shown.whole)}</div></details>'
     )
 
 
@@ -117,8 +113,8 @@ class CellTable:
         return shown
 
 
-def table_html(columns: Sequence[str], rows: str = "") -> str:
-    """The markup of every table, saved or live. js/src/sweep-table.js adds sorting and a filter to a live one."""
+def table_html(columns: Sequence[str], rows: str) -> str:
+    """The markup of every table, saved or live. js/src/sweep-table.js adds sorting, a filter and pages to it."""
     return (
         '<div style="max-height:420px;overflow:auto;overflow-wrap:normal" tabindex="0" role="region" aria-label="Rows">'
         f'<table style="margin:0;table-layout:auto">\n<thead>{row_html(map(cell, columns), "th")}</thead>'

@@ -10,6 +10,7 @@ from mlx_notebook.chat.turn import Turn
 from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import Cancelled, Failed, Finished
 from mlx_notebook.protocol.images import Image
+from mlx_notebook.protocol.messages import Message
 from mlx_notebook.sweeps.inputs.grid import Combination
 
 
@@ -19,9 +20,11 @@ class SweepRow:
     inputs: Combination
     reply: Reply
     feed: Feed
-    turn: Turn | None  # None if it could not be planned, or was loaded from a file
-    prompt: str = ""  # the message as it was sent; empty if it could not be planned
+    turn: Turn | None = None  # None if it could not be made, or was read from a store or a file
+    question: Message | None = None  # None if it could not be made
     conversation: Conversation = field(default_factory=Conversation)  # what it continued, then its own turn
+    asked_with: dict[str, Any] = field(default_factory=dict)  # its model and system prompt, which may be defaults
+    weight: float = 1  # about how much memory it takes, as a multiple of a small row's
     # The rest is filled in when the row is graded.
     passed: bool | None = None  # stays None if it was not run, or with no check
     reason: str | None = None  # what the check said of its verdict
@@ -31,7 +34,10 @@ class SweepRow:
     rejected: bool = False  # whether its error is only that the schema rejected its reply
     grading_stopped: bool = False  # whether its check or a score needed a reply that was stopped
     checked_columns: set[Any] = field(default_factory=set)  # those that its check read
-    _validated: Feed = field(default_factory=Feed, init=False)
+    _validated: Feed | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self._validated = None if options_of(self.reply).schema is None else Feed()
 
     @property
     def raw_feed(self) -> Feed:
@@ -39,9 +45,25 @@ class SweepRow:
         return self.turn.raw_feed if self.turn else self.feed
 
     @property
+    def prompt(self) -> str:
+        """The message as it was sent."""
+        return self.question.shown if self.question else ""
+
+    @property
+    def result(self) -> str:
+        """One of the ledger's `RESULTS`, once it has been graded."""
+        if self.error:
+            return "not run" if self.met_fault else "error"
+        if self.stopped:
+            return "stopped"
+        if self.passed is not None:
+            return "pass" if self.passed else "fail"
+        return "cut short" if self.cut_short else "done"
+
+    @property
     def images(self) -> list[Image]:
         """Those of its own message."""
-        return self.turn.messages[0].images if self.turn else []
+        return self.question.images if self.question else []
 
     @property
     def other_model(self) -> str | None:
@@ -58,18 +80,14 @@ class SweepRow:
         return isinstance(self.error, FaultError) and self.passed is None
 
     @property
-    def ran(self) -> bool:
-        """Whether it counts towards pass rates and scores, once it has been graded."""
-        return not (self.stopped or self.met_fault)
-
-    @property
     def outcome(self) -> Feed:
         """What a later sweep's row waits for. It ends as `feed` does, but fails if the schema rejects the reply."""
-        return self.feed if options_of(self.reply).schema is None else self._validated
+        return self._validated or self.feed
 
     def end_validation(self) -> None:
         """Let the rows that follow it go on, once its reply has ended and `rejected` is known."""
-        self._validated.push(Failed(self.error) if self.rejected and self.error else self.feed.wait())
+        if self._validated:
+            self._validated.push(Failed(self.error) if self.rejected and self.error else self.feed.wait())
 
     @property
     def cut_short(self) -> bool:

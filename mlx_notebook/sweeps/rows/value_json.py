@@ -68,8 +68,12 @@ _FROM_PARTS: dict[str, Callable[..., Any]] = {
 
 def encode(value: Any, lost_types: set[str]) -> Any:
     """The value as JSON holds it. One of an unknown type becomes text, and its type is added to `lost_types`."""
+    if value is None or type(value) in (str, int, bool):
+        return value
     if type(value) is list:
         return [encode(item, lost_types) for item in value]
+    if type(value) is dict and all(type(key) is str and key[:1] != "$" for key in value):
+        return {key: encode(item, lost_types) for key, item in value.items()}
     value = as_python(value.value if isinstance(value, Enum) else value)
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
@@ -105,6 +109,13 @@ def decode(value: Any) -> Any:
     if not tag.startswith("$"):
         return {key: decode(item) for key, item in value.items()}
     return _AS_TEXT[tag][1](value[tag]) if tag in _AS_TEXT else _FROM_PARTS[tag](*decode(value[tag]))
+
+
+def typed(record: Mapping[str, Any], key: str, kind: Any) -> Any:
+    """The value under `key`. Raises ValueError unless it is of that type, and finite if it is a float."""
+    if not isinstance(value := record[key], kind) or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError(f'"{key}" cannot be {value!r:.40}')
+    return value
 
 
 def _hashable(member: Any, lost_types: set[str]) -> Any:

@@ -33,7 +33,7 @@ class Calibration:
     def __init__(self, run: SweepRun) -> None:
         self._run = run
         variants: dict[tuple[int, ...], list[SweepRow]] = defaultdict(list)
-        for row in run.rows:
+        for row in sorted(run.first_rows, key=lambda row: row.index):
             variants[row.inputs.variant_key].append(row)
         for rows in variants.values():
             _check(rows)
@@ -49,7 +49,7 @@ class Calibration:
     def _row_ended(self, key: tuple[int, ...], turn: Turn) -> None:
         if turn.raw_feed.lost:
             turn.feed.push(turn.raw_feed.wait())
-        total = len(self._run.rows)
+        total = self._run.size
         with self._lock:
             self._waiting[key] -= 1
             self._scored += turn.raw_feed.finished

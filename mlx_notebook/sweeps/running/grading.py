@@ -17,6 +17,9 @@ from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
 from mlx_notebook.sweeps.inputs.values import WatchedCells, as_cell
 from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.running.column_advice import advice_for
+from mlx_notebook.sweeps.running.findings import Tally
+from mlx_notebook.sweeps.running.unreachable_labels import UnreachableLabels
 from mlx_notebook.sweeps.running.verdicts import passes, verdict_and_reason
 
 RowFunction = Callable[[Reply, WatchedCells], object]
@@ -45,31 +48,51 @@ class Grader:
             if not isinstance(name, str) or not name or name in RESULT_COLUMNS:
                 raise ChatError(f"{name!r} cannot name a score. Use text other than {', '.join(RESULT_COLUMNS)}.")
         constants = (*literals, *getattr(getattr(expect, "__code__", None), "co_consts", ()))
-        self.texts_in_check = {each for each in constants if isinstance(each, str)}
+        self._labels = UnreachableLabels({each for each in constants if isinstance(each, str)})
+        self._missing_columns: set[Any] = set()
         self.columns_read: set[Any] = set()  # by the check and the scores, so far
         self._stopped = threading.Event()
         self._log = CheckLog(self._stopped)  # This is the log of the row that is being graded.
         self._doubts_if_none_passes: Counter[str] = Counter()
         self._any_passed = False
-        self._score_errors: dict[str, dict[int, ChatError]] = {name: {} for name in self.scores}
+        self._score_errors: dict[str, Tally[ChatError]] = {name: Tally() for name in self.scores}
         self._runner = asyncio.Runner()  # One loop serves every row, so a check can keep an asynchronous client.
 
-    @property
-    def warnings(self) -> list[str]:
+    def warnings(self, columns: list[Any]) -> list[str]:
         """In an order and words that do not depend on which row ended first."""
         doubts = {} if self._any_passed else dict(self._doubts_if_none_passes)
         found = [text.replace("{rows}", plural(count, "row")) for text, count in sorted(doubts.items())]
         for name, errors in self._score_errors.items():
-            if errors := dict(errors):
-                rows, first = plural(len(errors), "row"), min(errors)
+            if errors.count:
+                rows = plural(errors.count, "row")
                 found.append(
-                    f"The score {name} failed on {rows}, which its mean leaves out. Row {first}: {errors[first]}"
+                    f"The score {name} failed on {rows}, which its mean leaves out. Row {errors.index}: {errors.first}"
                 )
-        return found
+        missing = sorted(self._missing_columns.copy(), key=str)[:3]
+        return found + [f"There is no column {name!r}.{advice_for(name, columns)}" for name in missing]
+
+    def label_warnings(self) -> list[str]:
+        """These hold only once every row is graded."""
+        return self._labels.warnings()
 
     def grade(self, row: SweepRow) -> None:
         """Fill in the row's results. Nothing that a user's function does can raise from here."""
-        row.error = row.feed.error
+        try:
+            self._grade(row)
+        except BaseException as error:  # A check may raise an error that cannot even be put into words.
+            row.passed, row.error = False if self.expect else None, ChatError(f"Grading raised {type(error).__name__}.")
+            row.end_validation()
+
+    def leave_ungraded(self, row: SweepRow) -> None:
+        """End a row without calling any of the user's code."""
+        row.error, row.scores = row.feed.error, dict.fromkeys(self.scores)
+        if row.feed.finished:
+            row.grading_stopped, row.reason = True, "The sweep was stopped before this row's check had ended."
+        row.passed = False if row.error and self.expect and not row.met_fault else None
+        row.end_validation()
+
+    def _grade(self, row: SweepRow) -> None:
+        row.error, row.scores = row.feed.error, dict.fromkeys(self.scores)
         # A reply that was cut short has no value, but its text can still be checked.
         if row.feed.finished and row.turn and row.turn.options.constrained and not row.cut_short:
             try:
@@ -96,9 +119,10 @@ class Grader:
             return
         if self.expect and not row.error:
             self._notice(verdict, row)
+            self._labels.add(row)
         for name, problem in problems.items():
             if problem:
-                self._score_errors[name][row.index] = problem
+                self._score_errors[name].add(row.index, problem)
 
     def stop(self) -> None:
         """From any thread: cancel what checks and scores have asked of a model, and whatever they ask later."""
@@ -120,6 +144,9 @@ class Grader:
             if inspect.isawaitable(result) and not isinstance(result, Reply):
                 result = self._runner.run(_awaited(result), context=contextvars.copy_context())
             return result
+        except KeyError as error:
+            self._missing_columns |= {key for key in watched.read - cells.keys() if (key,) == error.args}
+            raise
         finally:
             # It is replaced and not changed, since other threads read it.
             self.columns_read = self.columns_read | watched.read

@@ -7,33 +7,74 @@ from typing import Any
 
 from mlx_notebook.chat.templating.render import names_in
 from mlx_notebook.chat.values.pictures import holds_picture
-from mlx_notebook.formatting import clip, plural
+from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs import mentions
-from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination, Grid
+from mlx_notebook.sweeps.inputs.grid import PROMPT, Grid
 from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.running.column_advice import listed, spelt
 from mlx_notebook.sweeps.spec import SweepSpec
 
 _CODE_FLAGS = ("tools", "images", "schema")  # In a cell, these take Python over a row's variables.
 _AXIS_FLAGS = ("each", "prompts", "then")  # These make the rows, so they cannot see a row's variables.
+_NOT_A_TABLE = (
+    "This is {}, with every combination of their values. If those are the columns of one table, give "
+    "each=pandas.DataFrame(columns), or a dataset's rows as dataset.select(range(n))."
+)
 
 
-def template_warnings(
-    spec: SweepSpec, rows: list[SweepRow], used: set[Any], is_graded: bool, continues_rows: bool
-) -> list[str]:
-    """Raises ChatError instead where a table is graded but never sent."""
-    grid, combinations, wordings = spec.grid, [row.inputs for row in rows], spec.grid.wordings
-    # A row that continues a conversation has its data there.
-    blind = [] if continues_rows else _prompts_without_data(spec, combinations)
-    if is_graded and grid.has_table_of_several and not grid.has_previous and len(blind) == (len(wordings) or 1):
-        raise _unused_table_error([column for column in grid.columns if column not in combinations[0].variant])
-    return (
-        _expanded_too_soon(spec)
-        + _unexpanded(grid, rows)
-        + _missing_images(used, rows)
-        + [_same_for_all(label) for label in blind if wordings or (is_graded and grid.size > grid.samples)]
-        + _hidden_column(grid, [spec.template, *wordings])
-    )
+class TemplateDoubts:
+    """Making one raises ChatError where a table is graded but never sent."""
+
+    def __init__(self, spec: SweepSpec, used: set[Any], is_graded: bool, continues_rows: bool) -> None:
+        self._grid = grid = spec.grid
+        data = [column for column in grid.columns if column not in next(iter(grid.variants.values()))]
+        # A row that continues a conversation has its data there.
+        blind = [] if continues_rows or not data else _prompts_without_data(spec, set(data))
+        if (
+            is_graded
+            and grid.has_table_of_several
+            and not grid.has_previous
+            and len(blind) == (len(grid.wordings) or 1)
+        ):
+            raise _unused_table_error(data)
+        self.grid_shape = spec.grid_shape
+        self._first = [_NOT_A_TABLE.format(spec.grid_shape)] * bool(spec.grid_shape) + _expanded_too_soon(spec)
+        self._last = [
+            _same_for_all(label) for label in blind if grid.wordings or (is_graded and grid.size > grid.samples)
+        ]
+        self._last += _hidden_column(grid, [spec.template, *grid.wordings])
+        self._used = used
+        self._odd_names = [name for name in grid.columns if isinstance(name, str) and name and not name.isidentifier()]
+        self._unexpanded: Counter[str] = Counter()
+        self._empty: Counter[Any] = Counter()
+        self._with_pictures: set[Any] = set()
+
+    def add(self, row: SweepRow) -> None:
+        """Note a row that is about to be sent."""
+        # A value is never expanded a second time, so a name in braces reaches the model as it is.
+        if "{" in (sent := f"{row.asked_with['system']}\n{row.prompt}"):
+            self._unexpanded.update(mentions.left_in_braces(sent, self._grid.variables(row.inputs.row)))
+            self._unexpanded.update(name for name in self._odd_names if f"{{{name}}}" in sent)
+        for column in self._used:
+            if (cell := row.inputs.row.get(column)) is None:
+                self._empty[column] += 1
+            elif row.images and holds_picture(cell):
+                self._with_pictures.add(column)
+
+    @property
+    def warnings(self) -> list[str]:
+        unexpanded = [
+            f"In {plural(count, 'row')}, the model is sent the name {name} in braces, and not its value. "
+            f"Write {{{{ {spelt(name)} }}}} in the template itself, and give wordings to compare with --prompts."
+            for name, count in sorted(dict(self._unexpanded).items())
+        ]
+        without_images = [
+            f"In {plural(self._empty[column], 'row')}, {column} is empty, so the model is asked without that image."
+            for column in sorted(self._with_pictures.copy(), key=str)
+            if self._empty[column]
+        ]
+        return self._first + unexpanded + without_images + self._last
 
 
 def used_columns(spec: SweepSpec) -> set[Any]:
@@ -48,7 +89,7 @@ def used_columns(spec: SweepSpec) -> set[Any]:
             "Nothing uses {{ prompt }}, so every one of the prompts would send the same. "
             "Put it in the message or in an option, or leave the message empty."
         )
-    inner = mentioned(spec.grid.wordings) | spec.names_in_checks
+    inner = mentioned(list(spec.grid.wordings)) | spec.names_in_checks
     if PROMPT in inner and PROMPT in spec.grid.renamed:
         names.add(spec.grid.renamed[PROMPT])
     return (names | inner) & set(spec.grid.columns)
@@ -75,36 +116,6 @@ def _expanded_too_soon(spec: SweepSpec) -> list[str]:
     ]
 
 
-def _unexpanded(grid: Grid, rows: list[SweepRow]) -> list[str]:
-    """Warnings of variables that reach the model as their names, since a value is never expanded a second time."""
-    counts: Counter[str] = Counter()
-    not_identifiers = [name for name in grid.columns if isinstance(name, str) and name and not name.isidentifier()]
-    for row in rows:
-        if row.turn:
-            sent = f"{row.turn.system}\n{row.prompt}"
-            counts.update(mentions.left_in_braces(sent, grid.variables(row.inputs.row)))
-            counts.update(name for name in not_identifiers if f"{{{name}}}" in sent)
-    return [
-        f"In {plural(count, 'row')}, the model is sent the name {name} in braces, and not its value. "
-        f"Write {{{{ {_spelt(name)} }}}} in the template itself, and give wordings to compare with --prompts."
-        for name, count in sorted(counts.items())
-    ]
-
-
-def _missing_images(used: set[Any], rows: list[SweepRow]) -> list[str]:
-    """Warnings of rows that are sent with nothing where others have an image, since an empty cell is empty text."""
-    warnings = []
-    for column in sorted(used, key=str) if any(row.images for row in rows) else ():
-        cells = [row.inputs.row.get(column) for row in rows if row.turn]
-        if (count := sum(cell is None for cell in cells)) and any(map(holds_picture, cells)):
-            warnings.append(f"In {plural(count, 'row')}, {column} is empty, so the model is asked without that image.")
-    return warnings
-
-
-def _spelt(column: str) -> str:
-    return column if column.isidentifier() else f'row["{column}"]'
-
-
 def _hidden_column(grid: Grid, templates: list[str]) -> list[str]:
     """A warning where `{{ row }}` was surely meant as the column of that name, and sends the whole row instead."""
     if grid.hides_row_column and any(re.search(r"\{\{-?\s*row\s*-?\}\}", template) for template in templates):
@@ -112,23 +123,20 @@ def _hidden_column(grid: Grid, templates: list[str]) -> list[str]:
     return []
 
 
-def _prompts_without_data(spec: SweepSpec, combinations: list[Combination]) -> list[Any]:
+def _prompts_without_data(spec: SweepSpec, data: set[Any]) -> list[Any]:
     """The label of each wording that sends none of the data. With no wordings, the body has the label None."""
-    data = {column for column in spec.grid.columns if column not in combinations[0].variant}
-    if not data:
-        return []
     not_sent = (*_AXIS_FLAGS, "expect", "score", *["template"] * ("raw" in spec.source))
     shared: set[Any] = set()
     for name, texts in spec.source.items():
         for text in texts if name not in not_sent else ():
             shared |= set(re.findall(r"\w+", text)) if name in _CODE_FLAGS else names_in(text)
 
-    def uses_data(wording: str | None) -> bool:
-        names: set[Any] = names_in(wording or "")
+    def uses_data(wording: str) -> bool:
+        names: set[Any] = names_in(wording)
         names |= {spec.grid.renamed.get(PROMPT)} if PROMPT in names else set()
         return not (data | {"row"}).isdisjoint(names | shared)
 
-    labels = {inputs.template: inputs.labels[PROMPT] if spec.grid.has_prompts else None for inputs in combinations}
+    labels = spec.grid.wordings or {"": None}
     return [label for wording, label in labels.items() if not uses_data(wording)]
 
 
@@ -141,9 +149,9 @@ def _same_for_all(label: Any) -> str:
 
 
 def _unused_table_error(columns: list[Any]) -> ChatError:
-    example = next((_spelt(column) for column in columns if isinstance(column, str)), f"row[{columns[0]!r}]")
+    example = spelt(next((column for column in columns if isinstance(column, str)), columns[0]))
     return ChatError(
         "Neither the prompt nor an option uses the table, so every row would be asked the same and the score would "
-        f"mean nothing. Its columns are {clip(', '.join(map(repr, columns)), 300)}. Put one in the message, in double "
+        f"mean nothing. Its columns are {listed(columns)}. Put one in the message, in double "
         f"braces, as in {{{{ {example} }}}}. An f-string leaves only single braces, so build a prompt with + instead."
     )

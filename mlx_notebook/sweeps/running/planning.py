@@ -1,129 +1,111 @@
-"""From a sweep's spec to a run that is ready to start. Every row is rendered and checked here."""
+"""From a sweep's spec to a run that is ready to start. Its first rows are made here, so a mistake shows at once."""
 
-import functools
-from collections import ChainMap
-from collections.abc import Callable
+import math
 
-from mlx_notebook.chat.log.conversation import Conversation, Entry
+from mlx_notebook.backends.recording.environment import is_checking
 from mlx_notebook.chat.log.log import History
-from mlx_notebook.chat.messages import question
-from mlx_notebook.chat.options.resolution import checked_value, resolve
-from mlx_notebook.chat.replies.feed import Feed
-from mlx_notebook.chat.replies.reply import Reply
-from mlx_notebook.chat.templating.expressions import Variables
-from mlx_notebook.chat.templating.pictured import Pictured
-from mlx_notebook.chat.templating.render import render_message
-from mlx_notebook.chat.turn import Turn
+from mlx_notebook.chat.options.resolution import checked_value
+from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.events import Failed
-from mlx_notebook.store.store import Store
-from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination, Grid
+from mlx_notebook.store.memory import Memory
+from mlx_notebook.store.runs import kept
+from mlx_notebook.store.runs.run_store import Keeping, RunStore
+from mlx_notebook.sweeps.inputs.grid import PROMPT, Grid
+from mlx_notebook.sweeps.rows.outline import Outline
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.calibration import Calibration
+from mlx_notebook.sweeps.running.column_advice import with_columns
 from mlx_notebook.sweeps.running.grading import Grader
-from mlx_notebook.sweeps.running.mistakes import sent_columns, template_warnings, used_columns
-from mlx_notebook.sweeps.running.run import Outline, SweepRun, follow
+from mlx_notebook.sweeps.running.mistakes import TemplateDoubts, sent_columns, used_columns
+from mlx_notebook.sweeps.running.row_maker import Parent, RowMaker
+from mlx_notebook.sweeps.running.run import SweepRun
+from mlx_notebook.sweeps.running.send_order import WEIGHT_MADE_TOGETHER, SendOrder
 from mlx_notebook.sweeps.spec import SweepSpec
 from mlx_notebook.worker import Worker
 
-Parent = Callable[[Variables], Conversation]  # finds the conversation that a row continues
+MOST_MADE_AT_ONCE = 20_000  # by weight
 
 
 def plan_sweep(
-    spec: SweepSpec, grader: Grader, history: History, parent: Parent | None, memory: Store | None, tool_thread: Worker
+    spec: SweepSpec, grader: Grader, history: History, parent: Parent | None, memory: Memory | None, tool_thread: Worker
 ) -> SweepRun:
-    """Render every row now, since a template may call functions that read what a later cell changes.
+    """Nothing is sent, and one bad row stops no other. All rows share `tool_thread`, so no two calls overlap.
 
-    With no `parent`, each row continues its row of an earlier sweep. All rows share `tool_thread`, so no two calls
-    overlap. Nothing is sent, and one bad row stops no other.
+    With no `memory`, nothing is reused or kept.
     """
     grid = spec.grid
     min_pass = None if spec.min_pass is None else checked_value("min_pass", spec.min_pass)
     if min_pass is not None and grader.expect is None:
         raise ChatError("min_pass needs something to pass. Add expect.")
-    if spec.calibrate and grid.data_is_a_guess:
+    if spec.calibrate:
+        _check_calibration(grid)
+    used, store = used_columns(spec), _store_for(history.runtime, memory, spec.fresh)
+    maker = RowMaker(spec, history, parent, store, tool_thread)
+    order = SendOrder(grid, maker.row)
+    # Code reads whatever later cells have left, so it runs now if it can. Otherwise the sweep must be waited for.
+    all_now = maker.calls_code and grid.size <= MOST_MADE_AT_ONCE
+    rows = order.next_rows(math.inf if spec.calibrate else MOST_MADE_AT_ONCE if all_now else WEIGHT_MADE_TOGETHER)
+    while (hopeless := _row_of_a_hopeless_wording(rows)) and not order.is_at_end and len(rows) < MOST_MADE_AT_ONCE:
+        rows += order.next_rows()
+    if hopeless:
+        raise with_columns(_refusal(hopeless), grid.columns, [spec.template, hopeless.inputs.template or ""])
+    if grid.samples > 1 and any(row.turn and row.turn.options.temp == 0 for row in rows):
+        raise ChatError("At temp 0 every sample is the same. Raise temp, or remove samples.")
+    is_graded = grader.expect is not None or bool(grader.scores)
+    outline = Outline(
+        columns=grid.columns,
+        variants=grid.variants,
+        slots=grid.slots,
+        has_one_input=grid.has_one_input,
+        samples=grid.samples,
+        levels=grid.levels,
+        has_own_index=grid.has_own_index,
+        used_columns=used,
+        has_check=grader.expect is not None,
+        has_previous=grid.has_previous,
+        score_names=list(grader.scores),
+        source=spec.source | ({"prompts": list(grid.wordings)} if grid.wordings else {}),
+    )
+    doubts = TemplateDoubts(spec, used, is_graded, continues_rows=parent is None)
+    run = SweepRun(outline, grid, maker, order, rows, grader, doubts, store, min_pass)
+    run.sent_columns = sent_columns(spec)
+    if spec.calibrate:
+        Calibration(run)  # The rows' feeds keep it alive.
+    if memory:
+        memory.add_sweep(store.own)
+    return run
+
+
+def _store_for(runtime: Runtime, memory: Memory | None, is_fresh: bool) -> RunStore:
+    limit = runtime.defaults.get("runs_bytes", kept.DEFAULT_BYTES)
+    # What CI checks must not depend on what an earlier run left.
+    keeping = Keeping(kept.folder_here(), limit) if memory and limit and not is_checking() else None
+    router = runtime.router
+    return RunStore(memory.sweeps if memory else (), lambda model: router.engine().identify(model), keeping, is_fresh)
+
+
+def _check_calibration(grid: Grid) -> None:
+    if grid.data_is_a_guess:
         raise ChatError(
             "calibrate averages over the data within each variant, and with several lists it cannot tell which is "
             "the data. Give the data as a table, such as a list of dicts."
         )
-
-    def plan_samples(inputs: Combination, first: int) -> list[SweepRow]:
-        try:
-            variables = _variables(spec, inputs)
-            basis = parent(variables) if parent else inputs.conversation or Conversation()
-            text = spec.options.message(spec.template, variables)
-            given = spec.options.render(variables) | {"tool_thread": tool_thread}
-            plan = functools.partial(basis.plan_turn, history.runtime, question(text, given))
-            turns = [plan(given, history.name, memory, background=True)]
-            if grid.samples > 1 and turns[0].options.among:
-                raise ChatError("among gives the same answer every time. Remove samples, and read the reply's probs.")
-            for seed in range(turns[0].options.seed + 1, turns[0].options.seed + grid.samples):
-                turns.append(plan(given | {"seed": seed}, history.name, memory, background=True))
-        except ChatError as error:
-            return [_unplanned(history, grid, inputs, first + offset, error) for offset in range(grid.samples)]
-        if grid.samples > 1 and turns[0].options.temp == 0:
-            raise ChatError("At temp 0 every sample is the same. Raise temp, or remove samples.")
-        return [_planned(inputs, index, basis, turn) for index, turn in enumerate(turns, first)]
-
-    used = used_columns(spec)
-    rows: list[SweepRow] = []
-    for inputs in grid:
-        rows += plan_samples(inputs, len(rows))
-    for row in rows:
-        row.scores = dict.fromkeys(grader.scores)
-    _refuse_if_hopeless(rows)
-    is_graded = grader.expect is not None or bool(grader.scores)
-    outline = Outline(
-        columns=grid.columns,
-        samples=grid.samples,
-        levels=grid.levels,
-        used_columns=used,
-        sent_columns=sent_columns(spec),
-        has_check=grader.expect is not None,
-        has_previous=grid.has_previous,
-        score_names=list(grader.scores),
-        warnings=template_warnings(spec, rows, used, is_graded, continues_rows=parent is None),
-        source=spec.source | ({"prompts": grid.wordings} if grid.wordings else {}),
-    )
-    run = SweepRun(history.runtime, rows, outline, grader, min_pass)
-    if spec.calibrate:
-        Calibration(run)  # The rows' feeds keep it alive.
-    return run
+    if grid.size > MOST_MADE_AT_ONCE:
+        raise ChatError(
+            f"calibrate holds every row until the last is scored, so it takes at most {MOST_MADE_AT_ONCE:,} rows, "
+            f"and this sweep has {grid.size:,}. Split it."
+        )
 
 
-def _variables(spec: SweepSpec, inputs: Combination) -> Variables:
-    # In a prompt, an empty cell is empty text and never "nan".
-    cells = spec.grid.variables({key: "" if value is None else value for key, value in inputs.row.items()})
-    variables = ChainMap(cells, spec.variables)  # type: ignore[arg-type]
-    if inputs.template is None:
-        return variables
-    prompt = render_message(inputs.template, variables, "Fix that template in the prompts")
-    # Checks see it too, unless an input has the name.
-    inputs.row.setdefault(PROMPT, prompt.shown() if isinstance(prompt, Pictured) else prompt)
-    return variables.new_child({PROMPT: prompt})
-
-
-def _planned(inputs: Combination, index: int, basis: Conversation, turn: Turn) -> SweepRow:
-    conversation = basis.plus(Entry.of_turn(turn))
-    return SweepRow(index, inputs, turn.reply, turn.feed, turn, turn.messages[0].shown, conversation)
-
-
-def _unplanned(history: History, grid: Grid, inputs: Combination, index: int, error: ChatError) -> SweepRow:
-    feed = Feed()
-    if inputs.follows:
-        follow(feed, inputs.follows)  # If the earlier row was lost, that is the cause to report.
-    feed.push(Failed(type(error)(str(error))))
-    if grid.has_prompts:
-        inputs.row.setdefault(PROMPT, None)
-    return SweepRow(index, inputs, Reply(feed, history.name, 0, "", resolve({})), feed, None)
-
-
-def _refuse_if_hopeless(rows: list[SweepRow]) -> None:
-    """Raise if a wording, or the whole sweep, has no row to send. The mistake is then the cell's, and not a row's."""
+def _row_of_a_hopeless_wording(rows: list[SweepRow]) -> SweepRow | None:
+    """If a wording, or the whole sweep, has no row to send, the mistake is the cell's, and not a row's."""
     working = {row.inputs.template for row in rows if row.turn}
-    for row in rows:
-        if row.inputs.template not in working and (error := row.feed.error):
-            wording = f"In the prompt {row.inputs.labels[PROMPT]!r:.60}: " if row.inputs.template is not None else ""
-            raise type(error)(f"{wording}{error}")
-    if not working:
-        raise ChatError("Every row of the earlier sweep was stopped. Run it again first.")
+    failed = [row for row in rows if row.inputs.template not in working and (row.feed.error or not working)]
+    return min(failed, key=lambda row: (not row.feed.error, row.index), default=None)
+
+
+def _refusal(row: SweepRow) -> ChatError:
+    if not (error := row.feed.error):
+        return ChatError("Every row of the earlier sweep was stopped. Run it again first.")
+    wording = f"In the prompt {row.inputs.labels[PROMPT]!r:.60}: " if row.inputs.template is not None else ""
+    return type(error)(f"{wording}{error}")

@@ -1,53 +1,94 @@
-"""A sweep at work: its rows are fed to the back end as it has room, and graded as they end."""
+"""A sweep at work: its rows are graded as they end, and then go to its store."""
 
 import contextvars
-import functools
+import copy
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from mlx_notebook.backends.recording.environment import warn_in_journal
-from mlx_notebook.chat.replies.feed import Feed
-from mlx_notebook.chat.runtime import Runtime
-from mlx_notebook.chat.step import other_model_note
-from mlx_notebook.chat.turn import Turn
-from mlx_notebook.filesystem.model_folders import is_named
-from mlx_notebook.formatting import clip, inert, plural
-from mlx_notebook.interrupts import interrupt_is_held, uninterrupted
-from mlx_notebook.protocol.errors import ChatError, as_chat_error
-from mlx_notebook.protocol.events import Failed, Finished
-from mlx_notebook.sweeps.inputs.grid import PREVIOUS
+from mlx_notebook.chat.replies.feed import awaiting_this_tool
+from mlx_notebook.chat.values.lookups import listener
+from mlx_notebook.formatting import clip, inert
+from mlx_notebook.interrupts import StateLock, uninterrupted
+from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.events import Cancelled, Failed, Finished
+from mlx_notebook.store.runs.run_store import RunStore
+from mlx_notebook.sweeps.inputs.grid import PREVIOUS, PROMPT, Grid
+from mlx_notebook.sweeps.rows import kept_run
+from mlx_notebook.sweeps.rows.ledger import RESULTS, hash_of
+from mlx_notebook.sweeps.rows.outline import Outline
 from mlx_notebook.sweeps.rows.row import SweepRow
-from mlx_notebook.sweeps.rows.sweep_rows import Outline, SweepRows
+from mlx_notebook.sweeps.rows.stored_rows import RowsOfThisRun
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
+from mlx_notebook.sweeps.running.findings import Errors
 from mlx_notebook.sweeps.running.grading import Grader
-from mlx_notebook.sweeps.running.unreachable_labels import unreachable_label_warnings
+from mlx_notebook.sweeps.running.mistakes import TemplateDoubts
+from mlx_notebook.sweeps.running.row_maker import RowMaker, ended_row
+from mlx_notebook.sweeps.running.send_order import WEIGHT_MADE_TOGETHER, SendOrder
+from mlx_notebook.sweeps.running.sender import Sender
 from mlx_notebook.worker import Worker
+
+GRACE_SECONDS = 1.5  # After Stop, checks have this long for the rows that had ended.
+GATHERING_SECONDS = 0.02  # A large sweep writes the rows that end within this time together.
+_NOT_FOR_IDENTITY = ("expect", "score", "min_pass", "fresh", "out", "wait", "format")
 
 
 class SweepRun(SweepRows):
+    stored: RowsOfThisRun
+    grid: Grid
+
     def __init__(
-        self, runtime: Runtime, rows: list[SweepRow], outline: Outline, grader: Grader, min_pass: float | None
+        self,
+        outline: Outline,
+        grid: Grid,
+        maker: RowMaker,
+        order: SendOrder,
+        first_rows: list[SweepRow],
+        grader: Grader,
+        doubts: TemplateDoubts,
+        store: RunStore,
+        min_pass: float | None,
     ) -> None:
-        super().__init__(rows, outline)
-        self.min_pass = min_pass
-        self.on_graded: Callable[[], None] = lambda: None
-        self._runtime, self._grader = runtime, grader
+        super().__init__(grid.size, outline, RowsOfThisRun(outline, store, grid), grid)
+        self.store, self.min_pass, self.doubts, self.errors = store, min_pass, doubts, Errors()
+        self.first_rows = first_rows  # until it starts
+        self.first_sent = next(row for row in first_rows if row.turn)
+        self.first = min((row for row in first_rows if row.turn), key=lambda row: row.index)
+        self.must_be_waited_for = maker.calls_code and not order.is_at_end
+        self.sent_columns: set[Any] | None = None  # exactly those that go into requests; None if whole rows do
+        self.reused = 0
+        self.on_news: Callable[[], None] = lambda: None  # called when a row is graded or has a notice
+        self._runtime, self._grader, self._holding_files = maker.runtime, grader, maker.holding_files
         # Grading has a thread of its own, so that a check may wait for a judge model.
-        self._grading = Worker("sweep")
-        self._is_starting = False
-        self._final_warnings: list[str] = []
-        self._unsent = deque(sorted((row for row in rows if row.turn), key=_prefix_order))
-        self.first_sent = self._unsent[0] if self._unsent else rows[0]
-        self._taken: set[SweepRow] = set()  # those that have had their place in the engine's queue
+        self._grading, self._context = Worker("sweep", idle_seconds=1, paused=True), contextvars.copy_context()
+        self._ungraded: deque[SweepRow] = deque()
+        self._claimed: set[int] = set()  # the open rows that a thread is recording
+        self._final_warnings: list[str] | None = None
+        # It guards the ledger and the tallies, which a check that hangs leaves to another thread.
+        self._lock = StateLock()
+        self._notify, maker.runtime.notify = maker.runtime.notify, self._pass_on_notice
+        self._sender = Sender(grid.size, maker, order, self._note_made, self._note_ended, self._finish_soon)
+        self._sender.add(first_rows)
 
     @property
     def warnings(self) -> list[str]:
-        return self.outline.warnings + self._grader.warnings + self._final_warnings
+        if self._final_warnings is not None:
+            return self._final_warnings
+        return self.doubts.warnings + self.outline.warnings + self._grader.warnings(self.columns)
 
     @property
     def runs_tools(self) -> bool:
-        return any(row.turn and row.turn.runs_tools for row in self.rows)
+        return self.traits.runs_tools
+
+    @property
+    def open_rows(self) -> list[SweepRow]:
+        return list(self._sender.open.values())
 
     @property
     def used_columns(self) -> set[Any]:
@@ -55,140 +96,160 @@ class SweepRun(SweepRows):
         return (self.outline.used_columns | self._grader.columns_read).intersection(self.columns)
 
     def table_columns_used(self) -> set[str] | None:
-        """The input table's columns that were sent or graded so far. None if whole rows are sent."""
-        if (sent := self.outline.sent_columns) is None:
+        """The input table's columns that were sent or graded so far, here or in a sweep that follows. None for all."""
+        if self.sent_columns is None:
             return None
-        used = set(map(str, sent | self._grader.columns_read))
+        used = set(map(str, self.sent_columns | self._grader.columns_read | self.read_by_followers))
         return used | {column.removesuffix("_input") for column in used}
 
-    @uninterrupted()
+    def row(self, index: int) -> SweepRow:
+        if not self.done:
+            self._sender.make_now(index)
+        if row := self._sender.open.get(index):
+            return row
+        return self.stored.row(index) if self._sender.is_made[index] else self._row_never_made(index)
+
     def start(self) -> None:
-        """Send the first rows. Each row that ends sends another, so a store may answer them all in this call."""
-        context = contextvars.copy_context()  # With it, ipykernel sends a check's prints to the right cell.
-        for row in self.rows:
-            row.raw_feed.when_done(functools.partial(self._request_ended, row))
-            row.feed.when_done(functools.partial(self._grading.post, context.run, self._grade, row))
-        self._runtime.pending.add(self)
-        self._is_starting = True
-        try:
-            for _ in range(2 * self._runtime.router.engine_settings.max_batch):
-                self._send_next()
-        except KeyboardInterrupt:  # It broke out of a send that had stalled, so that row would never end.
-            self.cancel("it was interrupted")
-            raise
-        finally:
-            self._is_starting = False
+        # With this context, ipykernel sends a check's prints to the right cell.
+        self._context = contextvars.copy_context()
+        self._context.run(awaiting_this_tool.set, (*awaiting_this_tool.get(), self.all_graded))
+        self._context.run(listener.set, None)
+        with uninterrupted():
+            self.first_rows, self.store.summary = [], lambda: kept_run.summary_json(self)
+            if not self._sender.rest:
+                self.store.begin(self._identity(), self._runtime.router.today, kept_run.outline_json(self))
+            self._runtime.pending.add(self)
+            self._grading.resume()
+            try:
+                self._sender.start()
+            except KeyboardInterrupt:  # It broke out of a send that had stalled, so that row would never end.
+                self.cancel("it was interrupted")
+                raise
 
     @uninterrupted()
     def cancel(self, note: str = "") -> None:
-        self._unsent.clear()
+        if self.done:
+            return
         self._grader.stop()
-        for row in self.rows:
-            row.raw_feed.cancel(note)
+        self._sender.end_all(Cancelled(note))
+        self.store.flush()  # The process may be about to end.
+        timer = threading.Timer(GRACE_SECONDS, self._give_up_grading)
+        timer.name, timer.daemon = "mlx_notebook sweep's end", True
+        with suppress(RuntimeError):  # No thread starts once Python has begun to exit.
+            timer.start()
+        self.when_done(timer.cancel)
 
-    @uninterrupted()
     def fail(self, error: ChatError) -> None:
-        self._unsent.clear()
-        for row in self.rows:
-            row.raw_feed.push(Failed(error))
+        self._sender.end_all(Failed(error))
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
-        waiting = [row for row in self.rows if row.inputs.follows and not row.inputs.follows.ending]
-        for row in [*self._unsent.copy(), *waiting]:
-            if row.turn and is_named(row.turn.model, model):
-                row.feed.cancel(note)
+        self._sender.cancel_unsent(model, note)
 
     def check_min_pass(self) -> None:
         """If there is a minimum, wait, and raise ChatError unless every row ran and enough of them passed."""
         if self.min_pass is None:
             return
         self.wait()
-        passed, total = sum(bool(row.passed) for row in self.rows), len(self.rows)
-        if stopped := sum(row.stopped for row in self.rows):
+        passed, total = self.ledger.counts["pass"], self.size
+        if stopped := self.ledger.counts["stopped"]:
             raise ChatError(
                 f"The sweep was stopped after {total - stopped} of {total} rows, so its pass rate is unknown. "
                 "Run it again."
             )
-        if faults := _fault_warnings(self.rows):
-            raise ChatError(f"The pass rate is unknown. {faults[0]}")
+        if self.errors.faults.count:
+            raise ChatError(f"The pass rate is unknown. {self.errors.fault_warning(total)}")
         if passed / total < self.min_pass:
             raise ChatError(
                 f"{passed} of {total} rows passed ({passed / total:.1%}), below the minimum of "
                 f"{self.min_pass:.1%}. {' '.join(self.warnings) or 'Improve the prompt, or lower --min-pass.'}"
             )
 
-    def _request_ended(self, row: SweepRow) -> None:
-        if row in self._taken:
-            self._send_next()
+    def _identity(self) -> str:
+        """Equal for runs of the same sweep, even if its check has changed."""
+        written = {name: texts for name, texts in self.outline.source.items() if name not in _NOT_FOR_IDENTITY}
+        return f"{hash_of((sorted(written.items()), self.size, self.first.prompt, self.first.asked_with)):x}"
 
-    def _send_next(self) -> None:
-        if self._is_starting and self._unsent and interrupt_is_held():
-            self.cancel("it was interrupted")
-        with suppress(IndexError):  # No row is left.
-            while (row := self._unsent.popleft()).feed.ending or not row.turn:
-                pass
-            self._taken.add(row)
-            send = functools.partial(self._send, row, row.turn)
-            if row.inputs.follows:
-                row.inputs.follows.when_done(send)
-            else:
-                send()
+    def _note_made(self, row: SweepRow) -> None:
+        row.scores = dict.fromkeys(self.score_names)
+        if row.turn:
+            self.traits.add(row.index, row.turn)
+            self.doubts.add(row)
 
-    def _send(self, row: SweepRow, turn: Turn) -> None:
-        try:
-            if row.inputs.follows:
-                follow(row.feed, row.inputs.follows)
-            turn.start()
-        except Exception as error:
-            row.feed.push(Failed(as_chat_error(error, "Sending the row")))
+    def _pass_on_notice(self, text: str) -> None:
+        self.on_news()
+        self._notify(text)
 
-    def _grade(self, row: SweepRow) -> None:
+    def _note_ended(self, row: SweepRow) -> None:
+        self._ungraded.append(row)
+        self._grading.post(self._context.run, self._grade_ended_rows)
+
+    def _finish_soon(self) -> None:
+        self._grading.post(self._finish_if_whole)
+
+    def _grade_ended_rows(self) -> None:
+        if not self._ungraded:
+            return
+        if self.size > WEIGHT_MADE_TOGETHER:
+            time.sleep(GATHERING_SECONDS)
+        rows = [self._ungraded.popleft() for _ in range(len(self._ungraded))]
+        self.store.flush()  # No row counts as done until its reply would survive a crash.
+        for row in rows:
+            if row.index in self._sender.open:
+                self._record(row, self._grader.grade)
+        self._finish_if_whole()
+
+    def _give_up_grading(self) -> None:
+        """A check that hangs cannot be stopped, so the sweep ends without it."""
+        for row in self.open_rows:
+            row.feed.cancel()
+            self._record(row, self._grader.leave_ungraded)
+        self._finish_if_whole()
+
+    def _record(self, row: SweepRow, grade: Callable[[SweepRow], None]) -> None:
         if self.has_previous:
             row.inputs.labels[PREVIOUS] = row.inputs.row[PREVIOUS].partial_text
-        self._grader.grade(row)
-        self.graded.append(row)
-        self.on_graded()
-        if len(self.graded) == len(self.rows):
-            self._finish()
+        grade(graded := copy.copy(row))  # A check may return long after the row was given up.
+        with self._lock:
+            if row.index in self._claimed or row.index not in self._sender.open:
+                return
+            self._claimed.add(row.index)
+            vars(row).update(vars(graded))
+        with self._holding_files():
+            entry = self.entry_of(row)
+            self.stored.add(row, entry)
+        with self._lock:
+            self.add_to_ledger(row, entry)
+            self.errors.add(row)
+            self.reused += row.feed.is_reused
+            self._sender.close(row)
+            self._claimed.remove(row.index)
+        self.on_news()
 
-    def _finish(self) -> None:
+    def _row_never_made(self, index: int) -> SweepRow:
+        row = ended_row(index, self.inputs(index), self._sender.rest or Cancelled(""), self.first.reply.session)
+        row.scores = dict.fromkeys(self.score_names)
+        if self.grid.has_prompts:
+            row.inputs.row.setdefault(PROMPT, None)
+        self._grader.leave_ungraded(row)
+        return row
+
+    def _finish_if_whole(self) -> None:
+        with self._lock:
+            is_whole = self.ledger.ended == self.size or (self._sender.rest and not self._sender.open)
+            if not is_whole or self._final_warnings is not None:
+                return
+            if len(never_made := np.flatnonzero(self.ledger.result == 0)):
+                first = self._row_never_made(int(never_made[0]))
+                self.ledger.add_many(never_made, RESULTS.index(first.result))
+                self.errors.add(first, len(never_made))
+            self._final_warnings = self.warnings + self.errors.warnings(self.size) + self._grader.label_warnings()
+        try:
+            self.grid.note_used(set(self.columns) if (used := self.table_columns_used()) is None else used)
+            self.store.end(kept_run.outline_json(self), is_whole=self.ledger.ran_count == self.size)
+            opening = clip(" ".join(self.first.prompt.split()), 60)
+            for warning in self.warnings:
+                warn_in_journal(inert(f"In the sweep that begins {opening!r}: {warning}"))
+        finally:
+            self.all_graded.push(Finished("end"))
+        self._grading.post(self._grader.close)
         self._grading.stop()
-        self._grader.close()
-        self._final_warnings = _other_model_warnings(self.rows) + _fault_warnings(self.rows)
-        self._final_warnings += unreachable_label_warnings(self.rows, self._grader.texts_in_check)
-        self._report_to_ci()
-        self.all_graded.push(Finished("end"))
-
-    def _report_to_ci(self) -> None:
-        opening = clip(" ".join(next(row.prompt for row in self.rows if row.turn).split()), 60)
-        for warning in self.warnings:
-            warn_in_journal(inert(f"In the sweep that begins {opening!r}: {warning}"))
-
-
-def follow(feed: Feed, earlier: Feed) -> None:
-    """End a row as the earlier sweep's row ended, if that one has an error or was stopped."""
-    if error := earlier.error:
-        feed.push(Failed(type(error)(f"The row that this one follows failed: {error}")))
-    elif earlier.lost:
-        feed.cancel("the row that it follows was stopped")
-
-
-def _other_model_warnings(rows: list[SweepRow]) -> list[str]:
-    others = {row.reply.model: row.other_model for row in rows if row.other_model}
-    return [f"For {name}: {other_model_note(other)}" for name, other in others.items()]
-
-
-def _fault_warnings(rows: list[SweepRow]) -> list[str]:
-    if not (lost := [row for row in rows if row.met_fault]):
-        return []
-    count = f"{len(lost):,} of {plural(len(rows), 'row')}"
-    return [f"{count} could not be run, and are left out of the figures. {lost[0].error}"]
-
-
-def _prefix_order(row: SweepRow) -> tuple[str, ...]:
-    """Rows that begin alike run together, while their prefix is in the cache."""
-    if not (turn := row.turn):
-        return ()
-    parent = f"{turn.past.session} {turn.past.answer_count}"
-    opening = next((entry.messages[0].text for entry in row.conversation.entries if entry.messages), "")
-    return str(turn.model), turn.system or "", parent, opening, row.prompt

@@ -6,8 +6,6 @@ import weakref
 import pytest
 from support.front_end import Page, asked
 
-import mlx_notebook as mn
-
 TABLE = 'import pandas as pd\ndf = pd.DataFrame({"text": ["a", "b"] * 3, "label": list("aabbab"), "id": range(6)})'
 SWEEP = '%%chat --each df --expect "reply.text == label" -o runs\n{{ text }}'
 
@@ -21,8 +19,7 @@ def ran(notebook, **sources):
 
 
 def settle(page):
-    mn.chat.runtime.default_runtime.pending.wait()
-    mn.chat.replies.feed.follow_ups.drain()
+    page.stale()
     page.report()
 
 
@@ -182,6 +179,22 @@ def test_a_judge_and_a_continuation_follow_their_sweep(notebook):
     page.change("S", SWEEP + "!")
     settle(page)
     assert page.stale() == "JT" and page.mark("T").startswith("`runs` has changed")
+
+
+def test_a_column_that_only_a_judge_reads_marks_its_sweep_too(notebook):
+    page = ran(notebook, p=TABLE, q="", S=SWEEP, J="%%chat --each runs\n{{ id }} {{ previous }}")
+    page.change("q", "df['id'] = 7")
+    settle(page)
+    assert page.stale() == "SJ" and "the column `id`" in page.mark("S")
+
+
+def test_a_file_that_only_a_late_row_includes_marks_the_sweep(notebook, engine, tmp_path):
+    (tmp_path / "last.txt").write_text("old")
+    late = "%%chat --each n=range(1100) --wait\n{{ n }}{% if n == 1099 %}{% include 'last.txt' %}{% endif %}"
+    page = ran(notebook, q="", S=late)
+    page.change("q", "open('last.txt', 'w').write('newer')")
+    settle(page)
+    assert "last.txt" in page.mark("S")
 
 
 TOOLS = {

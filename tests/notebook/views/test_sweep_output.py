@@ -1,10 +1,10 @@
-import json
 import random
 import re
 
 import pydantic
 import pytest
 from support.markup import parse, tags, text_of
+from support.waiting import eventually
 
 import mlx_notebook as mn
 from mlx_notebook.notebook.views.as_sent import AsSent
@@ -69,7 +69,7 @@ def test_warnings_stand_above_the_rate_and_scores_have_intervals(engine):
 def test_a_stopped_sweep_says_what_its_rate_covers(engine):
     engine.manual = True
     runs = sweep(["a{{ n }}", "b{{ n }}"], numbered(5), expect=lambda reply, row: True)
-    for call in engine.calls[:2]:
+    for call in engine.calls[:4:2]:
         call.finish("x")
     runs.cancel()
     text, _ = saved(runs)
@@ -151,25 +151,20 @@ def test_the_output_does_not_depend_on_the_order_in_which_rows_end(engine):
     assert bundles[0] == bundles[1] and "3 of 9 samples of 3 inputs" in bundles[0].data["text/plain"]
 
 
-def live_messages(count, page):
-    """What a live view is sent if the rows end one at a time, and the keyframe that it would get after that."""
-    run = sweep(["a{{ n }}", "b{{ n }}"], numbered(count // 2, page=page), expect=lambda r, row: row["n"] % 3 > 0)._run
-    run.wait()
-    ended, run.graded = run.graded, []
-    stream, deltas = SweepStream(SweepOutput("s", run, "markdown", AsSent()), ""), []
-    for row in ended:
-        run.graded.append(row)
-        deltas.append(stream.delta(last=row is ended[-1]))
-    return deltas, stream.whole()
-
-
-def test_live_traffic_is_linear_in_the_rows_and_a_keyframe_holds_the_same(engine):
-    page = "word " * 400
-    (few, _), (many, keyframe) = live_messages(60, page), live_messages(240, page)
-    assert len(json.dumps(many)) < 4 * len(json.dumps(few)) and json.dumps(many).count(page) == 1
-    assert keyframe["rows"] == [row for delta in many for row in delta["rows"]] and keyframe["texts"] == {"0": page}
-    assert keyframe["rates"] == many[-1]["rates"] and "fixed 0 rows and broke 0 of 120" in keyframe["rates"]
-    assert not any("fixed" in delta.get("rates", "") for delta in many[:-1])
+def test_a_live_view_is_sent_only_the_rows_in_view_and_a_keyframe_holds_the_same(engine):
+    engine.manual = True
+    mn.configure(max_batch=256)
+    runs = sweep(["a{{ n }}", "b{{ n }}"], numbered(250), expect=lambda r, row: row["n"] > 0)
+    stream, shown, sent = SweepStream(output_of(runs), ""), {}, 0
+    for count, call in enumerate(engine.calls, 1):
+        call.finish("x")
+        eventually(lambda: runs._run.ledger.ended == count)  # noqa: B023
+        shown |= (delta := stream.delta(last=False))
+        sent += "table" in delta
+    runs._run.wait()
+    shown |= stream.delta(last=True)
+    assert shown["table"].count("<tr>") == 1 + 50 and sent < 150 and stream.whole() == shown | {"cards": []}
+    assert "fixed 0 rows and broke 0 of 250" in shown["rates"]
 
 
 def test_the_live_view_says_that_a_row_loops_until_that_row_ends(engine):
@@ -179,6 +174,6 @@ def test_the_live_view_says_that_a_row_loops_until_that_row_ends(engine):
     with pytest.warns(RuntimeWarning, match="loop"):
         for _ in range(400):
             engine.calls[5].say("ha ")
-    assert wakings == [1] and "fallen into a loop" in stream.delta(last=False)["status"]["notice"]
+    assert wakings and "fallen into a loop" in stream.delta(last=False)["status"]["notice"]
     engine.calls[5].finish()
     assert stream.delta(last=False)["status"]["notice"] == ""

@@ -89,7 +89,7 @@ class Observer:
         """`before` is the last digest of the same object. What cannot change in place has no cost."""
         if source.kind == "file":
             self._file_stats[source] = _stat(source.name)
-            return Inspection(_file_digest(source.name))
+            return Inspection(file_digest(source.name))
         if source.kind == "default":
             default = self._runtime.defaults.get(source.name)
             is_unset = default in (None, "", getattr(Options, source.name, None))
@@ -112,7 +112,7 @@ def _stat(name: str) -> object:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def _file_digest(name: str) -> Digest:
+def file_digest(name: str) -> Digest:
     if not os.path.isfile(path := os.path.expanduser(name)):
         return UNSET
     try:

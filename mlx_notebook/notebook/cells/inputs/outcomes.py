@@ -15,14 +15,12 @@ def outcome_of(result: Reply | Sweep) -> Outcome:
     """It never waits."""
     feed = feed_of(result) if isinstance(result, Reply) else rows_of(result).all_graded
     if feed not in _outcomes:
-        _outcomes[feed] = Outcome(feed, lambda: _said(feed) if isinstance(result, Reply) else _rows(result))
+        _outcomes[feed] = Outcome(
+            feed, lambda: _said(feed) if isinstance(result, Reply) else rows_of(result).content_hash()
+        )
     return _outcomes[feed]
 
 
 def _said(feed: Feed) -> object:
     ending = (feed.ending.cause, feed.ending.scores) if isinstance(feed.ending, Finished) else None
     return "".join(feed.text), "".join(feed.thinking), [use for _, use in feed.tool_uses], ending
-
-
-def _rows(sweep: Sweep) -> object:
-    return [(row.inputs.input_key, row.prompt, _said(row.feed), row.passed, row.scores) for row in rows_of(sweep).rows]

@@ -44,6 +44,7 @@ class Reads:
         self._files = 0
         self._tools: set[int] = set()
         self._is_open = False
+        self._late: list[Reading] | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -53,10 +54,14 @@ class Reads:
         finally:
             listener.reset(marker)
 
-    def close(self) -> tuple[Reading, ...]:
-        """What was read. Checks and tools run later, in copies of this context, and what they look up is not noted."""
-        self._is_open = False
-        return tuple(map(self._with_columns, filter(None, self._readings.values())))
+    def close(self, files_go_on: bool) -> list[Reading]:
+        """What was read. Tools run later, in copies of this context, and what they look up is not noted.
+
+        With `files_go_on`, the list gains the files that a sweep's later rows read.
+        """
+        readings = sorted(map(self._with_columns, filter(None, self._readings.values())), key=_is_of_a_file)
+        self._is_open, self._late = False, readings if files_go_on else None
+        return readings
 
     def names(self, text: str, names: Iterable[str], flag: str = "") -> None:
         if not (self._tracker and self._is_open) or (text, flag) in self._noted:
@@ -77,9 +82,14 @@ class Reads:
                 self.file(str(path))
 
     def file(self, name: str) -> None:
-        if self._is_open and (source := Input("file", name)) not in self._readings and self._files < MAX_FILES:
-            self._files += 1
+        if not self._tracker or (source := Input("file", name)) in self._readings or self._files >= MAX_FILES:
+            return
+        self._files += 1
+        if self._is_open:
             self._read(source)
+        elif self._late is not None:
+            self._readings[source] = reading = self._tracker.read_from_another_thread(source)
+            self._late.append(reading)
 
     def turn(self, turn: Turn) -> None:
         """Note the defaults that apply to it, and what its tools read, which may be those of an earlier turn."""
@@ -129,6 +139,10 @@ class Reads:
             return reading
         swept = self.swept_columns if reading.source in self._swept else tuple
         return replace(reading, columns=lambda: None if (more := swept()) is None else {*used, *more})
+
+
+def _is_of_a_file(reading: Reading) -> bool:
+    return reading.source.kind == "file"
 
 
 def _only_chooses_rows(code: str) -> bool:

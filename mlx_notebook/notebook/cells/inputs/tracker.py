@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.notebook.cells.cell import Cell
 from mlx_notebook.notebook.cells.cell_source import is_chat_cell
 from mlx_notebook.notebook.cells.inputs.assignments import assigned_by, stored_by
-from mlx_notebook.notebook.cells.inputs.observer import DEFAULTS, Observer
+from mlx_notebook.notebook.cells.inputs.observer import DEFAULTS, Observer, file_digest
 from mlx_notebook.notebook.cells.inputs.value_digest import SMALL, Inspection
 from mlx_notebook.notebook.cells.order import CellOrder
 
@@ -28,6 +29,7 @@ class Tracker:
         self._on_outcome = on_outcome
         self._observer, self._lock, self._order = Observer(runtime), runtime.history_lock, order
         self._current: dict[Input, _Current] = {}
+        self._to_watch: deque[Input] = deque()
 
     @property
     def namespace(self) -> dict[str, Any]:
@@ -49,6 +51,7 @@ class Tracker:
 
     def look_between_cells(self) -> None:
         """Notice what an editor, a widget or a thread has changed."""
+        self.watch([self._to_watch.popleft() for _ in range(len(self._to_watch))])
         for source in set.union(*self._observer.look()):
             self._correct(source)
             if source.kind == "file":
@@ -86,6 +89,10 @@ class Tracker:
         if is_small and not by_python_cell and observer.has_changed_in_place(observed):
             self._correct(observed)
         return self.peek(source)
+
+    def read_from_another_thread(self, file: Input) -> Reading:
+        self._to_watch.append(file)
+        return Reading(file, file_digest(file.name))
 
     def peek(self, source: Input) -> Reading:
         """What the kernel holds in a source that is watched, and which cell left it."""
