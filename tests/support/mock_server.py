@@ -48,8 +48,8 @@ class MockServer:
     An item is a chunk, raw text, a number of seconds to wait, CUT to drop the connection, or HANG to keep it open.
     """
 
-    def __init__(self, answer=echo, owner="someone"):
-        self.answer, self.owner = answer, owner
+    def __init__(self, answer=echo, owner="someone", tls=None):
+        self.answer, self.owner, self._tls = answer, owner, tls
         self.bodies, self.headers = [], []  # The headers are those of every request, also for the list of models.
         self.open = self.most_open = 0
         self.is_frozen = False
@@ -61,7 +61,7 @@ class MockServer:
         self._thread.start()
         self.port = 0  # After the first start it stays the same, so a killed server can come back.
         self.start()
-        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}/v1"
 
     def start(self):
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
@@ -86,7 +86,9 @@ class MockServer:
 
     async def _start(self):
         self._server = web.Server(self._handle, handler_cancellation=True, access_log=None)
-        self._listener = await self._loop.create_server(self._server, "127.0.0.1", self.port, backlog=1024)
+        self._listener = await self._loop.create_server(
+            self._server, "127.0.0.1", self.port, backlog=1024, ssl=self._tls
+        )
         self.port = self._listener.sockets[0].getsockname()[1]
 
     async def _handle(self, request):

@@ -43,7 +43,7 @@ class RemoteBackend:
     def submit(self, request: Request, emit: Emit) -> Cancel:
         with self._lock:
             if not self._running:
-                if not all(map(importlib.util.find_spec, ("openai", "aiohttp"))):
+                if not all(map(importlib.util.find_spec, ("aiohttp", "truststore"))):
                     raise FaultError('--base-url needs the remote extra. Run `pip install "mlx-notebook[remote]"`.')
                 self._running = _Loop()
             return self._running.submit(request, emit, self.max_open)
@@ -117,7 +117,7 @@ class _Loop:
     async def _answer(self, request: Request, emit: Emit, max_open: int) -> Ending:
         url, key = str(request.model.base_url), ApiKey.for_model(request.model)
         try:
-            # The import waits until now because replaying a recording must work without openai.
+            # The import waits until now because replaying a recording must work without aiohttp.
             from mlx_notebook.backends.remote.exchange import Exchange
             from mlx_notebook.backends.remote.peer import Peer
 

@@ -1,46 +1,93 @@
-"""The openai client, set up for a server that is not OpenAI's."""
+"""HTTP to one server, with our own key and nothing else."""
 
-import functools
-from collections.abc import Callable
+import asyncio
+import email.utils
+import json
+import os
+import ssl
+import time
+import urllib.request
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
-import httpx2
-import openai
+import aiohttp
+import truststore
 
 from mlx_notebook.backends.remote.api_key import ApiKey, is_loopback
 
-BUSY = (429, 503)
 CONNECT_SECONDS = 5
-_OWN_HEADERS = {"host", "accept", "content-type", "content-length", "user-agent"}
 
 
-def make_client(url: str, key: ApiKey, on_retry: Callable[[int | None], None]) -> openai.AsyncOpenAI:
-    """It retries a busy server or a lost connection until its task is cancelled.
+class Client:
+    """It follows no redirect and keeps no cookie. Make it and call it on one event loop."""
 
-    `on_retry` is called before each wait, with the status, which is None for a lost connection.
-    """
-    hooks: dict[str, list[Any]] = {"request": [functools.partial(_set_headers, key)], "response": [_retry_only_if_busy]}
-    mounts = {f"all://{httpx2.URL(url).netloc.decode()}": None} if is_loopback(url) else {}  # None is no proxy.
-    return openai.AsyncOpenAI(
-        base_url=url,
-        api_key="unused",
-        # With hundreds of requests open, aiohttp takes a third of the processor time that openai's default does.
-        http_client=openai.DefaultAioHttpClient(follow_redirects=False, event_hooks=hooks, mounts=mounts),
-        timeout=openai.Timeout(None, connect=CONNECT_SECONDS),
-        max_retries=10**6,
-        on_retry=lambda retry: on_retry(retry.status_code),
-    )
+    def __init__(self, url: str, key: ApiKey) -> None:
+        self._key, self._proxy = key, _proxy_for(url)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=_certificates() if url.startswith("https") else True),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        )
 
+    async def close(self) -> None:
+        await self._session.close()
 
-async def _set_headers(key: ApiKey, request: httpx2.Request) -> None:
-    """Send our key and nothing else. openai adds headers from OPENAI_* variables, which are meant for OpenAI."""
-    for name in set(request.headers) - _OWN_HEADERS:
-        del request.headers[name]
-    if secret := key.read():
-        request.headers["authorization"] = f"Bearer {secret}"
+    async def send(self, url: str, body: bytes | None = None) -> aiohttp.ClientResponse:
+        """Get, or with a body post. It returns once the headers have come, and the caller releases the response."""
+        headers = {"Accept": "application/json"} | ({"Content-Type": "application/json"} if body else {})
+        if secret := self._key.read():
+            headers["Authorization"] = f"Bearer {secret}"
+        request = self._session.post if body else self._session.get
+        return await request(url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False)
 
 
-async def _retry_only_if_busy(response: httpx2.Response) -> None:
-    """openai would retry any 5xx, and llama-server gives 500 for a request that it can never answer."""
-    if response.status_code not in BUSY:
-        response.headers["x-should-retry"] = "false"
+async def events(response: aiohttp.ClientResponse) -> AsyncGenerator[Any, None]:
+    """The JSON of each server-sent event, up to `[DONE]`. Raises ValueError for one that is not JSON."""
+    rest, data = b"", []
+    while received := await response.content.readany():
+        lines = (rest + received).splitlines(keepends=True)
+        rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
+        for line in lines:
+            if line.startswith(b"data:"):
+                data.append(line[5:])
+            elif data and not line.strip():
+                text, data = b"".join(data).strip(), []
+                if text.startswith(b"[DONE]"):
+                    await _read_to_end(response)
+                    return
+                yield json.loads(text.decode())
+
+
+def seconds_to_wait(headers: Mapping[str, str]) -> float | None:
+    """What a busy server asks for, in milliseconds, in seconds or as a date."""
+    for name, scale in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return float(headers[name]) / scale
+    with suppress(KeyError, ValueError):
+        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return None
+
+
+async def _read_to_end(response: aiohttp.ClientResponse) -> None:
+    """Only then can the connection serve another request. A server that keeps it open is not waited for."""
+    if not response.content.is_eof():
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(1):
+                await response.content.wait_eof()
+
+
+def _proxy_for(url: str) -> str | None:
+    # aiohttp's own `trust_env` would also send the passwords in ~/.netrc.
+    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    if is_loopback(url) or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
+
+
+def _certificates() -> ssl.SSLContext:
+    """Those that the environment names, or else the system's, which Python on a Mac does not find by itself."""
+    is_named = os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}
+    return ssl.create_default_context() if is_named else truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -1,31 +1,33 @@
-"""HTTP requests to one server: waiting while it is busy, and putting its failures into words.
+"""Requests to one server: waiting while it is busy, and putting its failures into words.
 
 All of this runs on the remote back end's event loop.
 """
 
 import asyncio
+import itertools
+import json
 import random
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple, TypeVar
 
-import httpx2
-import openai
+import aiohttp
 
 from mlx_notebook.backends.remote.api_key import ApiKey
-from mlx_notebook.backends.remote.client import BUSY, make_client
+from mlx_notebook.backends.remote.client import Client, events, seconds_to_wait
 from mlx_notebook.backends.remote.dialects import Json
 from mlx_notebook.backends.remote.liveness import NO_UPSTREAM, Liveness
 from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
 
+BUSY = (429, 503)
 BUSY_SECONDS = 60  # A request gives up once the server has been busy, and has answered nobody, for this long.
+LONGEST_WAIT_SECONDS = 120
 CONNECTION_ATTEMPTS = 3
 BAD_REQUEST = (400, 413, 422)
 OnBusy = Callable[[], None]
-# The client calls one function before every retry. This leads from there to the request that is being retried.
-_before_retry: ContextVar[Callable[[int | None], None]] = ContextVar("before_retry")
+T = TypeVar("T")
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
 class RefusedError(ChatError):
@@ -38,115 +40,123 @@ class ServerFaultError(RefusedError, FaultError):
     """The server answered with an error that is not about the request's content, such as a 500."""
 
 
+class _Busy(Exception):
+    def __init__(self, status: int, seconds: float | None = None) -> None:
+        self.status, self.seconds = status, seconds
+
+
+class Answer(NamedTuple):
+    headers: Mapping[str, str]
+    json: Any  # None if it is not JSON
+
+
 class Connection:
     """Every failure of the server is raised as a ChatError."""
 
     def __init__(self, url: str, key: ApiKey) -> None:
         self.url, self.key = url, key
-        self._client = make_client(url, key, lambda status: _before_retry.get()(status))
+        self._client = Client(url, key)
         self.liveness = Liveness(url, self._client)
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def get(self, url: str, on_busy: OnBusy) -> httpx2.Response:
-        async with self._explaining(), self._retrying(on_busy):
-            return await self._client.get(url, cast_to=httpx2.Response)
+    async def get(self, url: str, on_busy: OnBusy) -> Answer:
+        return await self._request(url, None, _whole, on_busy)
 
     async def post(self, path: str, body: Json, on_busy: OnBusy) -> Any:
-        async with self._explaining(), self._retrying(on_busy):
-            return await self._client.post(f"{self.url}/{path}", body=body, cast_to=object)
+        return (await self._request(f"{self.url}/{path}", body, _whole, on_busy)).json
 
-    @asynccontextmanager
-    async def stream(self, path: str, body: Json, on_busy: OnBusy) -> AsyncIterator[AsyncIterator[Json]]:
-        """A reply's chunks. Leaving the block hangs up."""
+    async def stream(self, path: str, body: Json, on_busy: OnBusy, take: Callable[[Json], bool]) -> None:
+        """Give each of a reply's chunks to `take`, and hang up if that returns True."""
 
-        async def chunks() -> AsyncIterator[Json]:
-            chunk = first
-            while chunk is not None:
-                self.liveness.heard_at = time.monotonic()
-                yield chunk
-                chunk = await anext(stream, None)
+        async def read(response: aiohttp.ClientResponse) -> None:
+            is_first = True
+            async with aclosing(events(response)) as chunks:
+                async for chunk in chunks:
+                    if error := chunk.get("error"):
+                        # Some servers accept a request, and only then say that they are busy.
+                        if is_first and isinstance(error, dict) and str(error.get("code")) in map(str, BUSY):
+                            raise _Busy(int(error["code"]))
+                        raise await self.explain_cut(f"failed during the reply ({self._words(error)})")
+                    is_first, self.liveness.heard_at = False, time.monotonic()
+                    if take(chunk):
+                        return
 
-        async with self._explaining(), self._retrying(on_busy):
-            stream, first = await self._open(path, body)
-            async with stream:
-                yield chunks()
+        await self._request(f"{self.url}/{path}", body, read, on_busy)
 
     async def explain_cut(self, problem: str) -> ChatError:
         """Why a reply broke off. If the server has died, every reply is given that one cause."""
         own = FaultError(f"The server at {self.url} {problem}. See its log, and run this again.")
         return await self.liveness.probe() or own
 
-    async def _open(self, path: str, body: Json) -> tuple[openai.AsyncStream[Any], Json | None]:
-        """A stream and its first chunk. Some servers accept a request, and only then say that they are busy."""
-        while True:
-            kind = openai.AsyncStream[Any]
-            stream = await self._client.post(
-                f"{self.url}/{path}", body=body, cast_to=object, stream=True, stream_cls=kind
-            )
-            try:
-                return stream, await anext(stream, None)
-            except openai.APIError as error:
-                if str(error.code) not in map(str, BUSY):
-                    raise
-                _before_retry.get()(int(str(error.code)))
-            await asyncio.sleep(random.uniform(0.5, 1.5))
-
-    @asynccontextmanager
-    async def _retrying(self, on_busy: OnBusy) -> AsyncIterator[None]:
-        """Decide how long the request within may be retried."""
-        began_at, lost_connections = time.monotonic(), 0
-
-        def before_retry(status: int | None) -> None:
-            nonlocal lost_connections
-            if status in BUSY:
-                on_busy()
-                # A count of tries would not do: while others get through, one row can be unlucky any number of times.
-                if time.monotonic() - max(began_at, self.liveness.heard_at) > BUSY_SECONDS:
-                    self.liveness.lose(f"has been busy for {BUSY_SECONDS} s ({status})", "Wait for it")
-                    deadline.reschedule(0)
-            elif (lost_connections := lost_connections + 1) >= CONNECTION_ATTEMPTS:
-                deadline.reschedule(0)
-
-        token = _before_retry.set(before_retry)
+    async def _request(
+        self, url: str, body: Json | None, read: Callable[[aiohttp.ClientResponse], Awaitable[T]], on_busy: OnBusy
+    ) -> T:
+        content, began_at = None if body is None else _encode(body).encode(), time.monotonic()
+        attempts = itertools.count()
         try:
-            async with self.liveness.watching() as deadline:
-                yield
-        finally:
-            _before_retry.reset(token)
-
-    @asynccontextmanager
-    async def _explaining(self) -> AsyncIterator[None]:
-        try:
-            yield
-        except (openai.APIConnectionError, TimeoutError):
+            async with self.liveness.watching():
+                while True:
+                    try:
+                        async with await self._connected(url, content) as response:
+                            if response.status >= 300:
+                                raise await self._explain_status(response)
+                            return await read(response)
+                    except _Busy as busy:
+                        on_busy()
+                        await asyncio.sleep(self._wait_for(busy, next(attempts), began_at))
+        except (aiohttp.ClientError, TimeoutError):
             raise await self.explain_cut("cut the connection") from None
-        except openai.APIStatusError as error:
-            raise await self._explain_status(error) from None
-        except openai.APIError as error:
-            raise await self.explain_cut(f"failed during the reply ({self._words(error)})") from None
         except ValueError:
             raise await self.explain_cut("cut the reply off, or sent something that is not JSON") from None
 
-    async def _explain_status(self, error: openai.APIStatusError) -> ChatError:
-        status = error.status_code
+    async def _connected(self, url: str, content: bytes | None) -> aiohttp.ClientResponse:
+        for attempt in range(CONNECTION_ATTEMPTS - 1):
+            with suppress(aiohttp.ClientConnectionError):
+                return await self._client.send(url, content)
+            await asyncio.sleep(_backoff(attempt))
+        return await self._client.send(url, content)
+
+    def _wait_for(self, busy: _Busy, attempt: int, began_at: float) -> float:
+        """The seconds until the next try. Raises ServerLostError if there should be none."""
+        if busy.seconds and busy.seconds > LONGEST_WAIT_SECONDS:
+            raise self.liveness.lose(f"is busy, and asks for a wait of over two minutes ({busy.status})", "Wait for it")
+        # A count of tries would not do: while others get through, one row can be unlucky any number of times.
+        if time.monotonic() - max(began_at, self.liveness.heard_at) > BUSY_SECONDS:
+            raise self.liveness.lose(f"has been busy for {BUSY_SECONDS} s ({busy.status})", "Wait for it")
+        return busy.seconds if busy.seconds and busy.seconds > 0 else _backoff(attempt)
+
+    async def _explain_status(self, response: aiohttp.ClientResponse) -> Exception:
+        if (status := response.status) in BUSY:
+            return _Busy(status, seconds_to_wait(response.headers))
         if status == 401:
             # Its own words are left out, since some servers quote a part of the key.
             fault = "does not accept the key" if self.key.read() else "needs a key"
             return self.liveness.lose(f"{fault} (401)", self.key.remedy)
-        if status in BUSY:
-            return self.liveness.lose(f"is busy, and asks for a wait of over two minutes ({status})", "Wait for it")
         if status in NO_UPSTREAM and (lost := await self.liveness.probe()):
             return lost
         remedy = "See its log, and check --base-url and --model."
         if status == 403:
             remedy = f"It may want another key. {self.key.remedy}."
+        said = (await _whole(response)).json or await response.text(errors="replace") or response.reason
+        words = self._words(said.get("error", said) if isinstance(said, dict) else said)
         kind = RefusedError if status in BAD_REQUEST else ServerFaultError
-        refusal = kind(f"The server at {self.url} refused the request ({status}: {self._words(error)}). {remedy}")
+        refusal = kind(f"The server at {self.url} refused the request ({status}: {words}). {remedy}")
         refusal.status = status
         return refusal
 
-    def _words(self, error: openai.APIError) -> str:
-        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-        return one_line(ValueError(self.key.hidden_in(str(said or error.message))))
+    def _words(self, error: Any) -> str:
+        said = (error.get("message") or error) if isinstance(error, dict) else error
+        return one_line(ValueError(self.key.hidden_in(str(said))))
+
+
+async def _whole(response: aiohttp.ClientResponse) -> Answer:
+    content = await response.read()
+    with suppress(ValueError):
+        return Answer(response.headers, json.loads(content))
+    return Answer(response.headers, None)
+
+
+def _backoff(attempt: int) -> float:
+    return min(0.5 * 2.0 ** min(attempt, 4), 8) * random.uniform(0.75, 1)

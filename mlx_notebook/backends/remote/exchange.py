@@ -87,13 +87,14 @@ class Exchange:
         self, request: Request, body: Json, facts: ServerFacts, emit: Callable[[Delta], None]
     ) -> StreamReader:
         reader = StreamReader(request, facts.dialect)
+
+        def take(chunk: Json) -> bool:
+            for delta in reader.read(chunk):
+                emit(delta)
+            return reader.is_cut
+
         try:
-            async with self._connection.stream(path_of(request), body, self._on_busy) as chunks:
-                async for chunk in chunks:
-                    for delta in reader.read(chunk):
-                        emit(delta)
-                    if reader.is_cut:
-                        break
+            await self._connection.stream(path_of(request), body, self._on_busy, take)
         except (TypeError, LookupError, AttributeError):
             raise FaultError(
                 f"The server at {self._connection.url} does not answer in OpenAI's shape. Check --base-url."

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-import openai
+import aiohttp
 
-from mlx_notebook.backends.remote.client import CONNECT_SECONDS
+from mlx_notebook.backends.remote.client import Client
 from mlx_notebook.protocol.errors import ServerLostError, one_line
 
 QUIET_SECONDS = 20  # After this long without a word on any reply, the server is asked whether it is still there.
@@ -26,7 +26,7 @@ class Loss:
 class Liveness:
     """All times are on `time.monotonic`'s clock."""
 
-    def __init__(self, url: str, client: openai.AsyncOpenAI) -> None:
+    def __init__(self, url: str, client: Client) -> None:
         self.heard_at = 0.0  # when the server last sent a piece of any reply
         self._url, self._client = url, client
         self._loss: Loss | None = None
@@ -56,15 +56,15 @@ class Liveness:
         return self.loss_since(asked_at)
 
     @asynccontextmanager
-    async def watching(self) -> AsyncIterator[asyncio.Timeout]:
-        """Hold one request open. Once its deadline is rescheduled, it raises ServerLostError or else TimeoutError."""
+    async def watching(self) -> AsyncIterator[None]:
+        """Hold one request open. If the server falls silent, it raises ServerLostError or else TimeoutError."""
         began_at = time.monotonic()
         if not self._watch or self._watch.done():
             self._watch = asyncio.create_task(self._watch_for_silence())
         try:
             async with asyncio.timeout(None) as deadline:
                 self._deadlines.add(deadline)
-                yield deadline
+                yield
         except TimeoutError as error:
             raise self.loss_since(began_at) or error from None
         finally:
@@ -84,15 +84,13 @@ class Liveness:
                         deadline.reschedule(0)
 
     async def _ask_for_models(self) -> None:
-        heard_at, timeout = self.heard_at, openai.Timeout(PROBE_SECONDS, connect=CONNECT_SECONDS)
+        heard_at = self.heard_at
         try:
-            await self._client.get("models", cast_to=bytes, options={"max_retries": 0, "timeout": timeout})
-            return
-        except openai.APIStatusError as error:
-            if error.status_code not in NO_UPSTREAM:
-                return
-            cause = str(error.status_code)
-        except openai.APIConnectionError as error:
+            async with asyncio.timeout(PROBE_SECONDS), await self._client.send(f"{self._url}/models") as response:
+                if response.status not in NO_UPSTREAM:
+                    return
+                cause = str(response.status)
+        except (aiohttp.ClientError, TimeoutError) as error:
             # A server that is too loaded to answer this may still be sending its replies.
             if (cause := _root_cause(error)) == _TIMED_OUT and self.heard_at != heard_at:
                 return
@@ -100,7 +98,6 @@ class Liveness:
 
 
 def _root_cause(error: BaseException) -> str:
-    """openai's own class is no guide, since on aiohttp it calls a refused connection a timeout."""
     while (cause := error.__cause__) and not isinstance(error, TimeoutError):
         error = cause
     if isinstance(error, ConnectionRefusedError):

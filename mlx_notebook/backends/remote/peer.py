@@ -2,13 +2,10 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from typing import Any
 
-import httpx2
-
 from mlx_notebook.backends.remote.api_key import ApiKey
-from mlx_notebook.backends.remote.connection import Connection, OnBusy, RefusedError
+from mlx_notebook.backends.remote.connection import Answer, Connection, OnBusy, RefusedError
 from mlx_notebook.backends.remote.dialects import MLX_LM, UNKNOWN, ServerFacts, facts_from
 from mlx_notebook.protocol.errors import FaultError
 
@@ -30,11 +27,12 @@ class Peer:
             self._asked_at = time.monotonic()
             # If every request that waits for it is stopped, asyncio would log its error as never read.
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(task)
+        return task.result() if task.done() else await asyncio.shield(task)
 
     async def get_json(self, url: str, on_busy: OnBusy) -> Any:
         """None if the server has no such route, or does not answer it with JSON."""
-        return _json_in(await self._get_if_there(url, on_busy))
+        answer = await self._get_if_there(url, on_busy)
+        return answer and answer.json
 
     async def _identify(self, on_busy: OnBusy) -> ServerFacts:
         url = self.connection.url
@@ -42,14 +40,14 @@ class Peer:
             if not url.endswith("/v1") and await self.get_json(f"{url}/v1/models", on_busy):
                 raise FaultError(f"--base-url lacks its /v1. Give {url}/v1.")
             return ServerFacts(UNKNOWN)
-        facts = facts_from(_json_in(listing))
+        facts = facts_from(listing.json)
         # mlx_lm.server does not name itself. It is the one on Python's own HTTP server that has this route.
         if facts.dialect is UNKNOWN and listing.headers.get("server", "").startswith("BaseHTTP"):
             health = await self.get_json(f"{url.removesuffix('/v1')}/health", on_busy)
             facts.dialect = MLX_LM if health == {"status": "ok"} else UNKNOWN
         return facts
 
-    async def _get_if_there(self, url: str, on_busy: OnBusy) -> httpx2.Response | None:
+    async def _get_if_there(self, url: str, on_busy: OnBusy) -> Answer | None:
         """None if the server has no such route. A passing fault is raised, or it would be taken for another kind."""
         try:
             return await self.connection.get(url, on_busy)
@@ -57,8 +55,3 @@ class Peer:
             if error.status < 500 or error.status == 501:
                 return None
             raise
-
-
-def _json_in(response: httpx2.Response | None) -> Any:
-    with suppress(ValueError):
-        return response.json() if response is not None else None

@@ -3,10 +3,13 @@
 import logging
 import os
 import signal
+import ssl
+from contextlib import closing
 
 import pytest
+import trustme
 from aiohttp import web
-from support.mock_server import CUT, HANG, busy, chunk, echo, error, says
+from support.mock_server import CUT, HANG, MockServer, busy, chunk, echo, error, says
 from support.waiting import eventually
 
 import mlx_notebook as mn
@@ -186,6 +189,27 @@ def test_neither_a_redirect_nor_a_proxy_takes_a_prompt_for_this_machine_elsewher
     monkeypatch.setenv("no_proxy", "")
     server.answer = lambda body: error(307, Location=f"{other.url}/chat/completions")
     assert "307" in str(mn.Session().send("Hi").error) and not other.headers
+
+
+def test_another_machine_is_reached_through_the_proxy(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
+    assert mn.Session(base_url="http://server.invalid/v1").send("Hi").text == "Hi"
+    assert server.headers[-1]["host"] == "server.invalid"
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_a_certificate_is_checked(server, monkeypatch, tmp_path, is_trusted):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    if not is_trusted:
+        monkeypatch.delenv("SSL_CERT_FILE")
+    with closing(MockServer(tls=tls)) as secure:
+        error = mn.Session(base_url=secure.url).send("Hi").error
+    assert (not error) if is_trusted else ("certificate" in str(error) and not secure.headers)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

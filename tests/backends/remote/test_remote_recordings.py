@@ -11,7 +11,7 @@ FIXTURE = Path(__file__).parents[2] / "fixtures" / "recording-v2-server.jsonl"
 LOGPROBS = {"content": [{"token": "A", "logprob": -0.123456789, "top_logprobs": [{"token": "B", "logprob": -3}]}]}
 REPLAY = """
 import sys
-sys.modules["openai"] = sys.modules["mlx"] = None
+sys.modules["aiohttp"] = sys.modules["mlx"] = None
 import mlx_notebook as mn
 mn.record({path!r}, {mode!r})
 reply = mn.Session("m", base_url={url!r}).send("Hi")
@@ -42,7 +42,7 @@ def test_a_replay_gives_all_that_the_server_did_and_asks_it_nothing(server, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["replay", "verify"])
-def test_a_committed_recording_replays_without_openai_or_mlx(server, mode):
+def test_a_committed_recording_replays_without_aiohttp_or_mlx(server, mode):
     replayed, refused = run_python(REPLAY.format(path=str(FIXTURE), mode=mode, url=server.url)).stdout.splitlines()
     assert replayed == "A R 7 None -0.123456789" and "mlx-notebook[remote]" in refused and not server.headers
 
