@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+from mlx_notebook.protocol.backend import ModelIdentity
 from mlx_notebook.protocol.messages import to_json
 from mlx_notebook.protocol.request import Options, Request
 from mlx_notebook.protocol.result import Json
@@ -17,6 +18,12 @@ def request_key(request: Request, is_dated: bool = True) -> str:
     enforced = [request.options.enforced_schema, *(tool.enforced for tool in request.tools)]
     day = request.today.isoformat() if is_dated else None
     return key_of(_setup(request) | {"date": day, "enforced": enforced, "messages": messages})
+
+
+def stored_key(request: Request, model: ModelIdentity) -> bytes:
+    """Equal for requests that get the same reply, in any process. Kept runs hold these."""
+    text = f"{request_key(request, model.prints_date)} {model.digest}"
+    return hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:16]
 
 
 def describe(request: Request) -> Json:

@@ -37,10 +37,11 @@ class Memory:
         self._last_run_size = max(self._last_run_size, count_in_run)
 
     def add_sweep(self, sweep: OwnDatabase) -> None:
-        """The one before it always stays, since this one may only try a few of its rows."""
-        older = self.sweeps[1:SPARE_SWEEPS]
-        totals = itertools.accumulate(each.row_count for each in older)
-        spare = [each for each, total in zip(older, totals, strict=True) if total <= SPARE_ROWS]
+        """The one before it and the largest always stay, since this one may only try a few rows."""
+        largest = max(self.sweeps, key=lambda each: each.row_count, default=None)
+        totals = itertools.accumulate(0 if each is largest else each.row_count for each in self.sweeps[1:])
+        older = enumerate(zip(self.sweeps[1:], totals, strict=True))
+        spare = [each for at, (each, total) in older if each is largest or (total <= SPARE_ROWS and at < SPARE_SWEEPS)]
         self.sweeps = [sweep, *self.sweeps[:1], *spare]
 
 

@@ -66,7 +66,7 @@ def test_a_server_is_never_asked_again_for_a_row_that_had_finished(start):
             reported = kill_at_a_seeded_moment(start(300, model="m", base_url=server.url), len(finished) + 20, seed)
             assert not finished & {int(body["messages"][0]["content"][1:]) for body in server.bodies}
             finished |= reported
-        assert mn.runs().ended.tolist() == [False]
+        assert not mn.runs().ended.any()
         with pytest.warns(UserWarning, match="did not finish"):
             assert len(mn.Sweep.load(1)) >= 20
         server.bodies.clear()

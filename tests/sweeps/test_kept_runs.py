@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from support.mock_server import MockServer, echo, error
 from support.tiny import TEMPLATE, write_model, write_tokenizer
+from support.waiting import eventually
 
 import mlx_notebook as mn
 from mlx_notebook.api.sweep import SweepWarning, rows_of
@@ -111,13 +112,35 @@ def test_the_date_counts_only_if_the_template_prints_it(tmp_path, monkeypatch, p
     assert rows_of(again).reused == (not prints_date)
 
 
-def test_a_run_that_is_carried_on_the_next_day_keeps_its_number_and_its_date(engine, monkeypatch):
+def test_a_run_that_is_carried_on_the_next_day_keeps_its_date(engine, monkeypatch):
     engine.identity, began = ModelIdentity("weights", prints_date=True), runtime.router.today
     stop_after_two(engine)
     assert mn.runs().ended.to_dict() == {1: False}
     monkeypatch.setattr(runtime.router, "first_day", date(2040, 1, 2))
-    assert texts(sweep(range(4))) == ["early", "early", "q2", "q3"] == texts(mn.Sweep.load(1))
-    assert {call.request.today for call in engine.calls} == {began} and mn.runs().ended.to_dict() == {1: True}
+    assert texts(sweep(range(4))) == ["early", "early", "q2", "q3"] == texts(mn.Sweep.load(2))
+    assert {call.request.today for call in engine.calls} == {began} and mn.runs().ended.to_dict() == {2: True}
+
+
+def test_an_unfinished_run_stays_beside_a_sweep_that_only_begins_alike(engine):
+    stop_after_two(engine, template="r{{ n }}")
+    texts(sweep([0, 7, 8, 9], "r{{ n }}"))
+    assert texts(mn.Sweep.load(1))[:2] == ["early", "early"]
+
+
+@pytest.mark.filterwarnings("ignore:This run did not finish")
+def test_an_unfinished_run_loads_under_its_rows_numbers(engine):
+    engine.manual = True
+    runs = sweep(range(5))
+    engine.calls[3].finish("x")
+    eventually(lambda: mn.runs().size and "1 done" in repr(runs) and not rows_of(runs).store.flush())
+    assert mn.Sweep.load(1).to_pandas().n.to_dict() == {3: 3}
+
+
+def test_small_trials_do_not_cost_a_session_its_large_sweep(server):
+    session = mn.Session("m", base_url=server.url)
+    for numbers in (range(2100), [-1], [-2], [-3], range(2100)):
+        rows_of(session.sweep("{{ n }}", {"n": numbers})).wait()
+    assert len(server.bodies) == 2103
 
 
 def test_a_servers_rows_are_reused_only_to_finish_their_run(server):

@@ -17,6 +17,7 @@ import mlx_notebook as mn
 from mlx_notebook.api.sweep import SweepWarning, rows_of
 from mlx_notebook.protocol import images
 from mlx_notebook.store.runs import own_database
+from mlx_notebook.sweeps.inputs.snapshots import frozen
 from mlx_notebook.sweeps.rows import stored_rows
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running import run
@@ -67,6 +68,27 @@ def test_late_rows_have_the_table_the_files_and_the_defaults_of_the_start(engine
     release(engine)
     assert runs.to_pandas().reply.tolist() == [f"old {n}" for n in range(LATE)]
     assert {len(call.contents) for call in engine.calls} == {1}
+
+
+def test_a_late_row_that_cannot_be_read_has_that_error(engine):
+    table = datasets.Dataset.from_dict({"n": range(LATE)})
+    table.set_transform(lambda batch: {"n": [n // (n < LATE - 1) for n in batch["n"]]})
+    errors = mn.Session("m").sweep("{{ n }}", table).to_pandas().error.dropna()
+    assert errors.index.tolist() == [LATE - 1] and "cannot be read (ZeroDivisionError" in errors.iloc[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda cell: pd.DataFrame({"t": [cell]}),
+        lambda cell: pd.Series([cell]),
+        lambda cell: np.array([cell, None], object),
+    ],
+)
+def test_a_snapshot_copies_the_lists_within_cells(make):
+    copied = frozen(make(cell := ["old"]))
+    cell[0] = "new"
+    assert np.asarray(copied).ravel()[0] == ["old"]
 
 
 def test_a_million_rows_begin_with_few_of_them_made_and_stop_at_once(engine):

@@ -45,19 +45,22 @@ class Client:
 
 async def events(response: aiohttp.ClientResponse) -> AsyncGenerator[Any, None]:
     """The JSON of each server-sent event, up to `[DONE]`. Raises ValueError for one that is not JSON."""
-    rest, data = b"", []
-    while received := await response.content.readany():
-        lines = (rest + received).splitlines(keepends=True)
+    rest = b""
+    data: list[bytes] = []
+    while not response.content.at_eof() or rest or data:
+        # The stream's end also ends its last event.
+        lines = (rest + (await response.content.readany() or b"\n\n")).splitlines(keepends=True)
         rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
         for line in lines:
             if line.startswith(b"data:"):
                 data.append(line[5:])
-            elif data and not line.strip():
+            elif not line.strip():
                 text, data = b"".join(data).strip(), []
                 if text.startswith(b"[DONE]"):
                     await _read_to_end(response)
                     return
-                yield json.loads(text.decode())
+                if text:
+                    yield json.loads(text.decode())
 
 
 def seconds_to_wait(headers: Mapping[str, str]) -> float | None:

@@ -29,7 +29,6 @@ from mlx_notebook.notebook.magics.arguments import Variables, session_name
 from mlx_notebook.notebook.views.html import Bundle
 from mlx_notebook.notebook.views.inspector import inspection
 from mlx_notebook.notebook.views.reply_output import history_bundle
-from mlx_notebook.notebook.views.sweep_pages import forget_opened_runs
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
 from mlx_notebook.store.runs import kept
 from mlx_notebook.sweeps.results import figures
@@ -237,7 +236,6 @@ def _runs(scope: Scope) -> Result:
 @command("forget", "wait for the replies above, then delete the cached prompts and this folder's kept runs")
 def _forget(scope: Scope) -> Result:
     _wait_for_work_above(scope)
-    forget_opened_runs()
     runs, prompts = kept.forget(kept.folder_here()), scope.runtime.router.engine().forget()
     return _remark(f"Deleted {size(prompts)} of cached prompts from the disk, and {size(runs)} of kept runs.")
 

@@ -51,14 +51,13 @@ class SweepOutput:
         totals = " ".join(filter(None, (f"In all: {_listed(results)}.", row_cells.inputs.note())))
         left_out = ""
         if unsaved := results - Counter(row.result for row in saved):
-            left_out = (
-                f"{len(saved)} rows are saved here, failures first. Left out: {_listed(unsaved)}. to_pandas() has all."
-            )
+            left_out = f"{len(saved)} rows are saved here, failures first. Left out: {_listed(unsaved)}."
         keeping = self._keeping() if self._is_watched else ""
-        listing = (cards or table).as_html() + footnote(left_out.removesuffix(" to_pandas() has all."))
+        listing = (cards or table).as_html() + footnote(left_out)
         body = f"{self.sent}{rates.as_html()}{self.around_rows(listing)}{footnote(f'{totals} {keeping}'.strip())}"
         body += html.note(run.store.problem, "notice")
         reasoning = cards.reasoning_as_text() if cards else []
+        left_out = left_out and f"{left_out} to_pandas() has all."
         lines = [self.heading, *rates.as_text(), *table.as_text(), *reasoning, *filter(None, (left_out, totals))]
         metadata: dict[str, Any] = {"ran_tools": True} if run.runs_tools else {}
         return html.bundle(
@@ -70,8 +69,7 @@ class SweepOutput:
     def _keeping(self) -> str:
         run, store = self.run, self.run.store
         reused = f"{run.reused:,} of them {'was' if run.reused == 1 else 'were'} reused." if run.reused else ""
-        is_kept = store.number is not None and not store.problem
-        kept = f"Kept as run {store.number}: mn.Sweep.load({store.number}) has every row." if is_kept else ""
+        kept = f"Kept as run {store.number}: mn.Sweep.load({store.number}) opens it." if store.number else ""
         return f"{reused} {kept}".strip()
 
 

@@ -14,7 +14,7 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.store.runs import kept
 from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.rows import kept_run
-from mlx_notebook.sweeps.rows.ledger import RANK_OF_RESULT
+from mlx_notebook.sweeps.rows.ledger import RANK_OF_RESULT, RANKS
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 PAGE_ROWS = 50
@@ -32,7 +32,7 @@ class Query:
 def answer(token: str, query: Query) -> dict[str, Any]:
     """The page, with the `total` of rows that match. It is empty if this kernel has no such run, kept or not."""
     try:
-        if (run := shown_runs.get(token) or _kept(kept.folder_here(), token)) is None:
+        if (run := shown_runs.get(token) or _kept(token)) is None:
             return {}
         in_view, total = rows_in_view(run, query)
         return {"table": encodable(table_of(run, in_view)), "total": total}
@@ -42,7 +42,8 @@ def answer(token: str, query: Query) -> dict[str, Any]:
 
 def rows_in_view(run: SweepRows, query: Query) -> tuple[list[int], int]:
     """Their indexes, and the number of rows that have ended and match."""
-    wanted = np.flatnonzero((1 if query.failures else RANK_OF_RESULT[0]) > RANK_OF_RESULT)
+    last_rank = RANKS["fail" if query.failures else "stopped"]
+    wanted = np.flatnonzero(last_rank >= RANK_OF_RESULT)
     results, end = run.ledger.result.copy(), query.start + PAGE_ROWS
     rows = np.flatnonzero(np.isin(results, wanted))
     if query.sort == "result":
@@ -65,9 +66,13 @@ def _cells(run: SweepRows) -> RowCells:
     return RowCells(run, Variants(run.outline.variants))
 
 
+def _kept(token: str) -> SweepRows | None:
+    """Opening a large run is slow, so it is opened again only if it has changed."""
+    folder = kept.folder_here()
+    listed = next((run for run in kept.list_runs(folder) if run["token"] == token), None)
+    return _opened(folder, token, listed["ran"]) if listed else None
+
+
 @functools.lru_cache(maxsize=2)
-def _kept(folder: Path, token: str) -> SweepRows | None:
+def _opened(folder: Path, token: str, rows_that_ran: int) -> SweepRows | None:
     return kept_run.load(folder, token)
-
-
-forget_opened_runs = _kept.cache_clear

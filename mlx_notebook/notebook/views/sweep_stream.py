@@ -54,8 +54,8 @@ class SweepStream:
         rows = final.cards.around(skeletons) if final.cards else final.row_cells.table([]).as_html()
         body = f'{final.sent}<div class="mlxn-rates">{self._rates}</div>{final.around_rows(rows)}'
         body += footnote(final.row_cells.inputs.note())
-        is_kept = self._run.store.number is not None and not self._run.store.problem
-        return {"html": html.frame(self.heading, body), "hint": self._hint, "gone": KEPT if is_kept else NOT_KEPT}
+        gone = KEPT if self._run.store.number else NOT_KEPT
+        return {"html": html.frame(self.heading, body), "hint": self._hint, "gone": gone}
 
     def delta(self, last: bool) -> dict[str, Any]:
         run, ended = self._run, self._run.ledger.ended

@@ -13,25 +13,25 @@ TABLES = """
 CREATE TABLE runs (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
     token TEXT NOT NULL,        -- by which a notebook's output names it
-    identity TEXT NOT NULL,     -- equal for runs of the same sweep
-    attempt INTEGER NOT NULL,   -- goes up each time that it is carried on
+    sweep TEXT NOT NULL,        -- equal for runs of the same sweep
+    origin TEXT NOT NULL,       -- the token of the first run of those that it carries on, or its own
     began TEXT NOT NULL,
     today TEXT NOT NULL,        -- the date that its chat templates saw
     ended INTEGER NOT NULL,     -- 0 while it is unfinished
     summary TEXT NOT NULL,      -- JSON, for the list of runs
     outline TEXT NOT NULL       -- JSON, as in a saved sweep
 );
-CREATE INDEX runs_by_identity ON runs (identity);
-CREATE TABLE results (run INTEGER, attempt INTEGER, key BLOB, result BLOB, UNIQUE (key, run));
+CREATE INDEX runs_by_sweep ON runs (sweep);
+CREATE TABLE results (run INTEGER, key BLOB, result BLOB, UNIQUE (key, run));
 CREATE INDEX results_by_run ON results (run);
 CREATE TABLE rows (
-    run INTEGER, attempt INTEGER, position INTEGER,
+    run INTEGER, position INTEGER,
     entry TEXT,      -- JSON: what statistics need of it
     sort_keys TEXT,  -- JSON: one for each column of its table
     record BLOB,
     UNIQUE (run, position)
 );
-CREATE TABLE shared (run INTEGER, attempt INTEGER, digest TEXT, content BLOB, UNIQUE (run, digest));
+CREATE TABLE shared (run INTEGER, digest TEXT, content BLOB, UNIQUE (run, digest));
 """
 # Each step of a statement gives up the interpreter's lock and waits to get it back, so one inserts many rows.
 ROWS_A_STATEMENT = 150
@@ -41,7 +41,7 @@ _INSERTS = {"results": "INSERT OR IGNORE", "shared": "INSERT OR IGNORE", "rows":
 
 @dataclass
 class Batch:
-    """What is waiting to be written, without the run's number and attempt."""
+    """What is waiting to be written, without the run's number."""
 
     results: list[tuple[bytes, bytes]] = field(default_factory=list)
     shared: list[tuple[str, bytes]] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Database:
         with self.lock:
             return self.connection.execute(sql, parameters).fetchall()
 
-    def write(self, batch: Batch, run: int = 0, attempt: int = 0, summary: str | None = None) -> None:
+    def write(self, batch: Batch, run: int = 0, summary: str | None = None) -> None:
         """Write all of it, or none."""
         with self.lock, self.connection:
             self.connection.execute("BEGIN IMMEDIATE")
@@ -71,7 +71,7 @@ class Database:
                 items: Sequence[tuple[Any, ...]] = getattr(batch, table)
                 for start in range(0, len(items), ROWS_A_STATEMENT):
                     some = items[start : start + ROWS_A_STATEMENT]
-                    places = ",".join([f"({run},{attempt}{',?' * len(some[0])})"] * len(some))
+                    places = ",".join([f"({run}{',?' * len(some[0])})"] * len(some))
                     values = [value for item in some for value in item]
                     self.connection.execute(f"{insert} INTO {table} VALUES {places}", values)
             if summary:

@@ -3,14 +3,13 @@
 import fcntl
 import json
 import os
-import secrets
 import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import date, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.store import migrations
@@ -21,6 +20,7 @@ FOLDER, FILE = ".mlx_notebook", "runs.sqlite"
 DEFAULT_BYTES = 2 * 10**9
 BUSY_SECONDS = 10  # how long another kernel's write is waited for
 ROWS_A_DELETION = 5_000  # A large run is deleted in steps, between which other kernels can write.
+NOT_LISTED = "{}"  # the summary of a run that is still being made, or is being deleted
 _TABLES_OF_A_RUN = ("rows", "results", "shared")
 
 
@@ -29,37 +29,46 @@ def folder_here() -> Path:
 
 
 class KeptRun:
-    """A run while it is written. It carries on the last run of the same sweep, if that one is unfinished."""
+    """A run while it is written. If the last run of the same sweep is unfinished, it carries that one on."""
 
-    def __init__(self, folder: Path, limit: int, identity: str, today: date, is_fresh: bool) -> None:
+    def __init__(self, folder: Path, limit: int, sweep: str, token: str, today: date, is_fresh: bool) -> None:
         """Raises OSError, sqlite3.Error or ChatError if the folder cannot be used."""
         _make_folder(folder)
         self._folder, self._limit = folder, limit
         self.database = database = _open(folder)
+        self.carried_on: dict[int, _Claim] = {}  # the unfinished runs that came before it, by number
+        self.today, origin = today, token
         with database.lock, database.connection:
             database.query("BEGIN IMMEDIATE")
-            latest = "FROM runs WHERE identity = ? ORDER BY number DESC LIMIT 1"
-            found = database.query(f"SELECT number, attempt, today, token, ended {latest}", identity)
-            if found and not (is_fresh or found[0][-1]) and (claim := _claim(folder, found[0][0])):
-                self.number, attempt, day, self.token, _ = found[0]
-                self.attempt, self.today = attempt + 1, date.fromisoformat(day)
-                database.query("UPDATE runs SET attempt = ? WHERE number = ?", self.attempt, self.number)
-            else:
-                self.attempt, self.today, self.token = 0, today, secrets.token_hex(8)
-                began = datetime.now().isoformat(timespec="seconds")
-                insert = "INSERT INTO runs VALUES (NULL, ?, ?, 0, ?, ?, 0, '{}', '{}')"
-                self.number = database.connection.execute(insert, (self.token, identity, began, str(today))).lastrowid
-                claim = _claim(folder, self.number)
-        self._claim = claim
+            select = "SELECT origin, today, ended FROM runs WHERE sweep = ? ORDER BY number DESC LIMIT 1"
+            for earlier, day, has_ended in database.query(select, sweep):
+                if not (is_fresh or has_ended):
+                    numbers = database.query("SELECT number FROM runs WHERE origin = ?", earlier)
+                    self.carried_on = {number: claim for (number,) in numbers if (claim := _claim(folder, number))}
+                if self.carried_on:
+                    self.today, origin = date.fromisoformat(day), earlier
+            values = token, sweep, origin, datetime.now().isoformat(timespec="seconds"), str(self.today), NOT_LISTED
+            insert = "INSERT INTO runs (token, sweep, origin, began, today, summary, ended, outline)"
+            cursor = database.connection.execute(f"{insert} VALUES (?, ?, ?, ?, ?, ?, 0, '{{}}')", values)
+            self.number = cast(int, cursor.lastrowid)
+            self._claim = _Claim(folder / f"{self.number}.lock")
 
     def write(self, batch: Batch, summary: dict[str, Any]) -> None:
-        if self._claim and self._claim.is_deleted:  # SQLite would go on writing to a file that has no name.
+        if self._claim.is_deleted:  # SQLite would go on writing to a file that has no name.
             raise ChatError("it was deleted while the sweep ran.")
-        self.database.write(batch, self.number, self.attempt, dumps(summary))
+        self.database.write(batch, self.number, dumps(summary))
 
     def describe(self, outline: dict[str, Any], has_ended: bool = False) -> None:
         update = "UPDATE runs SET outline = ?, ended = ? WHERE number = ?"
         self.database.query(update, dumps(outline), has_ended, self.number)
+
+    def drop_superseded(self) -> None:
+        """Delete each run that it carried on, unless that one has a result which this one lacks."""
+        lacking = "SELECT 1 FROM results old WHERE run = ? AND NOT EXISTS"
+        lacking += " (SELECT 1 FROM results WHERE key = old.key AND run = ?) LIMIT 1"
+        for number in self.carried_on:
+            if not self.database.query(lacking, number, self.number):
+                _delete(self.database, number)
 
     def make_room(self) -> None:
         """Delete the oldest runs, finished ones first, until all fit. One that is being written always stays."""
@@ -77,8 +86,8 @@ class KeptRun:
     def close(self) -> None:
         with suppress(sqlite3.Error), self.database.lock:
             self.database.connection.close()
-        if self._claim:
-            self._claim.close()
+        for claim in (self._claim, *self.carried_on.values()):
+            claim.close()
 
 
 class _Claim:
@@ -129,7 +138,9 @@ def _claim(folder: Path, number: int) -> _Claim | None:
 
 def _delete(database: Database, number: int) -> None:
     # If this is cut short, what is left is not listed, and is the next to go.
-    database.query("UPDATE runs SET ended = 1, identity = '', attempt = -1, summary = '{}' WHERE number = ?", number)
+    database.query(
+        "UPDATE runs SET ended = 1, sweep = '', origin = '', summary = ? WHERE number = ?", NOT_LISTED, number
+    )
     for table in _TABLES_OF_A_RUN:
         while database.query(f"SELECT 1 FROM {table} WHERE run = ? LIMIT 1", number):
             some = f"SELECT rowid FROM {table} WHERE run = ? LIMIT {ROWS_A_DELETION}"
@@ -169,6 +180,8 @@ def describe_failure(error: BaseException) -> str:
     """Why the folder cannot be used, and what to do about it."""
     if isinstance(error, ChatError):
         return f"{FOLDER}: {error}"
+    if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
+        return f"Another program has kept {FOLDER} locked for {BUSY_SECONDS} s. Close it, or let it finish."
     if isinstance(error, OSError) or getattr(error, "sqlite_errorname", "SQLITE_ERROR") not in _DAMAGE:
         cause = error.strerror if isinstance(error, OSError) else one_line(error)
         return f"{FOLDER} cannot be written ({cause}). Make room on its disk, or check its permissions."
@@ -190,12 +203,14 @@ def _reading(folder: Path) -> Iterator[Database]:
 
 
 def list_runs(folder: Path) -> list[dict[str, Any]]:
-    """Each run's `number`, `when` and `ended`, and its summary. The newest is first."""
+    """Each run's `number`, `token`, `when` and `ended`, and its summary. The newest is first."""
+    select = "SELECT number, token, began, ended, summary FROM runs WHERE summary != ? ORDER BY number DESC"
     with _reading(folder) as database:
-        found = database.query("SELECT number, began, ended, summary FROM runs WHERE summary != '{}' ORDER BY 1 DESC")
+        found = database.query(select, NOT_LISTED)
         return [
-            {"number": number, "when": datetime.fromisoformat(began), "ended": bool(ended), **json.loads(summary)}
-            for number, began, ended, summary in found
+            {"number": number, "token": token, "when": datetime.fromisoformat(began), "ended": bool(ended)}
+            | json.loads(summary)
+            for number, token, began, ended, summary in found
         ]
 
 
@@ -203,14 +218,14 @@ def copy_run(folder: Path, name: int | str) -> tuple[dict[str, Any], OwnDatabase
     """The outline and the rows of the run with this number or token, or None if there is none."""
     with _reading(folder) as database:
         database.query("BEGIN")  # Another kernel may be deleting it.
-        find = "SELECT number, attempt, outline FROM runs WHERE ? IN (number, token) AND attempt >= 0"
-        for number, attempt, outline in database.query(find, name):
+        find = "SELECT number, outline FROM runs WHERE ? IN (number, token) AND summary != ?"
+        for number, outline in database.query(find, name, NOT_LISTED):
             own, execute, count = OwnDatabase(), database.connection.execute, 0
             shared = execute("SELECT digest, content FROM shared WHERE run = ?", [number])
             while some := shared.fetchmany(10):
                 own.add(Batch(shared=some))
-            select = "SELECT entry, sort_keys, record FROM rows WHERE run = ? AND attempt = ? ORDER BY position"
-            rows = execute(select, [number, attempt])
+            select = "SELECT entry, sort_keys, record FROM rows WHERE run = ? ORDER BY position"
+            rows = execute(select, [number])
             while some := rows.fetchmany(1000):
                 own.add(Batch(rows=[(at, row[0], row[1], row[2]) for at, row in enumerate(some, count)]))
                 count += len(some)

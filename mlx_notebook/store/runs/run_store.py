@@ -1,7 +1,6 @@
 """The store of one sweep: it writes results and rows as they come, and finds the results of earlier runs."""
 
 import functools
-import hashlib
 import json
 import secrets
 import sqlite3
@@ -19,7 +18,7 @@ from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import ModelIdentity
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Finished
-from mlx_notebook.protocol.key import request_key
+from mlx_notebook.protocol.key import stored_key
 from mlx_notebook.protocol.request import ModelSpec, Request
 from mlx_notebook.protocol.result import Result
 from mlx_notebook.store.runs import kept
@@ -55,7 +54,7 @@ class RunStore:
         """`earlier` are the last runs of the same cell or session."""
         self.own = OwnDatabase()
         self.problem = ""
-        self.number: int | None = None  # of the kept run
+        self.number: int | None = None  # of the kept run; None if it is not being kept
         self.token = secrets.token_hex(8)  # by which a notebook's output names it
         self.summary: Callable[[], dict[str, Any]] = dict
         self._earlier = () if is_fresh else earlier
@@ -70,11 +69,11 @@ class RunStore:
         self._evicted_at = 0
         self.sharer = Sharer(lambda *item: self._add("shared", item))
 
-    def begin(self, identity: str, today: date, outline: dict[str, Any]) -> None:
+    def begin(self, sweep: str, today: date, outline: dict[str, Any]) -> None:
         if self._keeping:
             with self._keeping_if_possible():
-                self._kept = run = kept.KeptRun(*self._keeping, identity, today, self._is_fresh)
-                self.number, self.token, self._today = run.number, run.token, run.today
+                self._kept = run = kept.KeptRun(*self._keeping, sweep, self.token, today, self._is_fresh)
+                self.number, self._today = run.number, run.today
                 run.describe(outline)
                 run.write(Batch(), self.summary())
 
@@ -84,6 +83,7 @@ class RunStore:
             with self._keeping_if_possible():
                 if run := self._kept:
                     run.describe(outline, is_whole)
+                    run.drop_superseded()
                     run.make_room()
             self._stop_keeping()
             self._earlier, self.summary = (), dict
@@ -98,17 +98,19 @@ class RunStore:
         return self._identify(model) or ModelIdentity(repr(signature(model)), prints_date=True, lasts=False)
 
     def find(self, request: Request, weights: Hashable) -> Result | None:
-        run, is_remote = None if self._is_fresh else self._kept, bool(request.model.base_url)
-        # A server may have changed since, so its kept results serve only to finish their own run.
-        run = run if run and cast(ModelIdentity, weights).lasts and (run.attempt or not is_remote) else None
+        identity = cast(ModelIdentity, weights)
+        run, is_remote = self._kept, bool(request.model.base_url)
+        # A server may have changed since, so its kept results serve only to finish their own sweep.
+        if self._is_fresh or not identity.lasts or (is_remote and run and not run.carried_on):
+            run = None
         if not (self._earlier or run):
             return None
-        key = _key(request, cast(ModelIdentity, weights))
+        key = stored_key(request, identity)
         result = next(filter(None, (_found(each, key) for each in self._earlier)), None)
         if run and not result:
+            among = f"run IN ({','.join(map(str, run.carried_on))})" if is_remote else f"run != {run.number}"
             with suppress(Exception):  # A result that is damaged is simply computed again.
-                mine = f"run = {run.number} AND attempt < {run.attempt}"
-                result = _found(run.database, key, mine if is_remote else f"(run != {run.number} OR {mine})")
+                result = _found(run.database, key, among)
         if result:
             self._add_result(key, result)
         return result and result.coming_from("reused")
@@ -118,7 +120,7 @@ class RunStore:
         identity = identity if identity.lasts else self.weights_of(request.model)  # It may have been downloaded since.
         # The engine may still have had an earlier commit loaded.
         if identity.revision in (None, cast(Finished, result.ending).revision):
-            self._add_result(_key(request, identity), result)
+            self._add_result(stored_key(request, identity), result)
         on_stored(None)
 
     def add_row(self, position: int, entry: Any, sort_keys: Any, record: Any) -> None:
@@ -162,17 +164,13 @@ class RunStore:
             yield
         except (OSError, sqlite3.Error, ValueError, ChatError) as error:
             self.problem = f"This run is not being kept, so a restart would lose it. {kept.describe_failure(error)}"
+            self.number = None
             self._stop_keeping()
 
     def _stop_keeping(self) -> None:
         if run := self._kept:
             self._kept = None
             run.close()
-
-
-def _key(request: Request, identity: ModelIdentity) -> bytes:
-    text = f"{request_key(request, identity.prints_date)} {identity.digest}"
-    return hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:16]
 
 
 def _found(database: Database, key: bytes, condition: str = "1") -> Result | None:

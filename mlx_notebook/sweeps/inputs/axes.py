@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlx_notebook.chat.values.third_party_types import is_from
-from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Axis, Combination, Content, IndexLevel, variant_axis
 from mlx_notebook.sweeps.inputs.snapshots import Items, rows_of, values_of
 from mlx_notebook.sweeps.inputs.values import Cells
@@ -73,9 +73,13 @@ def _axis(
     only_counts = [level.name for level in described] == [None] and _counts_from_zero(levels[0])
 
     def point(at: int) -> Combination:
-        row, labels = cells(at)
+        try:
+            (row, labels), problem = cells(at), ""
+        except Exception as error:  # A dataset's transform is the user's code, and may raise for any row.
+            row = labels = dict.fromkeys(columns)
+            problem = f"This row of the table cannot be read ({type(error).__name__}: {one_line(error)}). Mend it."
         index = (at,) if only_counts else tuple(level[at : at + 1].tolist()[0] for level in levels)
-        return Combination(row, labels, contents=(Content(row),), frame_index=index, slot=at)
+        return Combination(row, labels, contents=(Content(row),), frame_index=index, slot=at, unreadable=problem)
 
     return Axis(kind, size, columns, point, described, bool(levels) and not only_counts, not_plain)
 

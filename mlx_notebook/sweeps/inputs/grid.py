@@ -47,6 +47,7 @@ class Combination:
     frame_index: tuple[Any, ...] = ()  # its labels in the table's index
     template: str | None = None  # its wording from --prompts
     conversation: Conversation | None = None  # for a row of an earlier sweep, all that was said up to its reply
+    unreadable: str = ""  # why its table could not give its cells, which are then empty
     follows: Feed | None = None  # for a row of an earlier sweep, its outcome
 
     @property
@@ -154,6 +155,7 @@ class Grid:
             frame_index=tuple(label for point in points for label in point.frame_index),
             template=next((point.template for point in points if point.template is not None), None),
             conversation=next((point.conversation for point in points if point.conversation), None),
+            unreadable="".join(point.unreadable for point in points),
             follows=next((point.follows for point in points if point.follows), None),
         )
 

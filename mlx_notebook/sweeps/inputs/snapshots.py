@@ -14,6 +14,8 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
+import numpy as np
+
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError
@@ -41,10 +43,9 @@ def frozen(value: Any) -> Any:
     if _is_constant(kind) or is_from(value, "datasets", "Dataset", "Column"):
         return value
     if is_from(value, "numpy", "ndarray"):
-        frozen(value.tolist() if value.dtype.hasobject else None)
-        return value.copy()
+        return np.frompyfunc(frozen, 1, 1)(value) if value.dtype == object else value.copy()
     if is_from(value, "pandas", "DataFrame", "Series"):
-        return _pandas_copy(value)
+        return _frozen_pandas(value)
     if is_from(value, "polars", "DataFrame", "Series"):
         return value.clone()
     raise NotPlain
@@ -132,6 +133,18 @@ def _pandas_rows(table: Any, what: str) -> Items:
     return Items(size, row, frame.columns.tolist(), not_plain)
 
 
+def _frozen_pandas(table: Any) -> Any:
+    """A copy of a table shares the lists and dicts in its cells, so those are copied too."""
+    table = _pandas_copy(table)
+    if table.ndim == 1:
+        return (
+            type(table)(frozen(table.to_numpy()), table.index, object, table.name) if table.dtype == object else table
+        )
+    for at in np.flatnonzero(table.dtypes == "object"):
+        table.isetitem(at, _frozen_pandas(table.iloc[:, at]))
+    return table
+
+
 def _pandas_copy(table: Any) -> Any:
     # From version 3, pandas copies a column only when one side changes it.
     return table.copy(deep=sys.modules["pandas"].__version__.startswith("2."))
@@ -146,7 +159,7 @@ def _column(cells: list[Any]) -> tuple[list[Any], bool]:
     try:
         return frozen(cells), True
     except (NotPlain, RecursionError):
-        return list(map(as_cell, cells)), False
+        return cells, False
 
 
 def _listed(values: Any, what: str) -> list[Any]:

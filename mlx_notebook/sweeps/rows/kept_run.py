@@ -9,6 +9,7 @@ from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.result import Json
 from mlx_notebook.store.runs import kept
+from mlx_notebook.sweeps.inputs.grid import IndexLevel
 from mlx_notebook.sweeps.inputs.values import as_text
 from mlx_notebook.sweeps.rows.outline import Outline, Traits
 from mlx_notebook.sweeps.rows.stored_rows import StoredRows
@@ -22,7 +23,7 @@ PROMPT_CHARACTERS = 60
 def outline_json(run: SweepRows) -> Json:
     variants = [[list(key), list(map(_plain, labels.values()))] for key, labels in run.outline.variants.items()]
     about = run.described() | {"variants": variants, "slots": run.outline.slots, "traits": vars(run.traits)}
-    return dict(encode(about | {"said": run.said}, set()))
+    return dict(encode(about | {"digest": run.digest}, set()))
 
 
 def summary_json(run: SweepRows) -> Json:
@@ -47,11 +48,14 @@ def load(folder: Path, name: int | str) -> SweepRows | None:
         outline = dataclasses.replace(outline, variants=variants, slots=about["slots"])
         if size < about["rows"]:
             outline.warnings.append(f"This run did not finish, and has only {size:,} of its {about['rows']:,} rows.")
+            outline = dataclasses.replace(
+                outline, levels=outline.levels or (IndexLevel(None, None),), has_own_index=True
+            )
         run = SweepRows(size, outline, StoredRows(outline, found[1]))
         run.traits = Traits(**about["traits"])
         for index, entry in enumerate(run.stored.entries()):
             run.ledger.add(index, entry)
-        run.said = about["said"]
+        run.digest = about["digest"]
     except Exception as error:
         raise ChatError(f"Run {name} is damaged ({one_line(error)}). Run the sweep again.") from None
     run.all_graded.push(Finished("end"))

@@ -39,7 +39,7 @@ _OF_THIS_PROCESS = ("tools", "base_url", "api_key_env", "model", "adapter_path")
 
 
 class _Live(NamedTuple):
-    """What rows have that no record can hold. Most share one."""
+    """What a row has that JSON cannot hold. Rows with the same tools, server and schema share one of these."""
 
     settings: dict[str, Any]
     names: frozenset[str]  # of the conversation's own settings, as opposed to defaults
@@ -83,7 +83,8 @@ class StoredRows:
 
     def sorted_by(self, key: int, descending: bool, results: Sequence[int], count: int) -> list[int]:
         """The first rows that have one of these results, in the order of one of their `sort_keys`."""
-        select = f"SELECT position FROM rows WHERE json_extract(entry, '$[4]') IN ({','.join(map(str, results))})"
+        result = f"json_extract(entry, '$[{Entry._fields.index('result')}]')"
+        select = f"SELECT position FROM rows WHERE {result} IN ({','.join(map(str, results))})"
         order = f"json_extract(sort_keys, '$[{key}]') {'DESC' if descending else 'ASC'}, position"
         return [position for (position,) in self._query(f"{select} ORDER BY {order} LIMIT ?", count)]
 
@@ -99,6 +100,8 @@ class StoredRows:
         columns = list(inputs["inputs"])
         for place, image in record.get("pictures", ()):
             inputs["inputs"][columns[place]] = self._unsharer.image(image).to_pillow()
+        if len(inputs["index"]) < len(self._outline.levels):  # An unfinished run is indexed by its rows' numbers.
+            inputs["index"] = [record["position"]]
         return inputs_from_json(inputs, self._outline, record["slot"])
 
     def _row_from(self, index: int, record: Json) -> SweepRow:
@@ -122,7 +125,7 @@ class RowsOfThisRun(StoredRows):
         try:
             record = self._record_of(row)
             self._store.add_row(row.index, entry, self._sort_keys(row), record)
-        except Exception:  # It has a value that cannot be written, such as a list that holds itself.
+        except Exception:  # It has a value that cannot be written, such as an object that holds itself.
             self.pin(row)
             return
         with self._lock:
@@ -151,7 +154,7 @@ class RowsOfThisRun(StoredRows):
                     inputs["inputs"] = inputs["inputs"] | {column: None}
         del record["prompt"]  # Its last question says the same.
         own = {"inputs": sharer.value(encode(inputs, set())), "value": encode(row.value, set())}
-        return record | own | {"slot": row.inputs.slot, "live": self._live_number(row)}
+        return record | own | {"slot": row.inputs.slot, "position": row.index, "live": self._live_number(row)}
 
     def _live_number(self, row: SweepRow) -> int:
         settings, parser = row.conversation.settings({}), resolved_of(row.reply).parser

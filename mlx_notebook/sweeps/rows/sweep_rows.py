@@ -52,7 +52,7 @@ class SweepRows:
         self.ledger = Ledger(size, outline.score_names)
         if grid:
             self.ledger.variant[:] = grid.variant_numbers()
-        self.said = 0  # a hash of every row's prompt, reply and grades, whatever order they ended in
+        self.digest = 0  # a hash of every row's prompt, reply and grades, whatever order they ended in
         self.all_graded = Feed()  # ends when every row is graded
         self.read_by_followers: set[Any] = set()  # the columns that later sweeps over this one use
 
@@ -85,11 +85,11 @@ class SweepRows:
 
     def add_to_ledger(self, row: SweepRow, entry: Entry) -> None:
         self.ledger.add(row.index, entry)
-        self.said += hash_of((row.index, entry, row.prompt, row.asked_with.get("system"), "".join(row.feed.thinking)))
+        self.digest += hash_of((row.index, entry, row.prompt, row.asked_with.get("system"), "".join(row.feed.thinking)))
 
     def content_hash(self) -> object:
         """Once it has ended, this is equal for sweeps that have the same inputs, replies and grades."""
-        return self.said, self.size, self.ledger.counts
+        return self.digest, self.size, self.ledger.counts
 
     def note_used(self, columns: set[Any]) -> None:
         """A sweep over this one has used these columns."""

@@ -30,10 +30,19 @@ def sweep_axis(run: SweepRows) -> Axis:
             follows=row.outcome,
         )
 
-    axis = Axis("sweep", len(run.rows), [*names.values(), PREVIOUS], point, run.levels, outline.has_own_index)
-    axis = replace(axis, variants={key: kept(labels) for key, labels in outline.variants.items()}, slots=outline.slots)
-    axis = replace(axis, samples=outline.slots if outline.has_one_input else 1)
-    axis = replace(axis, variant_numbers=run.ledger.variant, note_used=run.note_used)
+    axis = Axis(
+        "sweep",
+        run.size,
+        [*names.values(), PREVIOUS],
+        point,
+        run.levels,
+        outline.has_own_index,
+        variants={key: kept(labels) for key, labels in outline.variants.items()},
+        slots=outline.slots,
+        samples=outline.slots if outline.has_one_input else 1,
+        variant_numbers=run.ledger.variant,
+        note_used=run.note_used,
+    )
     if grid := run.grid:
         return replace(axis, not_plain=grid.not_plain, nth=grid.nth, group=grid.group)
     return axis

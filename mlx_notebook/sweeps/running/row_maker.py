@@ -109,6 +109,8 @@ class RowMaker:
         return row
 
     def _turn(self, index: int, inputs: Combination) -> tuple[Turn, _Rendered]:
+        if inputs.unreadable:
+            raise ChatError(inputs.unreadable)
         number, sample = divmod(index, self._grid.samples)
 
         def plan(rendered: _Rendered, **more: Any) -> Turn:

@@ -36,7 +36,7 @@ from mlx_notebook.worker import Worker
 
 GRACE_SECONDS = 1.5  # After Stop, checks have this long for the rows that had ended.
 GATHERING_SECONDS = 0.02  # A large sweep writes the rows that end within this time together.
-_NOT_FOR_IDENTITY = ("expect", "score", "min_pass", "fresh", "out", "wait", "format")
+_NOT_IN_THE_KEY = ("expect", "score", "min_pass", "fresh", "out", "wait", "format")
 
 
 class SweepRun(SweepRows):
@@ -116,8 +116,8 @@ class SweepRun(SweepRows):
         self._context.run(listener.set, None)
         with uninterrupted():
             self.first_rows, self.store.summary = [], lambda: kept_run.summary_json(self)
-            if not self._sender.rest:
-                self.store.begin(self._identity(), self._runtime.router.today, kept_run.outline_json(self))
+            if not self._sender.unmade_ending:
+                self.store.begin(self._resume_key(), self._runtime.router.today, kept_run.outline_json(self))
             self._runtime.pending.add(self)
             self._grading.resume()
             try:
@@ -164,9 +164,9 @@ class SweepRun(SweepRows):
                 f"{self.min_pass:.1%}. {' '.join(self.warnings) or 'Improve the prompt, or lower --min-pass.'}"
             )
 
-    def _identity(self) -> str:
+    def _resume_key(self) -> str:
         """Equal for runs of the same sweep, even if its check has changed."""
-        written = {name: texts for name, texts in self.outline.source.items() if name not in _NOT_FOR_IDENTITY}
+        written = {name: texts for name, texts in self.outline.source.items() if name not in _NOT_IN_THE_KEY}
         return f"{hash_of((sorted(written.items()), self.size, self.first.prompt, self.first.asked_with)):x}"
 
     def _note_made(self, row: SweepRow) -> None:
@@ -226,7 +226,9 @@ class SweepRun(SweepRows):
         self.on_news()
 
     def _row_never_made(self, index: int) -> SweepRow:
-        row = ended_row(index, self.inputs(index), self._sender.rest or Cancelled(""), self.first.reply.session)
+        row = ended_row(
+            index, self.inputs(index), self._sender.unmade_ending or Cancelled(""), self.first.reply.session
+        )
         row.scores = dict.fromkeys(self.score_names)
         if self.grid.has_prompts:
             row.inputs.row.setdefault(PROMPT, None)
@@ -235,7 +237,7 @@ class SweepRun(SweepRows):
 
     def _finish_if_whole(self) -> None:
         with self._lock:
-            is_whole = self.ledger.ended == self.size or (self._sender.rest and not self._sender.open)
+            is_whole = self.ledger.ended == self.size or (self._sender.unmade_ending and not self._sender.open)
             if not is_whole or self._final_warnings is not None:
                 return
             if len(never_made := np.flatnonzero(self.ledger.result == 0)):

@@ -18,7 +18,8 @@ from mlx_notebook.worker import Worker
 class Sender:
     """A row is open from when it is made until `close`. Any thread may call it.
 
-    `on_made` hears of each row before it is sent, and `on_ended` after. `on_rest` hears when no more will be made.
+    `on_made` hears of each row before it is sent, and `on_ended` after.
+    `on_stopped_making` hears when no more will be made.
     """
 
     def __init__(
@@ -28,13 +29,13 @@ class Sender:
         order: SendOrder,
         on_made: Callable[[SweepRow], None],
         on_ended: Callable[[SweepRow], None],
-        on_rest: Callable[[], None],
+        on_stopped_making: Callable[[], None],
     ) -> None:
         self.open: dict[int, SweepRow] = {}
         self.is_made = bytearray(size)
-        self.rest: Ending | None = None  # how the rows that were never made have ended
+        self.unmade_ending: Ending | None = None  # how the rows that were never made have ended
         self._maker, self._order = maker, order
-        self._on_made, self._on_ended, self._on_rest = on_made, on_ended, on_rest
+        self._on_made, self._on_ended, self._on_stopped_making = on_made, on_ended, on_stopped_making
         self._room = 2 * maker.runtime.router.engine_settings.max_batch  # for rows in flight
         self._low = self._room // 2
         self._unsent: deque[SweepRow] = deque()
@@ -83,30 +84,30 @@ class Sender:
     @uninterrupted()
     def end_all(self, ending: Cancelled | Failed) -> None:
         self._unsent.clear()
-        self.end_rest(ending)
+        self.stop_making(ending)
         for row in list(self.open.values()):
             if isinstance(ending, Cancelled):
                 row.raw_feed.cancel(ending.note)
             else:
                 row.raw_feed.push(ending)
 
-    def end_rest(self, ending: Ending) -> None:
+    def stop_making(self, ending: Ending) -> None:
         with self._lock:
-            self.rest = self.rest or ending
-        self._on_rest()
+            self.unmade_ending = self.unmade_ending or ending
+        self._on_stopped_making()
 
     def cancel_unsent(self, model: str | None, note: str) -> None:
         self._unloaded.append((model, note))
         rows = [row for row in list(self.open.values()) if row.turn and is_named(row.turn.model, model)]
         if rows and self._maker.has_one_model:
-            self.end_rest(Cancelled(note))
+            self.stop_making(Cancelled(note))
         unsent = set(self._unsent.copy())
         for row in rows:
             if row in unsent or (row.inputs.follows and not row.inputs.follows.ending):
                 row.feed.cancel(note)
 
     def _is_wanted(self, index: int) -> bool:
-        return not (self.is_made[index] or self.rest)
+        return not (self.is_made[index] or self.unmade_ending)
 
     def _listen_to(self, row: SweepRow) -> None:
         row.feed.when_done(functools.partial(self._row_ended, row))
@@ -114,8 +115,12 @@ class Sender:
     def _row_ended(self, row: SweepRow) -> None:
         with self._lock:
             self._ungraded_weight += row.weight
-        if isinstance(error := row.feed.error, ServerLostError) and self._maker.has_one_model and not self.rest:
-            self.end_rest(Failed(error))
+        if (
+            isinstance(error := row.feed.error, ServerLostError)
+            and self._maker.has_one_model
+            and not self.unmade_ending
+        ):
+            self.stop_making(Failed(error))
         self._on_ended(row)
 
     def _advance(self) -> None:
@@ -153,7 +158,7 @@ class Sender:
     def _make_more_if_low(self) -> None:
         """A slow check holds the making back, or its rows would pile up in memory."""
         is_low = len(self._unsent) <= self._low and self._ungraded_weight < WEIGHT_MADE_TOGETHER
-        if is_low and not (self._is_making or self.rest or self._order.is_at_end):
+        if is_low and not (self._is_making or self.unmade_ending or self._order.is_at_end):
             self._is_making = True
             self._making.post(self._make_more)
 
@@ -161,7 +166,7 @@ class Sender:
         try:
             self.add(self._order.next_rows(is_wanted=self._is_wanted))
         except BaseException as error:
-            self.end_rest(Failed(as_chat_error(error, "Making the rows")))
+            self.stop_making(Failed(as_chat_error(error, "Making the rows")))
         with self._lock:
             self._is_making = False
             self._make_more_if_low()

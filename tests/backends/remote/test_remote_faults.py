@@ -1,5 +1,6 @@
 """Servers that are busy, die or turn the key down."""
 
+import json
 import logging
 import os
 import signal
@@ -189,6 +190,13 @@ def test_neither_a_redirect_nor_a_proxy_takes_a_prompt_for_this_machine_elsewher
     monkeypatch.setenv("no_proxy", "")
     server.answer = lambda body: error(307, Location=f"{other.url}/chat/completions")
     assert "307" in str(mn.Session().send("Hi").error) and not other.headers
+
+
+def test_keep_alives_and_a_last_event_with_no_blank_line_are_read(server):
+    first, last = (json.dumps(item) for item in says("Hi")[:2])
+    stream = f"data:\n\n: ping\n\ndata: {first}\r\n\r\ndata: {last}"
+    server.answer = lambda body: web.Response(text=stream, content_type="text/event-stream")
+    assert mn.Session().send("Hi").text == "Hi"
 
 
 def test_another_machine_is_reached_through_the_proxy(server, monkeypatch):
