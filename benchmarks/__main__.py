@@ -18,6 +18,7 @@ DEFAULT = [
     "views",
     "recordings",
     "sweeps",
+    "examples",
     "remote",
     "growth",
     "tracking",

@@ -9,6 +9,7 @@ from mlx_notebook.version import __version__ as __version__
 if TYPE_CHECKING:
     from mlx_notebook.api.functions import (
         ChatError,
+        Prompt,
         RecordingError,
         Reply,
         Session,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ChatError",
+    "Prompt",
     "RecordingError",
     "Reply",
     "Session",

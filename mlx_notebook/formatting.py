@@ -1,11 +1,17 @@
 """Quantities and text as people read them."""
 
+import difflib
+import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # JSON that was cut inside an emoji leaves one of these behind. UTF-8 cannot encode it, so no front end can be sent it.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+WORD = re.compile(r"[\u3000-\u9fff\uff00-\uffef]|[^\s\u3000-\u9fff\uff00-\uffef]+\s*|\s+")
+COMPARED_WORDS = 4000  # Comparing two texts is quadratic at worst.
 
 
 def size(count: float) -> str:
@@ -21,6 +27,19 @@ def plural(count: int, noun: str) -> str:
 
 def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def word_changes(old: str, new: str, context: int = 5) -> Iterator[tuple[str, str, str, str]]:
+    """Each change as the words before it, those taken out, those put in, and those after it."""
+    a, b = WORD.findall(old), WORD.findall(new)
+    start = max(len(os.path.commonprefix([a, b])) - context, 0)
+    a, b = a[start : start + COMPARED_WORDS], b[start : start + COMPARED_WORDS]
+    for group in difflib.SequenceMatcher(None, a, b, autojunk=False).get_grouped_opcodes(context):
+        changed = [code for code in group if code[0] != "equal"]
+        (_, i, _, j, _), (_, _, i_end, _, j_end) = changed[0], changed[-1]
+        pieces = a[group[0][1] : i], a[i:i_end], b[j:j_end], a[i_end : group[-1][2]]
+        before, out, put, after = map("".join, pieces)
+        yield before, out, put, after
 
 
 def inert(text: str) -> str:

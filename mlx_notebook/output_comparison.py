@@ -4,7 +4,7 @@ For this package's outputs that is their text/plain, so their markup is free to 
 can say more in its metadata, under "mlx_notebook":
 
 - `"compared": false` leaves the output out, whether or not the other side has one like it.
-- `"aside": TEXT` says that text/plain ends with TEXT, which is not compared.
+- `"aside": TEXT` says that text/plain ends with TEXT, before any mark, which is not compared.
 - `"ran_tools": true` has it compared after the cell's other outputs. It stands above what its tools
   display in a live front end, and below that in a headless run.
 """
@@ -38,7 +38,10 @@ def _compared(outputs: list[Output]) -> list[Output]:
     kept = []
     for output in map(copy.deepcopy, outputs):
         if "mlx_notebook" in output.get("metadata", {}):
-            text = output["data"].get("text/plain", "").removesuffix(_metadata(output).get("aside", ""))
+            text, mark = output["data"].get("text/plain", ""), _metadata(output).get("place", {}).get("mark") or {}
+            # Only a stale reply should fail. The other marks are about a reply that a headless run gives too.
+            text = text if mark.get("kind") == "stale" else text.removesuffix(mark.get("suffix", ""))
+            text = text.removesuffix(_metadata(output).get("aside", ""))
             output["data"] = {"text/plain": _SHOWN_WARNINGS.sub(r"\1", text)}
         elif output["output_type"] == "stream" and (printed := output["text"]):
             output["text"] = _LOOP_WARNING.sub("", _SWEEP_WARNING.sub("", printed)).replace(_ALREADY_LOADED, "")

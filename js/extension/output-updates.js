@@ -70,7 +70,6 @@ function setMark(cell, wanted, markup) {
   if (old) [html, text] = [html.slice(old.before.length, -old.after.length), text.slice(0, -old.suffix.length)];
   if (markup) [html, text] = [markup.before + html + markup.after, text + markup.suffix];
   Object.assign(data, { "text/html": html, "text/plain": text });
-  delete metadata.mlx_notebook.aside;
   delete metadata.mlx_notebook.place.mark;
   if (markup) metadata.mlx_notebook.place.mark = markup;
   cell.outputs.set(index, output);

@@ -9,12 +9,14 @@ from mlx_notebook.chat.templating.options import OptionTemplates
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.store.memory import Memory
 from mlx_notebook.sweeps.inputs.axes import prompts_axis
-from mlx_notebook.sweeps.inputs.grid import Axis, Grid
+from mlx_notebook.sweeps.inputs.grid import ONLY_THE_PROMPT, Axis, Grid
+from mlx_notebook.sweeps.prompts import examples
+from mlx_notebook.sweeps.prompts.frozen import FrozenPrompt
 from mlx_notebook.sweeps.results.labels import as_text
 from mlx_notebook.sweeps.running.grading import Grader
 from mlx_notebook.sweeps.running.planning import Parent, plan_sweep
 from mlx_notebook.sweeps.running.run import SweepRun
-from mlx_notebook.sweeps.spec import ONLY_THE_PROMPT, SweepSpec
+from mlx_notebook.sweeps.spec import SweepSpec
 from mlx_notebook.worker import Worker
 
 
@@ -34,9 +36,14 @@ def start_sweep(
     min_pass: float | None = None,
     calibrate: bool | None = None,
     fresh: bool | None = None,
+    using: FrozenPrompt | None = None,
     **options: Any,
 ) -> SweepRun:
     """Plan and start a sweep. It waits only if there is a `min_pass`, or many rows' templates call the user's code."""
+    of_examples = {name: options.pop(name, None) for name in examples.KEYWORDS}
+    if using:
+        own = {"template": template or None, "prompts": prompts, "calibrate": calibrate or None, **of_examples}
+        refuse_beside_a_prompt([name for name, value in own.items() if value is not None])
     checked(dict.fromkeys(options))  # A misspelt name raises here, once, instead of failing every row.
     if not isinstance(template, str):
         if prompts is not None:
@@ -47,13 +54,17 @@ def start_sweep(
     calibrate = calibrate is not None and checked_value("calibrate", calibrate)
     grader = Grader(expect, score)
     written = {"template": template, **options, "expect": expect, "score": list(grader.scores) or None}
-    written["calibrate"] = calibrate or None
+    written |= of_examples | {"calibrate": calibrate or None}
+    if not isinstance(written["examples"], str | None):
+        written["examples"] = "a table"
     source = {key: _as_texts(value) for key, value in written.items() if value is not None}
     spec = SweepSpec(
         template,
         OptionTemplates(options),
         Grid(axes, samples),
         source,
+        examples.ExampleOptions.of(of_examples),
+        using,
         min_pass,
         calibrate,
         fresh=fresh is not None and checked_value("fresh", fresh),
@@ -66,6 +77,11 @@ def start_sweep(
         run.wait()
     run.check_min_pass()
     return run
+
+
+def refuse_beside_a_prompt(given: list[str]) -> None:
+    if given:
+        raise ChatError(f"A Prompt has its own words, examples, history and calibration. Remove {' and '.join(given)}.")
 
 
 def _shape_if_columns(each: Any) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from mlx_notebook.api.prompt import Prompt
 from mlx_notebook.api.session import Session, sessions
 from mlx_notebook.api.sweep import Sweep
 from mlx_notebook.chat.log.conversation import Conversation, Entry
@@ -20,7 +21,7 @@ from mlx_notebook.store.runs import kept
 if TYPE_CHECKING:
     from mlx_notebook.server.server import Server
 
-__all__ = ["ChatError", "RecordingError", "Reply", "Session", "Sweep", "sessions"]
+__all__ = ["ChatError", "Prompt", "RecordingError", "Reply", "Session", "Sweep", "sessions"]
 
 _NOT_FOR_TEXT = {
     **dict.fromkeys(("system", "think", "template_arg", "overflow"), "Remove it, or give a list of messages"),
@@ -89,7 +90,7 @@ def forget() -> None:
 
 def runs() -> Any:
     """This folder's kept runs, newest first, as a DataFrame under the numbers that `Sweep.load` takes."""
-    columns = ["number", "when", "model", "prompt", "rows", "pass_rate", "ended"]
+    columns = ["number", "when", "model", "prompt", "rows", "ran", "pass_rate", "ended"]
     frame = import_pandas("runs").DataFrame(kept.list_runs(kept.folder_here()), columns=columns)
     return frame.astype({"pass_rate": float}).set_index("number")
 

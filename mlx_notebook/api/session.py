@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from mlx_notebook.api.from_python import start_sweep
-from mlx_notebook.api.sweep import Sweep, axes_from, earlier_axis
+from mlx_notebook.api.prompt import frozen_of
+from mlx_notebook.api.sweep import Sweep, axes_from, earlier_axis, sweep_of_prompt
 from mlx_notebook.chat.files import session_file
 from mlx_notebook.chat.log.conversation import Conversation
 from mlx_notebook.chat.log.log import History
@@ -117,6 +118,10 @@ class Session:
         A dict or a list of templates compares them. `each` maps names to their values, or is a DataFrame, a list
         of dicts or an earlier Sweep. Text options are templates too, and `from_` names another session to branch from.
         """
+        if (using := options.pop("using", None)) is not None:
+            options |= {"template": template, "calibrate": calibrate, "fresh": fresh, "min_pass": min_pass}
+            options |= {"samples": samples, "expect": expect, "score": score}
+            return sweep_of_prompt(frozen_of(using), self._history, self._row_memory, each, options)
         from_, then = options.pop("from_", None), options.pop("then", None)
         if from_ and then is not None:
             raise ChatError("then and from_ contradict each other. Remove one of them.")

@@ -6,7 +6,8 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, cast, overload
 
-from mlx_notebook.api.from_python import start_sweep
+from mlx_notebook.api.from_python import refuse_beside_a_prompt, start_sweep
+from mlx_notebook.api.prompt import Prompt
 from mlx_notebook.chat.log.conversation import Conversation
 from mlx_notebook.chat.log.log import History
 from mlx_notebook.chat.replies.reply import Reply
@@ -19,13 +20,18 @@ from mlx_notebook.store.runs import kept
 from mlx_notebook.sweeps import sweep_file
 from mlx_notebook.sweeps.inputs.axes import named_axis, table_axis
 from mlx_notebook.sweeps.inputs.grid import Axis
+from mlx_notebook.sweeps.prompts.frozen import FrozenPrompt
 from mlx_notebook.sweeps.results import frames
+from mlx_notebook.sweeps.results.agreement import Agreement
 from mlx_notebook.sweeps.results.comparison import Comparison
 from mlx_notebook.sweeps.results.confusion import confusion_frame
+from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.summary import summary_frame
+from mlx_notebook.sweeps.results.thresholds import thresholds_frame
 from mlx_notebook.sweeps.rows import kept_run
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 from mlx_notebook.sweeps.running.following import sweep_axis
+from mlx_notebook.sweeps.running.freezing import freeze
 from mlx_notebook.sweeps.running.run import SweepRun
 
 
@@ -85,6 +91,7 @@ class Sweep(Sequence[Reply]):
 
     def then(self, template: Any = "", each: Any = None, **options: Any) -> "Sweep":
         """Continue each row's conversation, as `Session.sweep` would. Its last reply is `previous`."""
+        refuse_beside_a_prompt(["then"] * ("using" in options))
         if "from_" in options:
             raise ChatError("then continues each row's own conversation, so from_ has no use. Remove it.")
         axes = [sweep_axis(self._run), *axes_from(each)]
@@ -107,7 +114,7 @@ class Sweep(Sequence[Reply]):
     @staticmethod
     def load(path: str | os.PathLike[str] | int) -> "Sweep":
         """Open a saved sweep, or this folder's kept run of that number. It needs no model, and runs nothing."""
-        if not isinstance(path, Integral):
+        if isinstance(path, bool) or not isinstance(path, Integral):
             return Sweep(sweep_file.load(cast(str, path)))
         if (run := kept_run.load(kept.folder_here(), int(path))) is None:
             raise ChatError(f"There is no kept run {path} in this folder. `%chat runs` or mn.runs() lists them.")
@@ -119,11 +126,14 @@ class Sweep(Sequence[Reply]):
         """A DataFrame with a row for each variant: its rows, pass rate and mean scores, with intervals. It waits."""
         return summary_frame(self._finished())
 
-    def compare(self, before: "Sweep | None" = None) -> Comparison:
-        """Compare row by row with an earlier sweep on the same inputs, or else the second variant with the first."""
+    def compare(self, before: "Sweep | None" = None, *, variants: Any = None, on: Any = None) -> Comparison:
+        """Compare row by row with an earlier sweep on the same inputs, or else the second variant with the first.
+
+        `variants` names the two to compare, as `summary` labels them. `on` names the columns that identify a row.
+        """
         if not isinstance(before, Sweep | None):
             raise ChatError(f"compare takes an earlier Sweep, not {type(before).__name__}. Bind one with -o.")
-        comparison = Comparison(self._run, None if before is None else before._run)
+        comparison = Comparison(self._run, None if before is None else before._run, variants, on)
         for sweep in filter(None, (before, self)):
             sweep._finished()
         return comparison
@@ -131,6 +141,22 @@ class Sweep(Sequence[Reply]):
     def confusion(self, column: Any) -> Any:
         """A DataFrame of counts, with that input's values down and replies across, for each variant. It waits."""
         return confusion_frame(self._finished(), column)
+
+    def thresholds(self) -> Any:
+        """With `among` and a check: the `coverage` and `pass_rate` of the rows at least as sure as each `threshold`."""
+        return thresholds_frame(self._finished())
+
+    def agreement(self, labels: Any) -> Agreement:
+        """Hold this sweep's verdicts against your own, which are booleans by index for any of its rows. It waits."""
+        return Agreement(self._finished(), labels)
+
+    def freeze(self, variant: Any = None) -> Prompt:
+        """One variant's template, history, examples, model, options and calibration, as a `Prompt`. It waits."""
+        if not isinstance(self._run, SweepRun):
+            raise ChatError("A sweep that was loaded has its rows, but not what made them. Run its cell again.")
+        key = Variants(self._run.outline.variants).find(variant)
+        self._finished()
+        return Prompt(freeze(self._run, key))
 
     def __repr__(self) -> str:
         run = self._run
@@ -166,6 +192,14 @@ class Sweep(Sequence[Reply]):
 def rows_of(sweep: Sweep) -> SweepRows:
     """The rows behind a sweep. It is a function so that it stays out of Sweep's public members."""
     return sweep._run
+
+
+def sweep_of_prompt(
+    prompt: FrozenPrompt, history: History, memory: Memory, each: Any, options: dict[str, Any]
+) -> Sweep:
+    refuse_beside_a_prompt([name for name in ("then", "from_") if options.get(name) is not None])
+    template = options.pop("template", "")
+    return Sweep(start_sweep(history, memory, None, template, axes_from(each), each, using=prompt, **options), history)
 
 
 def axes_from(each: Any) -> list[Axis]:

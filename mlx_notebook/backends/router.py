@@ -60,7 +60,7 @@ class Router:
 
         `memory` has the replies of earlier runs. A recording is asked first, and in auto mode gains a sweep's.
         """
-        backend = self.recorder or self._generator(base_url)
+        backend = self.recorder or self.generator(base_url)
         for feature in needs:
             if base_url:  # A recording can do no more than the server behind it.
                 self.remote.capabilities.require(feature)
@@ -69,7 +69,7 @@ class Router:
             return Behind(self.recorder, memory) if isinstance(memory, RunStore) else backend
         return Reusing(memory, backend) if memory else backend
 
-    def _generator(self, base_url: str | None) -> Backend:
+    def generator(self, base_url: str | None) -> Backend:
         return self.remote if base_url else self.engine()
 
     def engine(self) -> LocalBackend:
@@ -109,7 +109,7 @@ class Router:
 
     def record(self, path: str | None, mode: str | None, tolerance: Callable[[], float]) -> None:
         """Send later requests through the recording at `path`, or through none."""
-        recorder = None if path is None else Recorder(path, mode, self.first_day, self._generator, tolerance)
+        recorder = None if path is None else Recorder(path, mode, self.first_day, self.generator, tolerance)
         if self.recorder:
             self.recorder.flush()
         # Naming the same recording again keeps its recorder, which knows what is being generated for it.

@@ -1,5 +1,6 @@
 """A question and its answer. It takes its settings when made, and is sent once the previous turn has finished."""
 
+import functools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from mlx_notebook.chat.options.resolution import (
     server_of,
     with_key_tied,
 )
+from mlx_notebook.chat.replies.calibrated import hold_back, release
 from mlx_notebook.chat.replies.check_log import current_check
 from mlx_notebook.chat.replies.feed import WAITS_FOR_ITSELF, Feed, awaiting_this_tool
 from mlx_notebook.chat.replies.reply import Reply
@@ -71,7 +73,8 @@ class Past:
 class Turn:
     """A turn is checked when it is made, and changes nothing until `start` sends its first step.
 
-    Beside the user's options, `given` may have the request's `task`, and the `tool_thread` that runs its tools.
+    Beside the user's options, `given` may have the request's `task`, the `tool_thread` that runs its tools,
+    the `example_messages` that go before its question but never join the history, and a calibration's `offsets`.
     The settings of a conversation that was loaded may have `unloaded_tools`, the names of the tools that it had,
     and `was_remote`.
     """
@@ -99,6 +102,7 @@ class Turn:
         self._backend: Backend | None = runtime.router.route(_needs(self.model, resolved), server, memory)
         self.options, self.random_seed = resolved.options, resolved.random_seed
         self.messages = messages
+        self.examples: tuple[Message, ...] = given.get("example_messages", ())
         self.overrides = defaults_overridden({*past.own_settings, *given})
         self.sticky = {key: given[key] for key in LASTING if key in given}
         self.tools = tuple(tool.spec for tool in settings.get("tools", ()))
@@ -111,14 +115,17 @@ class Turn:
         # If it fails, this is called before a turn that was waiting for it is cancelled, and may end that turn first.
         self.on_failure: Callable[[], object] = lambda: None
         self.feed = Feed(is_remote=bool(server))
-        # The back end writes to this one. It differs only in a calibrated sweep, which derives `feed` from it.
+        # The back end writes to this one. It differs only for a calibrated reply, which is derived from it.
         self.raw_feed = self.feed
+        if offsets := given.get("offsets"):
+            self.raw_feed = raw = hold_back(self.feed)
+            raw.when_done(functools.partial(release, raw, self.feed, self.options.among, offsets))
         self.reply = Reply(self.feed, session, past.answer_count + 1, name, resolved)
         self._runtime = runtime
         # The back end may hold the results of earlier runs, which a turn that has ended must not keep alive.
         self.feed.when_done(lambda: setattr(self, "_backend", None))
         self._today, self._planned_at = runtime.router.today, time.monotonic()
-        self._background = background
+        self.is_background = background
         self._drafts: list[tuple[int, ...]] = []  # for each step, a guess at its tokens
         self._unloaded_tools = () if "tools" in settings else settings.get("unloaded_tools", ())
         self._rounds: Rounds | None = None
@@ -233,12 +240,12 @@ class Turn:
         past, system, is_first = self.past, self.system, not self.steps
         own = Request(
             self.model,
-            self.all_messages,
+            self.examples + self.all_messages,
             self.options if is_first else replace(self.options, prefill=""),
             self._today,
             tools=self.tools,
             requires_call=self.requires_call and is_first,
-            background=self._background,
+            background=self.is_background,
             planned_at=self._planned_at,
         )
         feed = StepFeed(self.feed) if self._rounds else self.feed

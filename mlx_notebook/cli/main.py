@@ -33,6 +33,13 @@ def build_parser() -> argparse.ArgumentParser:
     refresh.add_argument("notebook", metavar="NOTEBOOK")
     refresh.add_argument("--regenerate", action="store_true", help="generate every reply anew")
 
+    about = "Replay a notebook as it is and as it was, and say in Markdown what changed. It runs the notebook's code."
+    diff = commands.add_parser(
+        "diff", help="say what a change did to a notebook's replies and scores", description=about, allow_abbrev=False
+    )
+    diff.add_argument("revision", metavar="REV", help="a git revision, such as HEAD or origin/main")
+    diff.add_argument("notebook", metavar="NOTEBOOK")
+
     about = "Answer OpenAI's clients on loopback. The key is MLX_NOTEBOOK_API_KEY, or else a new one, which is printed."
     serve = commands.add_parser(
         "serve", help="run an OpenAI-compatible endpoint", description=about, allow_abbrev=False
@@ -68,6 +75,11 @@ def main(argv: list[str] | None = None) -> int:
             from mlx_notebook.cli.refresh import refresh
 
             print(refresh(arguments.notebook, arguments.regenerate))
+            return 0
+        if arguments.command == "diff":
+            from mlx_notebook.cli.diff.command import diff
+
+            print(diff(arguments.revision, arguments.notebook))
             return 0
         if arguments.command == "serve":
             from mlx_notebook.cli.serve import serve

@@ -1,6 +1,7 @@
 """The grammar of a magic's line. Splitting comes first: nothing here is rendered or converted."""
 
 import re
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -80,8 +81,9 @@ def _after_brackets(line: str, start: int, unclosed: set[int]) -> int | None:
 def parse(line: str, flags: Mapping[str, Option], help_name: str) -> Parsed:
     """Sort a line into words and flags' values. `help_name` is the magic whose help an error points to."""
     parsed = Parsed()
-    units = iter(split(line))
-    for unit in units:
+    units = deque(split(line))
+    while units:
+        unit = units.popleft()
         if not re.match(r"--|-[^\W\d]", unit):
             parsed.words.append(unit)
             continue
@@ -93,12 +95,12 @@ def parse(line: str, flags: Mapping[str, Option], help_name: str) -> Parsed:
         if flag.name in parsed.values and not flag.repeats:
             raise ChatError(f"{name} is given twice. Keep one.")
         values = parsed.values.setdefault(flag.name, [])
-        if flag.placeholder is None and equals:
-            raise ChatError(f"{name} takes no value. Remove ={value}.")
-        if flag.placeholder is not None:
-            if (given := value if equals else next(units, None)) is None:
+        if flag.placeholder is not None or (flag.may_vary and (equals or (units and units[0].startswith("{{")))):
+            if not (equals or units):
                 raise ChatError(f"{name} needs a value: {name} {flag.placeholder}.")
-            values.append(given)
+            values.append(value if equals else units.popleft())
+        elif equals:
+            raise ChatError(f"{name} takes no value. Remove ={value}.")
     return parsed
 
 

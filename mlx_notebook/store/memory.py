@@ -36,8 +36,10 @@ class Memory:
         self._results[key] = result
         self._last_run_size = max(self._last_run_size, count_in_run)
 
-    def add_sweep(self, sweep: OwnDatabase) -> None:
+    def add_sweep(self, sweep: OwnDatabase, is_fresh: bool) -> None:
         """The one before it and the largest always stay, since this one may only try a few rows."""
+        if is_fresh:  # If it is stopped, what it has yet to ask must not come from the runs that it replaces.
+            self.sweeps = []
         largest = max(self.sweeps, key=lambda each: each.row_count, default=None)
         totals = itertools.accumulate(0 if each is largest else each.row_count for each in self.sweeps[1:])
         older = enumerate(zip(self.sweeps[1:], totals, strict=True))

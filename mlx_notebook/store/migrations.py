@@ -7,6 +7,7 @@
 | sweep | 2 | Tools, images and servers' replies | Is read as it is |
 | sweep | 3 | Each row's reply as a `Result` | Goes through `sweep_row` |
 | runs | 1 | | |
+| prompt | 1 | | |
 """
 
 from typing import Literal
@@ -14,8 +15,8 @@ from typing import Literal
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.result import Json
 
-Kind = Literal["session", "recording", "sweep", "runs"]
-VERSIONS: dict[Kind, int] = {"session": 2, "recording": 2, "sweep": 3, "runs": 1}
+Kind = Literal["session", "recording", "sweep", "runs", "prompt"]
+VERSIONS: dict[Kind, int] = {"session": 2, "recording": 2, "sweep": 3, "runs": 1, "prompt": 1}
 
 
 def header(kind: Kind) -> Json:

@@ -6,8 +6,8 @@ from typing import Any
 
 from mlx_notebook.chat.templating.options import OptionTemplates
 from mlx_notebook.sweeps.inputs.grid import Grid
-
-ONLY_THE_PROMPT = "{{ prompt }}"  # the template that an empty one stands for, where there are prompts
+from mlx_notebook.sweeps.prompts.examples import ExampleOptions
+from mlx_notebook.sweeps.prompts.frozen import FrozenPrompt
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class SweepSpec:
     options: OptionTemplates
     grid: Grid
     source: dict[str, list[str]]  # all that the user wrote, as text, by option; the body is under "template"
+    examples: ExampleOptions | None
+    using: FrozenPrompt | None  # takes the place of the template and of the session
     min_pass: Any = None
     calibrate: bool = False
     fresh: bool = False
@@ -24,3 +26,8 @@ class SweepSpec:
     variables: Mapping[str, Any] = field(default_factory=dict)  # those beyond a row's own
     # The names in a cell's check and scores. They tell the live table which columns to show before any row is graded.
     names_in_checks: frozenset[Any] = frozenset()
+
+    @property
+    def fields(self) -> set[Any]:
+        """The columns that its frozen prompt takes."""
+        return set(self.using.fields if self.using else ())

@@ -4,8 +4,7 @@ import json
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from os.path import commonprefix
 from pathlib import Path
@@ -13,12 +12,12 @@ from typing import Any
 
 from mlx_notebook.chat.files.foreign_messages import read_foreign
 from mlx_notebook.chat.files.saving import save_text
-from mlx_notebook.filesystem.files import read_text
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.messages import Message, to_openai
 from mlx_notebook.protocol.result import Json
 from mlx_notebook.store import migrations
 from mlx_notebook.sweeps.inputs.grid import VariantKey
+from mlx_notebook.sweeps.rows.documents import blamed, read_document
 from mlx_notebook.sweeps.rows.outline import Outline
 from mlx_notebook.sweeps.rows.row_json import inputs_from_json, inputs_to_json, row_from_json, row_to_json
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
@@ -84,32 +83,18 @@ def save(run: SweepRows, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> SweepRows:
     """Read a saved sweep. Raises ChatError, with the place, if the file is anything else or is damaged."""
-    try:
-        document = json.loads(read_text(Path(path).expanduser()))
-    except OSError as error:
-        raise ChatError(f"Cannot read {path}: {error.strerror}. Check the name.") from None
-    except json.JSONDecodeError as error:
-        raise ChatError(f"{path}, line {error.lineno}: not valid JSON. Give a file that Sweep.save wrote.") from None
-    except (RecursionError, ValueError):
-        document = None
-    if not (isinstance(document, dict) and document.get("format") == FORMAT):
-        raise ChatError(f"{path} is not a saved sweep. Give a file that Sweep.save wrote.")
-    return _run_from(document, path)
+    return _run_from(read_document(path, "sweep"), path)
 
 
 def _run_from(document: dict[str, Any], path: object) -> SweepRows:
-    try:
-        migrations.check_version("sweep", document.get("version"))
-    except ChatError as error:
-        raise ChatError(f"{path}: {error}") from None
-    with _blamed(path):
+    with blamed(path):
         about = decode(document["sweep"])
         outline, sharing = Outline.from_json(about), _Unsharing(document["shared"])
         if not (records := typed(document, "rows", list)) or len(records) != about["rows"]:
             raise ValueError(f"it has {len(records)} of its {about['rows']} rows")
     rows, slots, input_keys = [], Counter[VariantKey](), set()
     for index, record in enumerate(records):
-        with _blamed(f"{path}, row {index},"):
+        with blamed(f"{path}, row {index},"):
             record = migrations.sweep_row(document["version"], decode(record))
             inputs = inputs_from_json(record, outline, slots[tuple(record["variant_key"])])
             rows.append(row_from_json(index, inputs, record, outline, sharing))
@@ -145,15 +130,3 @@ def _as_text(run: SweepRows) -> str:
 def _dumps(value: Any) -> str:
     """JSON on one line. Half of a surrogate pair, which UTF-8 cannot hold, is written as its escape."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
-
-
-@contextmanager
-def _blamed(place: object) -> Iterator[None]:
-    """Report any failure to read as damage at that place."""
-    try:
-        yield
-    except ChatError as error:
-        raise ChatError(f"{place} cannot be read. {error}") from None
-    except Exception as error:
-        problem = f"{error} is missing or unknown" if isinstance(error, KeyError) else one_line(error)
-        raise ChatError(f"{place} is damaged ({problem}). Restore the file.") from None

@@ -37,7 +37,7 @@ def test_two_variants_are_compared_row_by_row(engine):
     assert changed.loc["t30", ["n", "change", "reply_before", "reply_after"]].tolist() == [30, "fixed", "no", "yes"]
     assert changed.change.value_counts().to_dict() == {"fixed": 12, "broken": 11}
     assert [name for name in dir(comparison) if name[0] != "_"] == [
-        *("broken", "difference", "fixed", "interval", "p_value", "to_pandas")
+        *("broken", "changes", "difference", "fixed", "interval", "p_value", "to_pandas")
     ]
 
 
@@ -193,7 +193,9 @@ def test_nbval_compares_its_text_and_not_its_markup(engine):
     data, metadata = DisplayFormatter().format(comparison)
     output = {"output_type": "execute_result", "data": data, "metadata": metadata}
     (running,), _ = comparable([output], [])
-    assert "<table" in data["text/html"] and running["data"] == {"text/plain": repr(comparison)}
+    assert "<table" in data["text/html"] and running["data"] == {
+        "text/plain": repr(comparison).partition("\nChanged prompt: ")[0]
+    }
 
 
 def test_copies_of_an_input_count_as_one_input(engine):

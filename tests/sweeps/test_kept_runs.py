@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.mock_server import MockServer, echo, error
+from support.mock_server import HANG, MockServer, echo, error, says
 from support.tiny import TEMPLATE, write_model, write_tokenizer
 from support.waiting import eventually
 
@@ -136,6 +136,16 @@ def test_an_unfinished_run_loads_under_its_rows_numbers(engine):
     assert mn.Sweep.load(1).to_pandas().n.to_dict() == {3: 3}
 
 
+def test_a_fresh_run_that_was_stopped_is_finished_with_new_replies(server):
+    session = mn.Session("m", base_url=server.url)
+    texts(session.sweep("{{ n }}", {"n": range(4)}))
+    server.answer = lambda body: [HANG]
+    (stopped := session.sweep("{{ n }}", {"n": range(4)}, fresh=True)).cancel()
+    texts(stopped)
+    server.answer = lambda body: says("new")
+    assert texts(session.sweep("{{ n }}", {"n": range(4)})) == ["new"] * 4
+
+
 def test_small_trials_do_not_cost_a_session_its_large_sweep(server):
     session = mn.Session("m", base_url=server.url)
     for numbers in (range(2100), [-1], [-2], [-3], range(2100)):
@@ -170,8 +180,8 @@ def test_runs_are_listed_newest_first_and_load_as_they_were(engine):
     frame = first.to_pandas(details=True)
     texts(sweep([1], "Second\n {{ n }}"))
     assert mn.runs().drop(columns="when").fillna(-1).to_dict("index") == {
-        2: {"model": "m", "prompt": "Second {{ n }}", "rows": 1, "pass_rate": -1, "ended": True},
-        1: {"model": "m", "prompt": "x{{ n }}", "rows": 4, "pass_rate": 0.5, "ended": True},
+        2: {"model": "m", "prompt": "Second {{ n }}", "rows": 1, "ran": 1, "pass_rate": -1, "ended": True},
+        1: {"model": "m", "prompt": "x{{ n }}", "rows": 4, "ran": 4, "pass_rate": 0.5, "ended": True},
     }
     loaded = mn.Sweep.load(mn.runs().index[1])
     pd.testing.assert_frame_equal(loaded.to_pandas(details=True), frame)

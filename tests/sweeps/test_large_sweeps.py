@@ -70,6 +70,20 @@ def test_late_rows_have_the_table_the_files_and_the_defaults_of_the_start(engine
     assert {len(call.contents) for call in engine.calls} == {1}
 
 
+def test_binding_a_name_again_does_not_change_a_running_check(engine):
+    notebook = {"__name__": "__main__"}
+    exec(
+        "limit, calls = 9, 0\ndef under(n): return n < limit\ndef check(reply, row): return under(row['n']) and later",
+        notebook,
+    )
+    exec("def counted(reply, row):\n    global calls\n    calls += 1", notebook)
+    engine.manual = True
+    runs = mn.Session("m").sweep("{{ n }}", {"n": range(3)}, expect=notebook["check"], score={"c": notebook["counted"]})
+    notebook |= {"limit": 0, "later": True}
+    release(engine)
+    assert (runs.pass_rate, notebook["calls"]) == (1, 3)
+
+
 def test_a_late_row_that_cannot_be_read_has_that_error(engine):
     table = datasets.Dataset.from_dict({"n": range(LATE)})
     table.set_transform(lambda batch: {"n": [n // (n < LATE - 1) for n in batch["n"]]})

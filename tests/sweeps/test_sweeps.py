@@ -78,13 +78,13 @@ def test_rows_are_fed_as_there_is_room_and_cancel_keeps_finished_ones(engine):
 
 def test_a_sweep_waits_for_its_parent_and_compiles_its_template_once(engine):
     engine.manual = True
-    session, before = mn.Session("m"), prompts._compile.cache_info().misses
+    session, before = mn.Session("m"), prompts._compile_in.cache_info().misses
     session.send("q")
     sweep = session.sweep("only once {{ x }}", {"x": range(3000)})
     engine.manual = False
     engine.calls[0].finish("a")
     assert texts(sweep)[-1] == "only once 2999" and engine.calls[-1].contents[:2] == ["q", "a"]
-    assert prompts._compile.cache_info().misses == before + 1
+    assert prompts._compile_in.cache_info().misses == before + 1
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from mlx_notebook.chat.schemas.reading import is_type
+from mlx_notebook.chat.schemas.reading import ReadSchema, is_type
 from mlx_notebook.chat.values.pictures import holds_picture, read_picture
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.filesystem.model_folders import pin_to_working_directory
@@ -195,7 +195,7 @@ def _key_and_value(pair: str) -> tuple[str, Any]:
 
 
 def schema(value: Any) -> Any:
-    if not (isinstance(value, Mapping) or is_type(value)):
+    if not (isinstance(value, Mapping | ReadSchema) or is_type(value)):
         raise ValueError("a JSON Schema dict, or a type such as a pydantic model or a dataclass")
     return value
 

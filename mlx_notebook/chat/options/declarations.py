@@ -13,12 +13,13 @@ FORMATS = ("markdown", "text")
 
 
 class Group(Enum):
-    """What an option applies to. The values of the first six head the sections of `%%chat?`."""
+    """What an option applies to. The values of the first seven head the sections of `%%chat?`."""
 
     STICKY = "For this turn and the session's later ones"
     GENERATION = "For this turn"
     CONSTRAINT = "Constraints"
     CONTENT = "Tools and images"
+    EXAMPLES = "Examples and frozen prompts"
     CELL = "The cell"
     SWEEP = "Sweeps"
     ENGINE = "The engine"
@@ -37,6 +38,7 @@ class Option:
     alias: str | None = None  # another name for the keyword, the trait and the flag
     item: str | None = None  # for a list of Python objects, the name of one; its flag has that name, and takes code
     repeats: bool = False  # it can be given several times, and its value is the list
+    may_vary: bool = False  # a switch that a {{ value }} may follow, so that a sweep can turn it on and off
     escapes: bool = False  # on a command line, \n and \t stand for a newline and a tab
     choices: tuple[str, ...] = ()  # the values that Tab offers
     is_flag: bool = True
@@ -65,6 +67,7 @@ _sticky = _maker(Group.STICKY, is_setting=True)
 _generation = _maker(Group.GENERATION, is_setting=True)
 _constraint = _maker(Group.CONSTRAINT)
 _content = _maker(Group.CONTENT)
+_examples = _maker(Group.EXAMPLES)
 _cell = _maker(Group.CELL)
 _sweep = _maker(Group.SWEEP)
 _engine = _maker(Group.ENGINE, is_setting=True, is_flag=False)
@@ -109,6 +112,12 @@ _DECLARED: tuple[Option, ...] = (
     _content("max_steps", "N", "run at most N rounds of calls; 8 by default", number(1, 1000, whole=True)),
     _content("images", "EXPR", "put an image, a figure or an image file before the message", checks.images,
              item="image", repeats=True),
+
+    _examples("examples", "EXPR", "a table whose rows become earlier exchanges: the body, then --answer", checks.text),
+    _examples("answer", "TEMPLATE", "an example's answer, rendered with its own columns", checks.text, escapes=True),
+    _examples("shots", "N", "show N examples, drawn once with --seed; all of them by default", number(0, whole=True)),
+    _examples("nearest", None, "take the examples whose words are most like the message's", may_vary=True),
+    _examples("using", "EXPR", "ask with a frozen Prompt, in place of the body", checks.text),
 
     _cell("role", "ROLE", "add the body as a system, user or assistant message, and generate nothing",
           checks.one_of(ROLES), choices=ROLES),

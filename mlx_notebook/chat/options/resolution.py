@@ -15,6 +15,7 @@ from mlx_notebook.protocol.request import NO_REASONING, Options
 
 _NAME_OF_ALIAS = {alias: name for name, option in OPTIONS.items() for alias in (option.alias, option.item) if alias}
 _CONSTRAINTS = in_groups(Group.CONSTRAINT)
+_FOR_TEMPLATES = in_groups(Group.EXAMPLES)
 # `among` samples nothing, cuts nothing and leaves no place for reasoning. These are the values that ask for none.
 _UNUSED_BY_AMONG = {
     name: getattr(Options(), name)
@@ -42,6 +43,8 @@ def checked(given: Mapping[str, Any], allowed: Mapping[str, Option] = TURN_OPTIO
     result = {}
     for name, value in given.items():
         name = main_name(name)
+        if name in _FOR_TEMPLATES and allowed is TURN_OPTIONS:
+            raise ChatError(f"{name} needs a template, and this text is none. Use sweep(), or call a Prompt.")
         if name not in allowed:
             advice = did_you_mean(name, allowed) or f" The options are {', '.join(allowed)}."
             raise ChatError(f"There is no option {name!r}.{advice}")

@@ -31,6 +31,8 @@ def is_type(value: Any) -> bool:
 
 def read_schema(given: Any) -> ReadSchema:
     """Read a dict or a type. Raises ChatError if it is no schema, or is past a limit."""
+    if isinstance(given, ReadSchema):  # A frozen prompt keeps its schema as it was read.
+        return given
     if not isinstance(given, Mapping):
         return _read_type(IdentityKey(given), date.today())
     limits.check_size(given)

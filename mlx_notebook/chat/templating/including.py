@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 
 from mlx_notebook.chat.templating.values import as_data
+from mlx_notebook.chat.values.confinement import Included, confinement
 from mlx_notebook.chat.values.held_files import path_of, read_once
 from mlx_notebook.chat.values.lookups import note_file
 from mlx_notebook.chat.values.pictures import holds_picture
@@ -22,6 +24,9 @@ from mlx_notebook.protocol.messages import MAX_PROMPT_CHARACTERS
 # Jinja handles `include` before it asks any extension, so the tag is given a name that nobody can type.
 _TAG = "include text"
 MAX_BYTES = 4 * MAX_PROMPT_CHARACTERS  # No character takes more than four bytes.
+MAX_NOTED_FILES = 64
+# A sweep notes here what its rows include, so that it can be frozen with the texts that it was run with.
+included_so_far: ContextVar[Included | None] = ContextVar("included_so_far", default=None)
 
 
 class IncludeAsText(Extension):
@@ -54,8 +59,17 @@ def _read(name: Any, is_optional: bool) -> str:
         str(name)  # This raises, and names what is undefined.
     if not (isinstance(name, str | os.PathLike) and os.fspath(name)):
         raise ChatError(f"include takes the name of one file, and got {name!r:.40}. Give it as text or as a Path.")
-    note_file(os.fspath(name))
-    content = read_once(("include", os.fspath(name), is_optional), lambda: _content(name, is_optional), len)
+    name = os.fspath(name)
+    if confined := confinement.get():
+        if not (name in confined.included or is_optional):
+            held = ", ".join(confined.included) or "none"
+            raise ChatError(f"A Prompt reads no file, and does not hold {name!r:.200}. It holds {held}.")
+        content = confined.included.get(name, "")
+    else:
+        note_file(name)
+        content = read_once(("include", name, is_optional), lambda: _content(name, is_optional), len)
+    if (noted := included_so_far.get()) is not None and len(noted) <= MAX_NOTED_FILES:
+        noted.setdefault(name, content)
     return content if isinstance(content, str) else str(as_data(content))
 
 

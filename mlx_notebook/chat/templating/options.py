@@ -37,11 +37,11 @@ class OptionTemplates:
         """The variables that they may read."""
         return set().union(*map(self._names_in, self.values))
 
-    def split(self, names: Collection[str]) -> tuple["OptionTemplates", "OptionTemplates"]:
+    def split(self, names: Collection[str], calls_vary: bool = True) -> tuple["OptionTemplates", "OptionTemplates"]:
         """The options that may differ as these variables do, or from one call to the next, and the others."""
 
         def varies(key: str) -> bool:
-            calls = any("(" in text for text in _texts_in(self.values[key]))
+            calls = calls_vary and any("(" in text for text in _texts_in(self.values[key]))
             return bool(read := self._names_in(key)) and (calls or not read.isdisjoint(names))
 
         varying = {key: value for key, value in self.values.items() if varies(key)}
@@ -51,7 +51,7 @@ class OptionTemplates:
     def _names_in(self, key: str) -> set[str]:
         is_code = self.are_flags and (key == "schema" or OPTIONS[key].item)
         found = (
-            names_in(text) if is_template(text) else _words(text) if is_code else ()
+            names_in(text) if is_template(text) else words_in(text) if is_code else ()
             for text in _texts_in(self.values[key])
         )
         return set().union(*found)
@@ -89,7 +89,8 @@ def _texts_in(value: Any) -> list[str]:
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, str)]
 
 
-def _words(code: str) -> list[str]:
+def words_in(code: str) -> list[str]:
+    """Those of its words that may be variables."""
     return re.findall(r"(?<![\w.\"'])[^\W\d]\w*", code)
 
 

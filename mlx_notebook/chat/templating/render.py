@@ -15,10 +15,12 @@ from jinja2.filters import make_attrgetter
 from jinja2.utils import missing
 
 from mlx_notebook.chat.replies.reply import in_prompt
+from mlx_notebook.chat.templating import sandbox
 from mlx_notebook.chat.templating.including import IncludeAsText
 from mlx_notebook.chat.templating.length import joined
 from mlx_notebook.chat.templating.pictured import with_images
 from mlx_notebook.chat.templating.values import NotData, as_data, as_items, as_output, is_missing
+from mlx_notebook.chat.values.confinement import confinement
 from mlx_notebook.chat.values.lookups import note_names
 from mlx_notebook.protocol.errors import ChatError, did_you_mean, one_line
 
@@ -40,17 +42,18 @@ class _Undefined(jinja2.StrictUndefined):
         super().__init__(hint, obj, name, **more)
 
 
-_environment = jinja2.Environment(
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-    undefined=_Undefined,
-    finalize=as_output,
-    extensions=[IncludeAsText],
+_SETTINGS: dict[str, Any] = {
+    "trim_blocks": True,
+    "lstrip_blocks": True,
+    "keep_trailing_newline": True,
+    "undefined": _Undefined,
+    "finalize": as_output,
+    "extensions": [IncludeAsText],
     # Comments get markers that nobody types, so that shell code such as `${#array}` stays text.
-    comment_start_string="\0comment",
-    comment_end_string="comment\0",
-)
+    "comment_start_string": "\0comment",
+    "comment_end_string": "comment\0",
+}
+_environment, _sandbox = jinja2.Environment(**_SETTINGS), sandbox.Sandbox(**_SETTINGS)
 
 
 class _DataFormatter(string.Formatter):
@@ -74,9 +77,12 @@ class _Format(str):
         return super().__mod__(as_data(values))
 
 
-def _join(value: Iterable[Any], d: Any = "", attribute: str | int | None = None) -> str:
+@jinja2.pass_environment
+def _join(
+    environment: jinja2.Environment, value: Iterable[Any], d: Any = "", attribute: str | int | None = None
+) -> str:
     """Jinja's `join` filter, with its parameters' names, over each item's data."""
-    items = value if attribute is None else map(make_attrgetter(_environment, attribute), value)
+    items = value if attribute is None else map(make_attrgetter(environment, attribute), value)
     return str(as_data(d)).join(str(as_data(item)) for item in items)
 
 
@@ -89,6 +95,7 @@ _environment.filters["as_data"] = as_data
 _environment.filters["as_text"] = lambda value: str(as_data(value))
 _environment.filters["as_format"] = lambda value: _Format(value) if type(value) is str else value
 _environment.filters["join"] = _join
+_sandbox.filters = _environment.filters
 
 
 def _through(filter: str, node: nodes.Expr) -> nodes.Expr:
@@ -118,13 +125,13 @@ def _keep_arguments_whole(node: nodes.Filter | nodes.Call) -> None:
         keyword.value = _through("as_data", keyword.value)
 
 
-def _builtins_in(tree: nodes.Template) -> dict[str, Any]:
+def _builtins_in(tree: nodes.Template, offered: Mapping[str, Any]) -> dict[str, Any]:
     """The builtins that it uses as functions. A bare `input` or `id` is far likelier to be a missing column."""
     used: list[Any] = [node.node for node in tree.find_all(nodes.Getattr)]
     for call in tree.find_all(nodes.Call):
         used += [call.node, *call.args, *(keyword.value for keyword in call.kwargs)]
     names = {node.name for node in used if isinstance(node, nodes.Name)}
-    return {name: vars(builtins)[name] for name in names & vars(builtins).keys()}
+    return {name: offered[name] for name in names & offered.keys()}
 
 
 def _names_read(tree: nodes.Template) -> frozenset[str]:
@@ -152,17 +159,25 @@ class _Compiled:
         return joined(self.template.generate(self.values(variables)))
 
 
-@functools.lru_cache(maxsize=256)
+def parse(source: str) -> nodes.Template:
+    return _environment.parse(source)
+
+
 def _compile(source: str, keep_lone_value: bool = False) -> _Compiled:
-    tree = _environment.parse(source)
+    return _compile_in(_sandbox if confinement.get() else _environment, source, keep_lone_value)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile_in(environment: jinja2.Environment, source: str, keep_lone_value: bool) -> _Compiled:
+    tree = environment.parse(source)
     names = _names_read(tree)
-    used_builtins, is_lone = _builtins_in(tree), False
+    used_builtins, is_lone = _builtins_in(tree, sandbox.BUILTINS if environment.sandboxed else vars(builtins)), False
     _keep_data_whole(tree)
     match tree.body:
         case [nodes.Output(nodes=[expression])] if keep_lone_value and source.startswith("{{"):
             tree.body, is_lone = [nodes.Assign(nodes.Name("value", "store"), expression)], True
-    tree.set_lineno(1).set_environment(_environment)
-    template = _environment.from_string(tree)
+    tree.set_lineno(1).set_environment(environment)
+    template = environment.from_string(tree)
     template.globals = dict(template.globals)  # Each rendering copies these, which is slow for Jinja's ChainMap.
     return _Compiled(template, source, names, used_builtins, is_lone)
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mlx_notebook.chat.values.confinement import confinement
 from mlx_notebook.chat.values.held_files import path_of, read_once
 from mlx_notebook.chat.values.lookups import note_file
 from mlx_notebook.chat.values.third_party_types import is_from
@@ -84,6 +85,8 @@ def _read_picture(value: Any) -> Image:
 def _read_file(name: str) -> Image:
     if re.match(r"data:|\w+://", name):
         return images.from_url(name)
+    if (confined := confinement.get()) and name not in confined.image_files:
+        raise ChatError(f"A Prompt reads only the images that its fields name, and {name!r:.200} is not one of them.")
     note_file(name)
     try:
         with path_of(name).open("rb") as file:

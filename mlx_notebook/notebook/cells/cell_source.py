@@ -20,7 +20,7 @@ _ONLY_TEXT = {"writefile", "file", "script", "bash", "sh", "python", "python3", 
 # These of IPython's magics take Python. Some tokenise it, which fails on prose, or obey a semicolon at its end.
 TAKE_PYTHON = {"time", "timeit", "prun", "capture", "debug"}
 _COMMAND = re.compile(r"^%chat +(undo|reset|load|explain)\b *([^\W\d]\w*|\{\{)?.*", re.MULTILINE)
-_ONLY_READS = {"once", *in_groups(Group.SWEEP)}
+_ONLY_READS = {"once", "using", *in_groups(Group.SWEEP)}
 
 
 @dataclass(frozen=True)

@@ -2,25 +2,28 @@
 
 from typing import Any
 
+from mlx_notebook.api.from_python import refuse_beside_a_prompt
+from mlx_notebook.api.prompt import frozen_of
 from mlx_notebook.chat.options.checks import check_value, identifier
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
-from mlx_notebook.chat.templating.expressions import Variables
+from mlx_notebook.chat.templating.expressions import Variables, evaluate
 from mlx_notebook.chat.templating.options import OptionTemplates
-from mlx_notebook.chat.templating.render import (
-    render,
-)
+from mlx_notebook.chat.templating.render import render
 from mlx_notebook.notebook.line_grammar import Parsed, unescape
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.sweeps.prompts import examples
+from mlx_notebook.sweeps.prompts.frozen import FrozenPrompt
 
 SWEEP_OPTIONS = in_groups(Group.SWEEP)
 NOT_FOR_ROLES = (
-    *in_groups(Group.GENERATION, Group.CONSTRAINT, Group.SWEEP),
+    *in_groups(Group.GENERATION, Group.CONSTRAINT, Group.EXAMPLES, Group.SWEEP),
     "once",
     "fresh",
     "out",
     "require_tool",
     "max_steps",
 )
+NOT_FOR_PROMPTS = (*examples.KEYWORDS, "prompts", "calibrate", "then", "from", "before", "raw")
 
 
 class Arguments:
@@ -40,6 +43,12 @@ class Arguments:
             raise ChatError("--before branches from an earlier turn. Add --once, or --from in a new session.")
         flags = {name: self._as_keyword(option) for name, option in TURN_OPTIONS.items() if name in self}
         self.options = OptionTemplates(flags, are_flags=True, is_raw="raw" in self)
+        if "using" in self:
+            refuse_beside_a_prompt([OPTIONS[name].flag for name in NOT_FOR_PROMPTS if name in self])
+        if "raw" in self and "examples" in self:
+            raise ChatError("--examples renders the body for each example, and --raw forbids that. Remove one.")
+        of_examples = {name: self._as_keyword(OPTIONS[name]) for name in examples.KEYWORDS if name in self}
+        self.examples = examples.ExampleOptions.of(of_examples, are_flags=True)
 
     def __contains__(self, key: str) -> bool:
         return key in self.written
@@ -58,9 +67,16 @@ class Arguments:
         texts = self.texts(name, variables)
         return check_value(OPTIONS[name].flag, texts[0], OPTIONS[name].check) if texts else None
 
+    def prompt(self, body: str, variables: Variables) -> FrozenPrompt | None:
+        """What --using names."""
+        if "using" not in self:
+            return None
+        refuse_beside_a_prompt(["the text below the %%chat line"] * bool(body.strip()))
+        return frozen_of(evaluate(self.texts("using", variables)[0], variables, "--using"))
+
     def _as_keyword(self, option: Option) -> Any:
         values = [unescape(value) if option.escapes else value for value in self.written[option.name]]
-        return True if option.placeholder is None else values if option.repeats or option.item else values[0]
+        return True if not values else values if option.repeats or option.item else values[0]
 
 
 def session_name(text: str) -> str:

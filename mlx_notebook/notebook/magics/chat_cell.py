@@ -8,12 +8,13 @@ from mlx_notebook.api.session import Session, find_history, find_session, histor
 from mlx_notebook.api.sweep import Sweep
 from mlx_notebook.chat.log.log import History
 from mlx_notebook.chat.log.operations import Branch
-from mlx_notebook.chat.messages import make_message, question
+from mlx_notebook.chat.messages import make_message
 from mlx_notebook.chat.options.checks import check_value, number
 from mlx_notebook.chat.options.resolution import with_key_tied
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.render import is_template, single_brace_hint
 from mlx_notebook.chat.turn import Turn
+from mlx_notebook.chat.values.lookups import note_names
 from mlx_notebook.console.flags import BY_FLAG
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.notebook import line_grammar as grammar
@@ -21,10 +22,13 @@ from mlx_notebook.notebook.cells.executions import Execution
 from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.showing import Showing, raise_failure
 from mlx_notebook.notebook.magics.sweep_cell import grader_of, spec_of
-from mlx_notebook.notebook.views.as_sent import AsSent
+from mlx_notebook.notebook.views.as_sent import AsSent, examples_text
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import Message
 from mlx_notebook.store.memory import Memory
+from mlx_notebook.sweeps.prompts.composer import Composed, Composer
+from mlx_notebook.sweeps.prompts.examples import Examples
+from mlx_notebook.sweeps.prompts.frozen import FrozenPrompt
 from mlx_notebook.sweeps.running.planning import plan_sweep
 from mlx_notebook.sweeps.running.run import SweepRun
 from mlx_notebook.worker import Worker
@@ -92,15 +96,18 @@ class ChatCell:
         self._in_later_loops(lambda: None, was_reused=False)
 
     def _ask(self) -> None:
-        variables, once = self._variables, "once" in self._arguments
-        text = self._text(variables)
-        given = self._arguments.options.render(variables) | {"tool_thread": self._tool_thread}
-        messages = question(text, given)
+        variables, prompt = self._variables, self._arguments.prompt(self._body, self._variables)
+        composed, once = self._compose(prompt), "once" in self._arguments or prompt is not None
+        messages, given = composed.messages, composed.given | {"tool_thread": self._tool_thread}
+
+        def start() -> Branch:
+            return Branch(prompt.conversation) if prompt else self._branch(variables)
+
         if "timeit" in self._wrapping.names:
-            self._branch(variables)  # Later loops need the conversation as it is before this turn joins it.
+            start()  # Later loops need the conversation as it is before this turn joins it.
         if "fresh" in self._arguments:
             self._place.forget_replies()
-        branch = self._branch(variables) if once else self._fork_point()
+        branch = start() if once else self._fork_point()
         # The model must not get a turn that has no output, so an interrupt is held until the cell waits or ends.
         with uninterrupted():
             if once and branch:
@@ -108,16 +115,26 @@ class ChatCell:
             else:
                 call, turn = self._place.ask(self._history, messages, given, branch)
             self._keep(turn.reply)
-            self._showing.reply(call, turn, once, self._as_sent(turn.messages[0], turn.system))
+            self._showing.reply(call, turn, once, self._as_sent(turn.messages[0], turn.system, turn.examples))
 
         def ask_again() -> None:
-            again = self._branch(variables).conversation.plan_turn(self._history.runtime, messages, given, self._name)
+            again = start().conversation.plan_turn(self._history.runtime, messages, given, self._name)
             again.start()
             self._showing.block(again)
             if again.feed.error:
                 raise again.feed.error
 
         self._in_later_loops(ask_again, was_reused=turn.feed.is_reused)
+
+    def _compose(self, prompt: FrozenPrompt | None) -> Composed:
+        arguments, variables = self._arguments, self._variables
+        if prompt:  # Its fields are the notebook's variables.
+            note_names(" ".join(map(str, prompt.fields)), map(str, prompt.fields))
+            prompt.check_fields(variables, allows_others=True)
+            return prompt.compose(variables, arguments.options.render(variables))
+        examples = Examples(arguments.examples, variables, ()) if arguments.examples else None
+        seed = self._history.runtime.defaults.get("seed", 0)
+        return Composer(self._body, arguments.options, {}, variables, examples, seed).compose({})
 
     def _sweep(self) -> None:
         history = self._history
@@ -129,7 +146,7 @@ class ChatCell:
             call = self._place.sweep(history, tuple(self._branches.values()), run)
             self._keep(Sweep(run, history, has_view=True))
             first = cast(Turn, run.first.turn)
-            self._showing.sweep(call, self._name, run, self._as_sent(first.messages[0], first.system))
+            self._showing.sweep(call, self._name, run, self._as_sent(first.messages[0], first.system, first.examples))
 
         def sweep_again() -> None:
             again = self._plan_sweep(None)
@@ -153,11 +170,13 @@ class ChatCell:
             if was_reused:
                 repeat()
 
-    def _as_sent(self, message: Message, system: str | None) -> AsSent:
+    def _as_sent(self, message: Message, system: str | None, examples: tuple[Message, ...] = ()) -> AsSent:
         """The texts that the cell does not show, because they were rendered from templates."""
-        is_rendered = is_template(self._body) and "raw" not in self._arguments
-        has_rendered_system = any(map(is_template, self._arguments.written.get("system", ())))
-        return AsSent(message.shown if is_rendered else None, system if has_rendered_system else None)
+        is_frozen = "using" in self._arguments
+        is_rendered = is_frozen or (is_template(self._body) and "raw" not in self._arguments)
+        has_rendered_system = is_frozen or any(map(is_template, self._arguments.written.get("system", ())))
+        shown = examples_text([each.shown for each in examples]) or None
+        return AsSent(message.shown if is_rendered else None, (has_rendered_system and system) or None, shown)
 
     def _text(self, variables: Variables) -> str:
         return self._arguments.options.message(self._body, variables)

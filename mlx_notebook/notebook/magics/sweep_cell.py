@@ -17,11 +17,12 @@ from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs.axes import named_axis, prompts_axis
-from mlx_notebook.sweeps.inputs.grid import Axis, Grid
+from mlx_notebook.sweeps.inputs.functions import with_names_of_now
+from mlx_notebook.sweeps.inputs.grid import ONLY_THE_PROMPT, Axis, Grid
 from mlx_notebook.sweeps.inputs.values import WatchedCells
 from mlx_notebook.sweeps.running.column_advice import with_columns
 from mlx_notebook.sweeps.running.grading import Grader, RowFunction
-from mlx_notebook.sweeps.spec import ONLY_THE_PROMPT, SweepSpec
+from mlx_notebook.sweeps.spec import SweepSpec
 
 _NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 
@@ -39,6 +40,8 @@ def spec_of(arguments: Arguments, body: str, variables: Variables) -> SweepSpec:
         arguments.options,
         grid,
         source={"template": [body], **arguments.written},
+        examples=arguments.examples,
+        using=arguments.prompt(body, variables),
         min_pass=arguments.value("min_pass", variables),
         calibrate="calibrate" in arguments,
         fresh="fresh" in arguments,
@@ -79,6 +82,8 @@ def grader_of(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
             is_function = callable(result) and "reply" not in code.co_names
             return result(reply, row) if is_function or inspect.isfunction(result) else result
 
+        for name in _words_in([source]) & variables.keys():
+            variables[name] = with_names_of_now(variables[name])
         try:
             # Checks run after the cell has ended, so what they will read is noted now.
             note_names(

@@ -13,10 +13,17 @@ class AsSent(NamedTuple):
 
     message: str | None = None
     system: str | None = None
+    examples: str | None = None
 
     def as_html(self, whose: str = "") -> str:
-        texts = {f"System prompt {whose}as sent": self.system, f"Message {whose}as sent": self.message}
+        texts = {f"System prompt {whose}as sent": self.system, f"Examples {whose}as sent": self.examples}
+        texts[f"Message {whose}as sent"] = self.message
         return "".join(_panel(summary, text) for summary, text in texts.items() if text is not None)
+
+
+def examples_text(texts: list[str]) -> str:
+    """`texts` are each example's message, and then its answer."""
+    return "\n\n".join(f"{asked}\n→ {answer}" for asked, answer in zip(texts[::2], texts[1::2], strict=False))
 
 
 def _panel(summary: str, text: str) -> str:

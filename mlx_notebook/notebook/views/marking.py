@@ -40,8 +40,5 @@ def marked(bundle: html.Bundle, mark: Mark | None, place: dict[str, Any]) -> htm
             "text/plain": data["text/plain"] + markup["suffix"],
             "text/html": markup["before"] + data["text/html"] + markup["after"],
         }
-        # Only a stale reply should fail in CI. The other marks are about a reply that a headless run gives too.
-        if mark.kind != "stale":
-            ours["aside"] = markup["suffix"]
     ours |= {"place": place} if place else {}
     return html.Bundle(data, {**bundle.metadata, "mlx_notebook": ours} if ours else bundle.metadata)

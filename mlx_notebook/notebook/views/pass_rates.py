@@ -5,9 +5,10 @@ from html import escape
 from mlx_notebook.formatting import plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.sweeps.inputs.grid import VariantKey
 from mlx_notebook.sweeps.results import figures
 from mlx_notebook.sweeps.results.labels import Variants
-from mlx_notebook.sweeps.results.pairs import compare_variants
+from mlx_notebook.sweeps.results.pairs import against_the_first, compare_variants
 from mlx_notebook.sweeps.results.statistics import Estimate
 from mlx_notebook.sweeps.results.summary import VariantSummary, summarise
 from mlx_notebook.sweeps.running.run import SweepRun
@@ -24,27 +25,53 @@ class PassRates:
         self._warnings = [f"Warning: {warning}" for warning in run.warnings]
         self._shown = [(variants.name(each.key), each) for each in summaries[:MAX_VARIANTS]]
         self._remarks = []
+        self._uncalibrated = {each.key: run.baselines.uncalibrated(each.key) for _, each in self._shown if run.done}
+        self._notes = []
         if more := len(summaries[MAX_VARIANTS:]):
             self._remarks.append(f"Not shown: {plural(more, 'more variant')}. summary() has all.")
         if run.has_check and run.done:
             self._remarks += _paired_result(run) if len(variants.values) == 2 else _overlap(summaries)
+            self._notes += _baselines(run, [(name, each.key) for name, each in self._shown])
+            self._notes += against_the_first(run, MAX_VARIANTS) if len(variants.values) > 2 else []
 
     def as_text(self) -> list[str]:
         lines = [f"{name}: {line}" for name, summary in self._shown for line in _lines(summary)]
         return [*self._warnings, *lines, *self._remarks]
 
+    def notes(self) -> list[str]:
+        """The rest of its text, which nbval does not compare."""
+        uncalibrated = [f"{name}: {line}" for name, each in self._shown if (line := self._uncalibrated.get(each.key))]
+        return uncalibrated + self._notes
+
     def as_html(self) -> str:
         warnings = "".join(html.note(warning, "notice") for warning in self._warnings)
         bars = "".join(
             f"<div>{escape(name)}</div>{_bar(summary.pass_rate)}"
-            f"<div>{''.join(f'<div>{escape(line)}</div>' for line in _lines(summary))}</div>\n"
+            f"<div>{''.join(f'<div>{escape(line)}</div>' for line in self._all_lines(summary))}</div>\n"
             for name, summary in self._shown
         )
         # The bar gives way in a narrow window, so that no word has to.
         bar = "minmax(30px,160px)" if any(summary.pass_rate for _, summary in self._shown) else "0"
         grid = f"display:grid;grid-template-columns:auto {bar} auto;justify-content:start;overflow-wrap:normal"
-        remarks = "".join(f'<div style="margin-bottom:6px">{escape(remark)}</div>\n' for remark in self._remarks)
+        texts = self._remarks + self._notes
+        remarks = "".join(f'<div style="margin-bottom:6px">{escape(text)}</div>\n' for text in texts)
         return warnings + (bars and f'<div style="{grid};gap:4px 12px;margin:6px 0">\n{bars}</div>\n') + remarks
+
+    def _all_lines(self, summary: VariantSummary) -> list[str]:
+        rate, *others = _lines(summary) or [""]
+        return list(filter(None, (rate, self._uncalibrated.get(summary.key), *others)))
+
+
+def _baselines(run: SweepRun, variants: list[tuple[str, VariantKey]]) -> list[str]:
+    """Each once, with the variants that it is for, unless that is all of them."""
+    names_of: dict[str, list[str]] = {}
+    for name, key in variants:
+        for line in run.baselines.without_a_model(key):
+            names_of.setdefault(line, []).append(name)
+    return [
+        f"With no model, {line}{'' if len(names) == len(variants) else ' for ' + '; '.join(names)}."
+        for line, names in names_of.items()
+    ]
 
 
 def _lines(summary: VariantSummary) -> list[str]:

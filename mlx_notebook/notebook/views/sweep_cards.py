@@ -8,6 +8,7 @@ from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import calls_among_text
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.as_sent import AsSent, examples_text
 from mlx_notebook.notebook.views.reply_output import final_text, renderer, thinking_panel, tone_of
 from mlx_notebook.notebook.views.sweep_rows import RowCells, explanation
 from mlx_notebook.notebook.views.thumbnails import thumbnails
@@ -32,7 +33,7 @@ class Cards:
         cards = "".join(
             f'<div class="mlxn-card" style="{style}"><div style="{html.MUTED};font-weight:600">'
             f"{cell_html(replace(label, whole=cut(label.whole, length)))}</div>\n"
-            f"{thumbnails(row.images)}{body}</div>\n"
+            f"{thumbnails(row.images)}{AsSent(examples=examples_text(row.examples) or None).as_html()}{body}</div>\n"
             for row, label, body in zip(self._rows, labels, bodies, strict=True)
         )
         return f'<div style="display:flex;flex-wrap:wrap;gap:8px">\n{cards}</div>\n'
@@ -79,6 +80,7 @@ def card_note(row: SweepRow, length: int | None = None) -> str:
         verdict = "Passed" if row.passed else "Did not pass"
         notes += html.note(f"{verdict}: {why}" if why else f"{verdict}.", "good" if row.passed else "failed")
     scores = [f"{name} {figures.number(score)}" for name, score in row.scores.items() if score is not None]
+    scores += [] if row.confidence is None else [f"confidence {row.confidence:.3f}"]
     return notes + (f'<div style="{html.MUTED}">{escape(" · ".join(scores))}</div>\n' if scores else "")
 
 

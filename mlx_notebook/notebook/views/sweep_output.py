@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from mlx_notebook.console import wording
-from mlx_notebook.formatting import clip, plural
+from mlx_notebook.formatting import clip, inert, plural
 from mlx_notebook.notebook.views import html
 from mlx_notebook.notebook.views.as_sent import AsSent
 from mlx_notebook.notebook.views.pass_rates import PassRates
@@ -48,6 +48,7 @@ class SweepOutput:
         cards = self.cards and Cards(list(run.rows), row_cells, self.format)
         rates, saved = PassRates(run, self.variants), saved_rows(run)
         table, results = row_cells.table(saved), +Counter(run.ledger.counts)
+        text_table = RowCells(run, self.variants, as_text=True).table(saved)
         totals = " ".join(filter(None, (f"In all: {_listed(results)}.", row_cells.inputs.note())))
         left_out = ""
         if unsaved := results - Counter(row.result for row in saved):
@@ -58,10 +59,12 @@ class SweepOutput:
         body += html.note(run.store.problem, "notice")
         reasoning = cards.reasoning_as_text() if cards else []
         left_out = left_out and f"{left_out} to_pandas() has all."
-        lines = [self.heading, *rates.as_text(), *table.as_text(), *reasoning, *filter(None, (left_out, totals))]
+        lines = [self.heading, *rates.as_text(), *text_table.as_text(), *reasoning, *filter(None, (left_out, totals))]
         metadata: dict[str, Any] = {"ran_tools": True} if run.runs_tools else {}
+        if aside := inert("".join(f"\n{note}" for note in rates.notes())):
+            metadata["aside"] = aside
         return html.bundle(
-            "\n".join(lines),
+            "\n".join(lines) + aside,
             html.frame(self.heading, body, "stopped" if results["stopped"] else "plain"),
             **metadata,
         )

@@ -1,11 +1,14 @@
 """A sweep's rows as the cells of a table, and which of them a saved output holds."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from mlx_notebook.console import wording
 from mlx_notebook.console.tool_wording import call_text, use_text
 from mlx_notebook.formatting import clip
 from mlx_notebook.notebook.views import html
+from mlx_notebook.notebook.views.as_sent import examples_text
 from mlx_notebook.notebook.views.thumbnails import IN_TABLE, thumbnail_url
 from mlx_notebook.protocol.events import Finished
 from mlx_notebook.sweeps.results import figures
@@ -49,15 +52,33 @@ def _calls_cell(row: SweepRow) -> TableCell:
     return TableCell(clip(brief, PREVIEW_CHARACTERS), "\n".join(map(use_text, uses)))
 
 
+def _examples_cell(row: SweepRow) -> TableCell:
+    answers = ", ".join(" ".join(answer.split()) for answer in row.examples[1::2])
+    return TableCell(clip(answers, PREVIEW_CHARACTERS // 2), examples_text(row.examples))
+
+
+_CELLS: dict[str, Callable[[SweepRow], TableCell]] = {
+    "seed": lambda row: TableCell(str(row.reply.seed)),
+    "images": _images_cell,
+    "examples": _examples_cell,
+    "calls": _calls_cell,
+    "reply": lambda row: cell(row.reply.partial_text),
+    "confidence": lambda row: TableCell("" if row.confidence is None else f"{row.confidence:.3f}"),
+}
+
+
 class RowCells:
     """Each row as its number, inputs, reply and scores. The last two cells are its result and why."""
 
-    def __init__(self, run: SweepRows, variants: Variants) -> None:
-        self.shows_seed = run.traits.has_random_seed or run.samples > 1
-        self._scores = run.score_names
-        self._shows_images, self._shows_calls = run.traits.has_images, run.traits.runs_tools
-        optional = {"seed": self.shows_seed, "images": self._shows_images, "calls": self._shows_calls}
-        results = [*filter(optional.get, optional), "reply", *self._scores, "result", "why"]
+    def __init__(self, run: SweepRows, variants: Variants, as_text: bool = False) -> None:
+        """nbval compares the text, so that leaves out a row's examples and its confidence."""
+        traits, self._scores = run.traits, run.score_names
+        self.shows_seed = traits.has_random_seed or run.samples > 1
+        is_shown = {"seed": self.shows_seed, "images": traits.has_images, "calls": traits.runs_tools, "reply": True}
+        extras = {"examples": traits.has_examples, "confidence": traits.has_among}
+        is_shown |= {name: has and not as_text and name not in self._scores for name, has in extras.items()}
+        self._shown = [name for name in _CELLS if is_shown[name]]
+        results = [*self._shown, *self._scores, "result", "why"]
         self.inputs = InputColumns(run, variants, ["row", *results])
         self.columns = ["row", *self.inputs.names, *results]
         # These give each heading's place among the keys by which a stored row is sorted.
@@ -71,10 +92,7 @@ class RowCells:
         return [
             TableCell(str(row.index)),
             *self.inputs.cells(row),
-            *[TableCell(str(row.reply.seed))] * self.shows_seed,
-            *([_images_cell(row)] if self._shows_images else []),
-            *([_calls_cell(row)] if self._shows_calls else []),
-            cell(row.reply.partial_text),
+            *(_CELLS[name](row) for name in self._shown),
             *(TableCell("" if (score := row.scores[name]) is None else figures.number(score)) for name in self._scores),
             TableCell(result, colour=html.TONES["failed"] if RANKS[result] == 0 else ""),
             cell(explanation(row)),

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Axis, Combination, Content, IndexLevel, variant_axis
@@ -85,7 +87,7 @@ def _axis(
 
 
 def _counts_from_zero(index: Any) -> bool:
-    return bool(index.dtype.kind in "iu" and not index.hasnans and (index == range(len(index))).all())
+    return bool(index.dtype.kind in "iu" and not index.hasnans and (index == np.arange(len(index))).all())
 
 
 def _labelled(values: Any, what: str) -> tuple[Items, list[Any]]:

@@ -18,6 +18,7 @@ from mlx_notebook.sweeps.inputs.values import Cells, content_key
 
 MAX_VARIANTS = 20_000
 PROMPT, PREVIOUS = "prompt", "previous"  # the variables that --prompts and an earlier sweep give to a row
+ONLY_THE_PROMPT = "{{ prompt }}"  # the template that an empty one stands for, where there are prompts
 VariantKey = tuple[int, ...]
 
 
@@ -92,6 +93,7 @@ class Grid:
             raise ChatError(f"The sweep has {self.size:,} rows, and the limit is {MAX_ROWS:,}. Split it.")
         self.has_prompts = any(axis.kind == "prompts" for axis in axes)
         points = [axis.point(at) for axis in axes if axis.kind == "prompts" for at in range(axis.size)]
+        self.prompts = [point.template or "" for point in points]
         self.wordings = {point.template or "": point.labels[PROMPT] for point in points}  # each with its label
         self.has_table_of_several = any(axis.kind == "table" and axis.size > 1 for axis in axes)
         self.has_previous = any(axis.kind == "sweep" for axis in axes)

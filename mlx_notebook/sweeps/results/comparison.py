@@ -1,26 +1,30 @@
 """A paired comparison, as users hold it."""
 
+import functools
 import itertools
 import math
-from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlx_notebook.chat.values.third_party_types import import_pandas
-from mlx_notebook.formatting import encodable, inert, plural
+from mlx_notebook.formatting import plural
+from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs.grid import input_name
 from mlx_notebook.sweeps.results import figures
+from mlx_notebook.sweeps.results.changes import Changes, changes_between, in_words
 from mlx_notebook.sweeps.results.frames import index_of
 from mlx_notebook.sweeps.results.input_columns import InputColumns
 from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.pairs import compare_sweeps, compare_variants
+from mlx_notebook.sweeps.results.report import Report
 from mlx_notebook.sweeps.results.statistics import Clusters, estimate_mean
 from mlx_notebook.sweeps.results.table import CellTable, TableCell, cell
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 MAX_SHOWN_ROWS = 50
+PAIRS_READ_FOR_CHANGES = 10
 _CHANGES = {-1: "broken", 1: "fixed"}
 _FRAME_COLUMNS = ("change", "reply_before", "reply_after", "error_before", "error_after", "seed_before", "seed_after")
 
@@ -31,21 +35,28 @@ class Pair(NamedTuple):
     change: int  # +1 if the row was fixed, and -1 if it was broken
 
 
-class Comparison:
+class Comparison(Report):
     """How the pass rate changed, row by row, from one variant or sweep to another.
 
     `fixed` and `broken` count the rows that went from failing to passing, and back. `difference` is the change in
     pass rate and `interval` its 95% interval. `p_value` is the chance of so large a change if neither were better.
     """
 
-    def __init__(self, run: SweepRows, before: SweepRows | None) -> None:
+    def __init__(self, run: SweepRows, before: SweepRows | None, variants: Any = None, on: Any = None) -> None:
+        if not (variants is None or (isinstance(variants, tuple | list) and len(variants) == 2)):
+            raise ChatError(f"variants takes two, the earlier and the later, and got {variants!r:.80}. Give a pair.")
+        if on is not None and not before:
+            raise ChatError("on pairs the rows of two sweeps, and variants share theirs. Pass the earlier sweep too.")
+        columns = on if isinstance(on, list | None) else list(on) if isinstance(on, tuple) else [on]
         self._run = run
-        self._result = result = compare_sweeps(before, run) if before else compare_variants(run)
+        result = self._result = (
+            compare_sweeps(before, run, variants, columns) if before else compare_variants(run, variants)
+        )
         self.fixed, self.broken = result.fixed, result.broken
         self.difference, self.interval, self.p_value = result.difference, result.interval, result.p_value
         self._variants = Variants(run.outline.variants)
         # A column of variants says nothing here, unless each pair lies within one of several variants.
-        self._without = [] if before and len(self._variants.values) > 1 else self._variants.columns
+        self._without = [] if before and not variants and len(self._variants.values) > 1 else self._variants.columns
         self._scores = [name for name in run.score_names if name in (before or run).score_names]
         self._warnings = list(dict.fromkeys([*(before or run).warnings, *run.warnings]))
         old, new = (side.of(side.run.ledger.reply) for side in (result.before, result.after))
@@ -54,6 +65,14 @@ class Comparison:
                 f"{same:,} of the rows that changed {'has' if same == 1 else 'have'} the same reply on both sides, "
                 "so it is the check that changed, or its judge, and not the answer."
             )
+
+    @functools.cached_property
+    def changes(self) -> Changes:
+        """What differs between the sides, such as `prompt`, `model` or `temp`, each with its value before and after."""
+        before, after = self._result.before, self._result.after
+        _, firsts = np.unique(after.of(after.run.ledger.variant), return_index=True)
+        places = [*firsts[:PAIRS_READ_FOR_CHANGES], *np.flatnonzero(self._result.changes)[:PAIRS_READ_FOR_CHANGES]]
+        return changes_between(before.run, after.run, ((int(before.rows[at]), int(after.rows[at])) for at in places))
 
     def to_pandas(self) -> Any:
         """The rows that changed, under the input table's index: their inputs, `change` and both sides' replies."""
@@ -65,25 +84,12 @@ class Comparison:
             labels.append(pair.after.inputs.frame_index)
         return pandas.DataFrame(records, columns=[*names, *_FRAME_COLUMNS], index=index_of(self._run, labels))
 
-    def __repr__(self) -> str:
-        parts = (part.as_text() if isinstance(part, CellTable) else [part] for part in self._parts())
-        return inert("\n".join(itertools.chain(*parts)))
-
-    def _repr_html_(self) -> str:
-        body = "".join(
-            part.as_html() if isinstance(part, CellTable) else f'<div style="margin:6px 0">{escape(part)}</div>\n'
-            for part in self._parts()
-        )
-        # The two ignore classes keep MathJax 3 and 2 from reading prices as maths.
-        return f'<div class="mlxn-comparison mathjax_ignore tex2jax_ignore">\n{encodable(body)}</div>'
-
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        """Add only the metadata which tells the pytest plugin to compare this output's text, and not its markup."""
-        return {}, {"mlx_notebook": {}}
-
     def _parts(self) -> list[str | CellTable]:
         warnings = [f"Warning: {warning}" for warning in self._warnings]
         return [*warnings, self._result.sentences(), self._measures(), *self._changed_rows()]
+
+    def _notes(self) -> list[str]:
+        return [f"Changed {in_words(name, *values)}" for name, values in self.changes.items()]
 
     def _pair(self, at: Any) -> Pair:
         before, after = (side.run.row(int(side.rows[at])) for side in (self._result.before, self._result.after))

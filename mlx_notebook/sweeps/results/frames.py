@@ -8,9 +8,8 @@ from mlx_notebook.chat.values.plain_data import fields_of
 from mlx_notebook.chat.values.third_party_types import import_pandas
 from mlx_notebook.sweeps.inputs.grid import input_name
 from mlx_notebook.sweeps.inputs.values import Cells
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.row import RESULT_COLUMNS, SweepRow
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
-from mlx_notebook.sweeps.running.grading import RESULT_COLUMNS
 
 
 def to_frame(run: SweepRows, details: bool = False, expand: bool = False) -> Any:
@@ -70,7 +69,8 @@ def _results(row: SweepRow) -> Cells:
 def _details(row: SweepRow) -> Cells:
     reply = row.reply
     timing = vars(reply.timing)
-    return {"reason": row.reason, "prompt": row.prompt, "model": reply.model or None, **vars(reply.usage), **timing}
+    asked = {"prompt": row.prompt, **({"examples": row.example_pairs} if row.examples else {})}
+    return {"reason": row.reason, **asked, "model": reply.model or None, **vars(reply.usage), **timing}
 
 
 def _rare(row: SweepRow) -> tuple[Cells, set[str]]:

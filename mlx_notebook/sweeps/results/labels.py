@@ -1,10 +1,11 @@
 """A sweep's inputs as text, and short labels that tell its variants apart."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlx_notebook.formatting import clip
+from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs.grid import VariantKey
 from mlx_notebook.sweeps.inputs.values import Cells, as_text
 
@@ -55,6 +56,28 @@ class Variants:
 
     def name(self, key: VariantKey) -> str:
         return ", ".join(f"{column}={label}" for column, label in self.labels(key).items()) or "all rows"
+
+    def find(self, wanted: Any) -> VariantKey:
+        """The variant with this label, or tuple of labels. None will do if there is only one."""
+        if wanted is None and len(self.values) == 1:
+            return next(iter(self.values))
+        if isinstance(wanted, Mapping) and wanted.keys() == set(self.columns):
+            wanted = [wanted[column] for column in self.columns]
+        given = list(map(as_text, wanted if isinstance(wanted, tuple | list) else [wanted]))
+        for key, values in self.values.items():
+            spellings = values.values(), self.labels(key).values(), [self.name(key)]
+            if any(given == list(map(as_text, each)) for each in spellings):
+                return key
+        entries = [tuple(self.index_entry(key).values()) for key in self.values]
+        listed = clip(", ".join(repr(each[0] if len(each) == 1 else each) for each in entries), 300)
+        if not self.columns:
+            raise ChatError(f"This sweep has no variants, so {wanted!r:.60} names none. Leave it out, or give None.")
+        problem = "has several variants" if wanted is None else f"has no variant {wanted!r:.60}"
+        raise ChatError(f"This sweep {problem}. Name one by its {' and '.join(map(str, self.columns))}: {listed}.")
+
+    def number(self, key: VariantKey) -> int:
+        """Its place, as the ledger has it."""
+        return list(self.values).index(key)
 
     def index_entry(self, key: VariantKey) -> dict[Any, Any]:
         """What a DataFrame's index calls the variant: its own numbers and short texts, and labels for the rest."""

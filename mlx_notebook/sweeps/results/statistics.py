@@ -5,6 +5,7 @@ independent. Sums go through `math.fsum`, so no result depends on the order of t
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +105,14 @@ def paired_p_value(changes: Clusters) -> float:
         step[::size] = [_binomial_chance(heads, count) for heads in range(count + 1)]
         chance_of_gain = np.convolve(chance_of_gain, step)
     return min(2 * math.fsum(chance_of_gain[: smaller_side + 1]), 1.0)
+
+
+def holm(p_values: Sequence[float], tests: int) -> list[float]:
+    """Holm's adjustment of p-values for being among this many tests. Those that are not given count as 1."""
+    adjusted, least = list(p_values), 0.0
+    for rank, at in enumerate(np.argsort(p_values, kind="stable")):
+        adjusted[at] = least = min(max(least, p_values[at] * (tests - rank)), 1.0)
+    return adjusted
 
 
 def t_95(degrees: int) -> float:

@@ -9,13 +9,12 @@ from mlx_notebook.protocol.errors import ChatError, one_line
 from mlx_notebook.protocol.events import Finished
 from mlx_notebook.protocol.result import Json
 from mlx_notebook.store.runs import kept
-from mlx_notebook.sweeps.inputs.grid import IndexLevel
+from mlx_notebook.sweeps.inputs.grid import ONLY_THE_PROMPT, IndexLevel
 from mlx_notebook.sweeps.inputs.values import as_text
 from mlx_notebook.sweeps.rows.outline import Outline, Traits
 from mlx_notebook.sweeps.rows.stored_rows import StoredRows
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 from mlx_notebook.sweeps.rows.value_json import decode, encode
-from mlx_notebook.sweeps.spec import ONLY_THE_PROMPT
 
 PROMPT_CHARACTERS = 60
 

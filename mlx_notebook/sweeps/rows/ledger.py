@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     result: int  # 0 until it has ended
     passed: bool
     scores: Sequence[float | None]
+    confidence: float  # 0 unless it has an answer from `among`
 
 
 def hash_of(value: object) -> int:
@@ -36,6 +37,7 @@ class Ledger:
         self.variant, self.slot = np.zeros(size, np.uint16), np.zeros(size, np.uint32)
         self.content, self.reply = np.zeros(size, np.uint64), np.zeros(size, np.uint32)
         self.result, self.passed = np.zeros(size, np.uint8), np.zeros(size, bool)
+        self.confidence = np.zeros(size)
         self.scores = {name: np.full(size, np.nan) for name in score_names}
         self.counts = dict.fromkeys(RESULTS[1:], 0)
         self.ended = 0
@@ -44,6 +46,7 @@ class Ledger:
         self.variant[index], self.slot[index], self.content[index], self.reply[index] = entry[:4]
         for values, score in zip(self.scores.values(), entry.scores, strict=True):
             values[index] = np.nan if score is None else score
+        self.confidence[index] = entry.confidence
         self.passed[index], self.result[index] = entry.passed, entry.result
         self.counts[RESULTS[entry.result]] += 1
         self.ended += 1

@@ -81,6 +81,8 @@ class Traits:
     is_remote: bool = False
     has_random_seed: bool = False
     has_images: bool = False
+    has_examples: bool = False
+    has_among: bool = False
     runs_tools: bool = False
 
     def add(self, index: int, turn: Turn) -> None:
@@ -89,6 +91,8 @@ class Traits:
         self.is_remote |= bool(turn.model.base_url)
         self.has_random_seed |= turn.random_seed
         self.has_images |= bool(turn.messages[0].images)
+        self.has_examples |= bool(turn.examples)
+        self.has_among |= bool(turn.options.among)
         self.runs_tools |= turn.runs_tools
 
     @property

@@ -11,7 +11,10 @@ from mlx_notebook.protocol.errors import ChatError, FaultError
 from mlx_notebook.protocol.events import Cancelled, Failed, Finished
 from mlx_notebook.protocol.images import Image
 from mlx_notebook.protocol.messages import Message
+from mlx_notebook.protocol.scores import softmax
 from mlx_notebook.sweeps.inputs.grid import Combination
+
+RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")
 
 
 @dataclass(eq=False)
@@ -24,9 +27,13 @@ class SweepRow:
     question: Message | None = None  # None if it could not be made
     conversation: Conversation = field(default_factory=Conversation)  # what it continued, then its own turn
     asked_with: dict[str, Any] = field(default_factory=dict)  # its model and system prompt, which may be defaults
+    examples: list[str] = field(default_factory=list)  # each one's message and then its answer, in the order sent
+    has_nearest: bool = False  # whether those were chosen for it
+    copied_answer: str | None = None  # the commonest answer of its nearest examples
     weight: float = 1  # about how much memory it takes, as a multiple of a small row's
     # The rest is filled in when the row is graded.
     passed: bool | None = None  # stays None if it was not run, or with no check
+    passed_uncalibrated: bool | None = None  # None unless it is calibrated
     reason: str | None = None  # what the check said of its verdict
     scores: dict[str, float | None] = field(default_factory=dict)
     value: Any = None  # the reply's, if it has one
@@ -41,7 +48,7 @@ class SweepRow:
 
     @property
     def raw_feed(self) -> Feed:
-        """What the back end says of it. That is `feed` itself, unless the sweep is calibrated."""
+        """What the back end says of it. That is `feed` itself, unless it is calibrated."""
         return self.turn.raw_feed if self.turn else self.feed
 
     @property
@@ -59,6 +66,16 @@ class SweepRow:
         if self.passed is not None:
             return "pass" if self.passed else "fail"
         return "cut short" if self.cut_short else "done"
+
+    @property
+    def example_pairs(self) -> list[tuple[str, str]]:
+        return list(zip(self.examples[::2], self.examples[1::2], strict=False))
+
+    @property
+    def confidence(self) -> float | None:
+        """With `among`, its answer's share of the probability."""
+        ending = self.feed.ending
+        return max(softmax(ending.scores)) if isinstance(ending, Finished) and ending.scores else None
 
     @property
     def images(self) -> list[Image]:

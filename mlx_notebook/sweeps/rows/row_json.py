@@ -21,7 +21,7 @@ from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.rows.value_json import typed
 
 _DEFAULT_OPTIONS = vars(Options())
-_RARE_FLAGS = ("rejected", "grading_stopped")  # These are written only where they are true.
+_RARE_FLAGS = ("rejected", "grading_stopped", "has_nearest")  # These are written only where they are true.
 
 
 class Sharing(Protocol):
@@ -95,6 +95,7 @@ def row_to_json(row: SweepRow, sharing: Sharing) -> Json:
         "settings": sharing.value({key: settings[key] for key in SAVED if settings.get(key) is not None}),
         "options": sharing.value(options),
         "messages": list(map(sharing.message, conversation.messages(None))),
+        **({"examples": sharing.value(row.examples)} if row.examples else {}),
         **({"remote": True} if is_remote(settings) else {}),
         **({"tools": names} if (names := conversation.tool_names) else {}),
         **({"tool_calls": calls} if calls else {}),
@@ -126,6 +127,8 @@ def row_from_json(index: int, inputs: Combination, record: Json, outline: Outlin
         feed,
         question=next((message for message in reversed(messages) if message.role == "user"), None),
         conversation=Conversation.of(settings, (Entry(messages),)),
+        examples=list(map(str, sharing.value(record["examples"]))) if "examples" in record else [],
+        has_nearest=typed(record, "has_nearest", bool),
         passed=typed(record, "passed", bool | None),
         reason=typed(record, "reason", str | None),
         scores={name: typed(scores, name, int | float | None) for name in outline.score_names},

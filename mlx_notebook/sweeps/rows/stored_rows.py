@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from mlx_notebook.chat.log.conversation import Conversation
+from mlx_notebook.chat.options.declarations import OF_THE_SERVER
 from mlx_notebook.chat.replies.reply import Reply, feed_of, resolved_of, with_parser
 from mlx_notebook.chat.values.pictures import is_picture, read_picture
 from mlx_notebook.interrupts import StateLock
@@ -31,7 +32,7 @@ from mlx_notebook.sweeps.rows.value_json import decode, encode
 # A small sweep's rows stay in memory, up to this `SweepRow.weight`. A large one's would only slow Python's collector.
 IN_MEMORY_WEIGHT = 3_000
 SORTED_CHARACTERS = 48
-RESULT_SORT_KEYS = ("seed", "reply", "why")
+RESULT_SORT_KEYS = ("seed", "reply", "why", "confidence", "examples")
 TOKEN_WEIGHT = 0.1
 _NUMBER, _DIGITS = re.compile(r"\s*-?\d+(\.\d+)?\s*"), re.compile(r"\d+")
 # A row's record cannot hold these settings as they are, since they are code, secret, or tied to a folder.
@@ -44,6 +45,7 @@ class _Live(NamedTuple):
     settings: dict[str, Any]
     names: frozenset[str]  # of the conversation's own settings, as opposed to defaults
     parser: Any
+    server: tuple[str | None, ...]  # its address and its key's variable, which may be defaults
 
 
 class StoredRows:
@@ -158,11 +160,11 @@ class RowsOfThisRun(StoredRows):
 
     def _live_number(self, row: SweepRow) -> int:
         settings, parser = row.conversation.settings({}), resolved_of(row.reply).parser
-        live = _Live(
-            {name: settings[name] for name in _OF_THIS_PROCESS if name in settings}, frozenset(settings), parser
-        )
+        server = tuple(map(row.asked_with.get, OF_THE_SERVER))
+        own = {name: settings[name] for name in _OF_THIS_PROCESS if name in settings}
+        live = _Live(own, frozenset(settings), parser, server)
         functions = [id(tool.function) for tool in settings.get("tools", ())]
-        key = *(live.settings.get(name) for name in _OF_THIS_PROCESS[1:]), *functions, live.names, id(parser)
+        key = *(live.settings.get(name) for name in _OF_THIS_PROCESS[1:]), *functions, live.names, id(parser), server
         with self._lock:
             if key not in self._live_numbers:
                 self._live_numbers[key] = len(self._live)
@@ -173,7 +175,8 @@ class RowsOfThisRun(StoredRows):
         """One for each of its index labels, inputs and `RESULT_SORT_KEYS`, and then for each score."""
         why = str(row.error or row.reason or "")
         inputs = (*row.inputs.frame_index, *row.inputs.labels.values())
-        return list(map(_sort_key, (*inputs, row.reply.seed, row.reply.partial_text, why, *row.scores.values())))
+        results = row.reply.seed, row.reply.partial_text, why, row.confidence, "".join(row.examples[1::2][:3])
+        return list(map(_sort_key, (*inputs, *results, *row.scores.values())))
 
     def _inputs_from(self, index: int, record: Json) -> Combination:
         inputs = self._grid.inputs(index)
@@ -187,6 +190,7 @@ class RowsOfThisRun(StoredRows):
         own = {name: value for name, value in settings.items() if name in live.names} | live.settings
         row.conversation = Conversation.of(own, row.conversation.entries)
         row.asked_with = {name: value for name, value in settings.items() if name != "unloaded_tools"}
+        row.asked_with |= zip(OF_THE_SERVER, live.server, strict=True)
         if live.parser:
             row.reply = with_parser(row.reply, live.parser)
             row.value = None if record["value"] is None else row.reply.value
@@ -195,6 +199,8 @@ class RowsOfThisRun(StoredRows):
 
 def _sort_key(value: Any) -> Any:
     """Numbers sort by value, also as text or within it, as they do on the page."""
+    if value is None or (type(value) is str and not value):
+        return ""
     if type(value) in (int, float, bool) and abs(value) < 2**63 and math.isfinite(value):
         return value
     text = (value if type(value) is str else as_text(value))[:SORTED_CHARACTERS].casefold()

@@ -81,7 +81,8 @@ class SweepRows:
         inputs = row.inputs
         hashes = hash_of(inputs.input_key), hash_of(row.reply.partial_text) >> 32
         variant, result = self._variant_numbers[inputs.variant_key], RESULTS.index(row.result)
-        return Entry(variant, inputs.slot, *hashes, result, bool(row.passed), list(row.scores.values()))
+        scores = list(row.scores.values())
+        return Entry(variant, inputs.slot, *hashes, result, bool(row.passed), scores, row.confidence or 0)
 
     def add_to_ledger(self, row: SweepRow, entry: Entry) -> None:
         self.ledger.add(row.index, entry)

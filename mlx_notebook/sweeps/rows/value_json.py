@@ -54,6 +54,7 @@ _FROM_PARTS: dict[str, Callable[..., Any]] = {
     "$set": lambda *items: set(items),
     "$frozenset": lambda *items: frozenset(items),
     "$dict": lambda *pairs: dict(pairs),
+    "$lines": lambda *lines: "\n".join(lines),
     "$bytes": base64.b64decode,
     "$image": lambda url: from_url(url).to_pillow(),
     "$datetime": _datetime,

@@ -9,16 +9,13 @@ import functools
 import math
 import threading
 from collections import defaultdict
-from dataclasses import replace
 from statistics import fmean
-from typing import cast
 
-from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.chat.replies.calibrated import Offsets, hold_back, release
 from mlx_notebook.chat.turn import Turn
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, FaultError
-from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Notice, Progress
-from mlx_notebook.protocol.scores import Scores, likeliest
+from mlx_notebook.protocol.events import Cancelled, Failed, Finished, Progress
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.run import SweepRun
 
@@ -43,12 +40,10 @@ class Calibration:
         self._scored = 0
         for key, turns in self._turns.items():
             for turn in turns:
-                _hold_back(turn)
+                turn.raw_feed = hold_back(turn.feed)
                 turn.raw_feed.when_done(functools.partial(self._row_ended, key, turn))
 
     def _row_ended(self, key: tuple[int, ...], turn: Turn) -> None:
-        if turn.raw_feed.lost:
-            turn.feed.push(turn.raw_feed.wait())
         total = self._run.size
         with self._lock:
             self._waiting[key] -= 1
@@ -61,8 +56,10 @@ class Calibration:
                 )
         # Until a row has its reply, the view shows the progress of the one that was sent first.
         self._run.first_sent.feed.push(Progress("queue", f"the scores to calibrate: {scored:,} of {total:,} rows"))
-        if is_last_of_variant:
-            _release(self._turns[key])
+        if is_last_of_variant and (offsets := _offsets(self._turns[key])):
+            self._run.offsets[key] = offsets
+            for each in self._turns[key]:
+                release(each.raw_feed, each.feed, each.options.among, offsets)
 
 
 def _check(rows: list[SweepRow]) -> None:
@@ -81,20 +78,8 @@ def _check(rows: list[SweepRow]) -> None:
         )
 
 
-def _hold_back(turn: Turn) -> None:
-    """Have the back end write to a feed that no user reads. Only its progress is passed on."""
-    raw = turn.raw_feed = Feed()
-
-    def pass_on_progress() -> None:
-        if progress := raw.progress:
-            turn.feed.push(progress)
-
-    raw.watch(pass_on_progress)
-    turn.feed.when_done(raw.cancel)  # Cancelling the reply must stop its request too.
-
-
-def _release(turns: list[Turn]) -> None:
-    """End the replies of a variant, all of whose requests have ended."""
+def _offsets(turns: list[Turn]) -> Offsets:
+    """Those of a variant whose requests have all ended. If too few have scores, it ends their rows instead."""
     scores = {
         turn: dict(zip(turn.options.among, ending.scores, strict=True))
         for turn in turns
@@ -105,26 +90,10 @@ def _release(turns: list[Turn]) -> None:
         failure = FaultError(f"This row has no answer, as too many others failed: {_TOO_FEW}. Mend those rows.")
         for turn in scores:
             turn.feed.push(Cancelled(_TOO_FEW) if was_stopped else Failed(failure))
-        return
-    means = {text: _mean([row[text] for row in scores.values()]) for text in turns[0].options.among}
-    for turn, row in scores.items():
-        _answer(turn, tuple(score - means[text] for text, score in row.items()))
+        return {}
+    return {text: _mean([row[text] for row in scores.values()]) for text in turns[0].options.among}
 
 
 def _mean(scores: list[float]) -> float:
     """A text that the prefill rules out gets 0, so that its scores stay at -inf."""
     return fmean([score for score in scores if math.isfinite(score)] or [0.0])
-
-
-def _answer(turn: Turn, scores: Scores) -> None:
-    raw, feed = turn.raw_feed, turn.feed
-    own, chosen = raw.result, likeliest(scores)
-    ending = cast(Finished, own.ending)
-    # A back end reports the tokens of its own answer only, and they must not pass for those of another text.
-    tokens = own.tokens if chosen == likeliest(ending.scores) else ()
-    result = replace(own, ending=replace(ending, scores=scores), text=turn.options.among[chosen], tokens=tokens)
-    *events, last = result.events(raw.cache_note, raw.lead, raw.cached_tokens)
-    for event in (*events, Notice(raw.notice)):
-        feed.push(event)
-    feed.began_at, feed.first_token_at, feed.last_token_at = raw.began_at, raw.first_token_at, raw.last_token_at
-    feed.push(last)

@@ -12,18 +12,18 @@ from copy import copy
 from typing import Any
 
 from mlx_notebook.chat.replies.check_log import CheckLog, current_check
-from mlx_notebook.chat.replies.reply import Reply
+from mlx_notebook.chat.replies.reply import Reply, resolved_of
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
+from mlx_notebook.sweeps.inputs.functions import with_names_of_now
 from mlx_notebook.sweeps.inputs.values import WatchedCells, as_cell
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.row import RESULT_COLUMNS, SweepRow
 from mlx_notebook.sweeps.running.column_advice import advice_for
 from mlx_notebook.sweeps.running.findings import Tally
 from mlx_notebook.sweeps.running.unreachable_labels import UnreachableLabels
 from mlx_notebook.sweeps.running.verdicts import passes, verdict_and_reason
 
 RowFunction = Callable[[Reply, WatchedCells], object]
-RESULT_COLUMNS = ("reply", "value", "passed", "error", "seed", "finish_reason")
 
 # Each of these is a warning, in which {rows} is the number of rows that it concerns.
 _ONLY_NONE = "The check gave None for {rows}, which counts as failing. If it only asserts, end it with `return True`."
@@ -42,8 +42,8 @@ class Grader:
             raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
         if not (scores is None or (isinstance(scores, Mapping) and all(map(callable, scores.values())))):
             raise ChatError('score must map names to functions of (reply, row). Write score={"name": function}.')
-        self.expect: RowFunction | None = expect
-        self.scores: dict[str, RowFunction] = dict(scores or {})
+        self.expect: RowFunction | None = with_names_of_now(expect)
+        self.scores: dict[str, RowFunction] = {name: with_names_of_now(each) for name, each in (scores or {}).items()}
         for name in self.scores:
             if not isinstance(name, str) or not name or name in RESULT_COLUMNS:
                 raise ChatError(f"{name!r} cannot name a score. Use text other than {', '.join(RESULT_COLUMNS)}.")
@@ -120,6 +120,8 @@ class Grader:
         if self.expect and not row.error:
             self._notice(verdict, row)
             self._labels.add(row)
+        if self.expect and row.raw_feed is not row.feed:
+            row.passed_uncalibrated = self._check_uncalibrated(row, self.expect)
         for name, problem in problems.items():
             if problem:
                 self._score_errors[name].add(row.index, problem)
@@ -162,6 +164,18 @@ class Grader:
             if isinstance(error, AssertionError):
                 row.reason = str(error) or "An assertion failed."
             return None
+
+    def _check_uncalibrated(self, row: SweepRow, expect: RowFunction) -> bool | None:
+        """The verdict on the model's own answer, or None if a judge could not give one."""
+        reply, other = row.reply, copy(row)
+        other.reply = Reply(row.raw_feed, reply.session, reply.turn, reply.model, resolved_of(reply))
+        if other.reply.text == reply.text:
+            return row.passed
+        self._log = log = CheckLog(self._stopped)
+        marker = current_check.set(log)
+        self._check(other, expect)
+        current_check.reset(marker)
+        return None if log.was_stopped or log.fault or isinstance(other.error, FaultError) else other.passed
 
     def _notice(self, verdict: Any, row: SweepRow) -> None:
         if row.passed:

@@ -15,8 +15,8 @@ from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.column_advice import listed, spelt
 from mlx_notebook.sweeps.spec import SweepSpec
 
-_CODE_FLAGS = ("tools", "images", "schema")  # In a cell, these take Python over a row's variables.
-_AXIS_FLAGS = ("each", "prompts", "then")  # These make the rows, so they cannot see a row's variables.
+_CODE_FLAGS = ("tools", "images", "schema", "examples")  # In a cell, these take Python over a row's variables.
+_NOT_FOR_A_ROW = ("each", "prompts", "then", "answer", "using")  # These cannot see a row's variables.
 _NOT_A_TABLE = (
     "This is {}, with every combination of their values. If those are the columns of one table, give "
     "each=pandas.DataFrame(columns), or a dataset's rows as dataset.select(range(n))."
@@ -83,13 +83,13 @@ def used_columns(spec: SweepSpec) -> set[Any]:
     def mentioned(templates: list[str]) -> set[Any]:
         return set().union(*(mentions.in_template(template, spec.grid.columns) for template in templates))
 
-    names = mentioned([text for name, texts in spec.source.items() if name not in _AXIS_FLAGS for text in texts])
+    names = mentioned([text for name, texts in spec.source.items() if name not in _NOT_FOR_A_ROW for text in texts])
     if spec.grid.has_prompts and PROMPT not in names:
         raise ChatError(
             "Nothing uses {{ prompt }}, so every one of the prompts would send the same. "
             "Put it in the message or in an option, or leave the message empty."
         )
-    inner = mentioned(list(spec.grid.wordings)) | spec.names_in_checks
+    inner = mentioned(list(spec.grid.wordings)) | spec.names_in_checks | spec.fields
     if PROMPT in inner and PROMPT in spec.grid.renamed:
         names.add(spec.grid.renamed[PROMPT])
     return (names | inner) & set(spec.grid.columns)
@@ -97,12 +97,12 @@ def used_columns(spec: SweepSpec) -> set[Any]:
 
 def sent_columns(spec: SweepSpec) -> set[Any] | None:
     """The columns that the message and the options read, or None if one of them reads whole rows."""
-    sources = {name: texts for name, texts in spec.source.items() if name not in (*_AXIS_FLAGS, "expect", "score")}
+    sources = {name: texts for name, texts in spec.source.items() if name not in (*_NOT_FOR_A_ROW, "expect", "score")}
     templates = [*spec.grid.wordings, *itertools.chain(*sources.values())]
     if any(map(mentions.uses_whole_row, templates)):
         return None
     in_code = {word for flag in _CODE_FLAGS for text in sources.get(flag, ()) for word in re.findall(r"\w+", text)}
-    return in_code.union(*(mentions.in_template(template, []) for template in templates))
+    return in_code.union(spec.fields, *(mentions.in_template(template, []) for template in templates))
 
 
 def _expanded_too_soon(spec: SweepSpec) -> list[str]:
@@ -125,8 +125,8 @@ def _hidden_column(grid: Grid, templates: list[str]) -> list[str]:
 
 def _prompts_without_data(spec: SweepSpec, data: set[Any]) -> list[Any]:
     """The label of each wording that sends none of the data. With no wordings, the body has the label None."""
-    not_sent = (*_AXIS_FLAGS, "expect", "score", *["template"] * ("raw" in spec.source))
-    shared: set[Any] = set()
+    not_sent = (*_NOT_FOR_A_ROW, "expect", "score", *["template"] * ("raw" in spec.source))
+    shared = spec.fields
     for name, texts in spec.source.items():
         for text in texts if name not in not_sent else ():
             shared |= set(re.findall(r"\w+", text)) if name in _CODE_FLAGS else names_in(text)

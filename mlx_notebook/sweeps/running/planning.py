@@ -11,6 +11,7 @@ from mlx_notebook.store.memory import Memory
 from mlx_notebook.store.runs import kept
 from mlx_notebook.store.runs.run_store import Keeping, RunStore
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Grid
+from mlx_notebook.sweeps.prompts.frozen import FrozenPrompt
 from mlx_notebook.sweeps.rows.outline import Outline
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.calibration import Calibration
@@ -39,8 +40,11 @@ def plan_sweep(
         raise ChatError("min_pass needs something to pass. Add expect.")
     if spec.calibrate:
         _check_calibration(grid)
+    if using := spec.using:
+        using.check_fields(grid.columns, allows_others=True)
+        parent = lambda _: using.conversation  # noqa: E731
     used, store = used_columns(spec), _store_for(history.runtime, memory, spec.fresh)
-    maker = RowMaker(spec, history, parent, store, tool_thread)
+    maker = RowMaker(spec, history, parent, store, tool_thread, has_check=grader.expect is not None)
     order = SendOrder(grid, maker.row)
     # Code reads whatever later cells have left, so it runs now if it can. Otherwise the sweep must be waited for.
     all_now = maker.calls_code and grid.size <= MOST_MADE_AT_ONCE
@@ -64,7 +68,7 @@ def plan_sweep(
         has_check=grader.expect is not None,
         has_previous=grid.has_previous,
         score_names=list(grader.scores),
-        source=spec.source | ({"prompts": list(grid.wordings)} if grid.wordings else {}),
+        source=spec.source | ({"prompts": grid.prompts} if grid.wordings else {}) | _source_of(spec.using),
     )
     doubts = TemplateDoubts(spec, used, is_graded, continues_rows=parent is None)
     run = SweepRun(outline, grid, maker, order, rows, grader, doubts, store, min_pass)
@@ -72,8 +76,15 @@ def plan_sweep(
     if spec.calibrate:
         Calibration(run)  # The rows' feeds keep it alive.
     if memory:
-        memory.add_sweep(store.own)
+        memory.add_sweep(store.own, spec.fresh)
     return run
+
+
+def _source_of(prompt: FrozenPrompt | None) -> dict[str, list[str]]:
+    """What a sweep of a frozen prompt records in place of the template and the flag that it was written with."""
+    if not prompt:
+        return {}
+    return {"template": [prompt.shown_template]} | ({"calibrate": []} if prompt.offsets else {})
 
 
 def _store_for(runtime: Runtime, memory: Memory | None, is_fresh: bool) -> RunStore:

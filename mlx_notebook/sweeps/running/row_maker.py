@@ -2,7 +2,7 @@
 
 import contextvars
 import re
-from collections import ChainMap, deque
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -10,22 +10,24 @@ from typing import Any
 
 from mlx_notebook.chat.log.conversation import Conversation, Entry
 from mlx_notebook.chat.log.log import History
-from mlx_notebook.chat.messages import question
 from mlx_notebook.chat.options.resolution import resolve
 from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.expressions import Variables
+from mlx_notebook.chat.templating.including import included_so_far
 from mlx_notebook.chat.templating.pictured import Pictured
-from mlx_notebook.chat.templating.render import names_in, render_message
+from mlx_notebook.chat.templating.render import names_in
 from mlx_notebook.chat.turn import Turn
+from mlx_notebook.chat.values.confinement import Included
 from mlx_notebook.chat.values.held_files import HeldFiles
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Ending, Failed
-from mlx_notebook.protocol.messages import Message
 from mlx_notebook.store.store import Store
 from mlx_notebook.sweeps.inputs import mentions
-from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination
+from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination, VariantKey
 from mlx_notebook.sweeps.inputs.snapshots import NotPlain, frozen
+from mlx_notebook.sweeps.prompts.composer import Composed, Composer
+from mlx_notebook.sweeps.prompts.examples import Examples
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.spec import SweepSpec
 from mlx_notebook.worker import Worker
@@ -33,6 +35,7 @@ from mlx_notebook.worker import Worker
 Parent = Callable[[Variables], Conversation]  # finds the conversation that a row continues
 # A row weighs 1, and this much more for each character and each new image. That bounds the rows in memory.
 CHARACTER_WEIGHT, IMAGE_WEIGHT = 1 / 8_000, 200
+MOST_ROWS_SEARCHED_FOR_A_BASELINE = 20_000
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,7 @@ class _Rendered:
 
     number: int
     basis: Conversation
-    messages: tuple[Message, ...]
-    given: dict[str, Any]
-    prompt: str | None
+    composed: Composed
     first_seed: int
 
 
@@ -53,35 +54,42 @@ class RowMaker:
     Plain data is copied, so that later cells cannot change it. Code and objects cannot be, which `calls_code` says.
     """
 
-    def __init__(self, spec: SweepSpec, history: History, parent: Parent | None, store: Store, tools: Worker) -> None:
-        self._spec, self._grid, self._store, self._parent = spec, spec.grid, store, parent
+    def __init__(
+        self, spec: SweepSpec, history: History, parent: Parent | None, store: Store, tools: Worker, has_check: bool
+    ) -> None:
+        self.spec, self._grid, self._store, self._parent = spec, (grid := spec.grid), store, parent
         self.runtime, self._session = history.runtime.as_it_is_now(), history.name
-        of_a_row = {*spec.grid.variables(dict.fromkeys(spec.grid.columns)), *spec.grid.renamed}
+        self.included: defaultdict[VariantKey, Included] = defaultdict(dict)
+        of_a_row = {*grid.variables(dict.fromkeys(grid.columns)), *grid.renamed}
         # What is the same for every row is worked out once, now.
-        self._options, constant = spec.options.split(of_a_row)
-        self._constant = {"tool_thread": tools} | constant.render(spec.variables)
-        for name in self._constant.keys() & {"schema", "template_arg"}:
+        options, constant = spec.options.split(of_a_row)
+        self.constant = {"tool_thread": tools} | constant.render(spec.variables)
+        for name in self.constant.keys() & {"schema", "template_arg"}:
             with suppress(NotPlain):
-                self._constant[name] = frozen(self._constant[name])
+                self.constant[name] = frozen(self.constant[name])
         parent_varies = any(names_in(text) & of_a_row for text in spec.parent_templates)
         self._basis = parent(spec.variables) if parent and not parent_varies else None
-        self.has_one_model = not (parent_varies or not parent or self._options.values.keys() & {"model", "base_url"})
-        self.calls_code = parent_varies
-        self._variables = {**spec.variables}
-        templates = [*([] if spec.options.is_raw else [spec.template]), *spec.grid.wordings, *self._options.texts]
-        names = set(self._options.names).union(*(mentions.in_template(text, spec.grid.columns) for text in templates))
-        try:
-            self._variables |= {
-                name: frozen(spec.variables[name]) for name in names - of_a_row if name in spec.variables
-            }
-        except (NotPlain, RecursionError):
-            self.calls_code = True
-        self.calls_code |= bool(names & spec.grid.not_plain) or any(map(_calls_open, templates))
+        self.has_one_model = not (parent_varies or not parent or options.values.keys() & {"model", "base_url"})
+        templates = [*([] if spec.options.is_raw else [spec.template]), *grid.wordings, *options.texts]
+        templates += [spec.examples.answer] if spec.examples else []
+        names = spec.fields.union(options.names, *(mentions.in_template(text, grid.columns) for text in templates))
+        names |= spec.examples.names_in_choice if spec.examples else set()
+        self.calls_code = parent_varies or bool(names & grid.not_plain) or any(map(_calls_open, templates))
+        variables = {**spec.variables}
+        for name in (names - of_a_row) & variables.keys():
+            try:
+                variables[name] = frozen(variables[name])
+            except (NotPlain, RecursionError):
+                self.calls_code = True
+        with_baseline = has_check and grid.size <= MOST_ROWS_SEARCHED_FOR_A_BASELINE
+        examples = Examples(spec.examples, variables, of_a_row, with_baseline) if spec.examples else None
+        seed = self.runtime.defaults.get("seed", 0)
+        self.composer = Composer(spec.template, options, self.constant, variables, examples, seed)
         # Code may write the same file, or draw on the same figure, for each row.
         self._files = None if self.calls_code else HeldFiles()
         self._context = contextvars.copy_context()
         self._last: _Rendered | None = None
-        self._recent_images: deque[str] = deque(maxlen=8)
+        self._recent_images: deque[str] = deque(maxlen=64)
 
     def holding_files(self) -> AbstractContextManager[None]:
         return self._files.in_use() if self._files else nullcontext()
@@ -98,12 +106,20 @@ class RowMaker:
             row = ended_row(index, inputs, Failed(type(error)(str(error))), self._session)
             prompt = None
         else:
-            model, prompt = turn.model, rendered.prompt
+            model, prompt = turn.model, rendered.composed.variables.get(PROMPT)
+            prompt = prompt.shown() if isinstance(prompt, Pictured) else prompt
             row = SweepRow(index, inputs, turn.reply, turn.feed, turn, turn.messages[0])
             row.conversation = rendered.basis.plus(Entry.of_turn(turn))
             row.asked_with = {"model": model.name, "revision": model.revision, "adapter_path": model.adapter_path}
-            row.asked_with |= {"system": turn.system or "", "base_url": model.base_url}
+            row.asked_with |= {
+                "system": turn.system or "",
+                "base_url": model.base_url,
+                "api_key_env": model.api_key_env,
+            }
             row.weight += self._weight(turn)
+            shown = rendered.composed.examples
+            row.examples, row.has_nearest = [message.shown for message in shown.messages], shown.are_nearest
+            row.copied_answer = shown.copied
         if self._grid.has_prompts:
             inputs.row.setdefault(PROMPT, prompt)  # Checks see it too, unless an input has the name.
         return row
@@ -114,8 +130,8 @@ class RowMaker:
         number, sample = divmod(index, self._grid.samples)
 
         def plan(rendered: _Rendered, **more: Any) -> Turn:
-            given = rendered.given | more
-            return rendered.basis.plan_turn(self.runtime, rendered.messages, given, self._session, self._store, True)
+            messages, given = rendered.composed.messages, rendered.composed.given | more
+            return rendered.basis.plan_turn(self.runtime, messages, given, self._session, self._store, True)
 
         if not (sample and (rendered := self._last) and rendered.number == number):
             with self.holding_files():
@@ -131,23 +147,25 @@ class RowMaker:
                 return first, rendered
         return plan(rendered, seed=rendered.first_seed + sample), rendered
 
-    def _render(self, number: int, inputs: Combination) -> _Rendered:
+    def compose(self, inputs: Combination) -> Composed:
         # In a prompt, an empty cell is empty text and never "nan".
         cells = self._grid.variables({key: "" if value is None else value for key, value in inputs.row.items()})
-        variables, shown = ChainMap(cells, self._variables), None
-        if inputs.template is not None:
-            prompt = render_message(inputs.template, variables, "Fix that template in the prompts")
-            variables, shown = (
-                variables.new_child({PROMPT: prompt}),
-                prompt.shown() if isinstance(prompt, Pictured) else prompt,
-            )
-        basis = self._basis or (self._parent(variables) if self._parent else inputs.conversation or Conversation())
-        text = self._spec.options.message(self._spec.template, variables)
-        given = self._constant | (self._options.render(variables) if self._options.values else {})
-        return _Rendered(number, basis, question(text, given), given, shown, 0)
+        if using := self.spec.using:
+            given = self.composer.options.render(ChainMap(cells, self.composer.variables))  # type: ignore[arg-type]
+            return using.compose(inputs.row, self.constant | given)
+        of_the_variant = inputs.variant.keys() - ({PROMPT} if self._grid.has_prompts else set())
+        variant = {name: cell for name, cell in cells.items() if name in of_the_variant}
+        return self.composer.compose(cells, inputs.template, variant)
+
+    def _render(self, number: int, inputs: Combination) -> _Rendered:
+        included_so_far.set(self.included[inputs.variant_key])  # Each row is made in a context of its own.
+        composed = self.compose(inputs)
+        basis = self._basis or (self._parent(composed.variables) if self._parent else inputs.conversation)
+        return _Rendered(number, basis or Conversation(), composed, 0)
 
     def _weight(self, turn: Turn) -> float:
-        new = [image.digest for image in turn.messages[0].images if image.digest not in self._recent_images]
+        images = (image for message in (*turn.examples, *turn.messages) for image in message.images)
+        new = [image.digest for image in images if image.digest not in self._recent_images]
         self._recent_images += new
         return len(turn.messages[0].text) * CHARACTER_WEIGHT + len(new) * IMAGE_WEIGHT
 

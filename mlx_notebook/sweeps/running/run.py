@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mlx_notebook.backends.recording.environment import warn_in_journal
+from mlx_notebook.chat.replies.calibrated import Offsets
 from mlx_notebook.chat.replies.feed import awaiting_this_tool
 from mlx_notebook.chat.values.lookups import listener
 from mlx_notebook.formatting import clip, inert
@@ -19,13 +20,15 @@ from mlx_notebook.interrupts import StateLock, uninterrupted
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Cancelled, Failed, Finished
 from mlx_notebook.store.runs.run_store import RunStore
-from mlx_notebook.sweeps.inputs.grid import PREVIOUS, PROMPT, Grid
+from mlx_notebook.sweeps.inputs.grid import PREVIOUS, PROMPT, Grid, VariantKey
+from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.rows import kept_run
 from mlx_notebook.sweeps.rows.ledger import RESULTS, hash_of
 from mlx_notebook.sweeps.rows.outline import Outline
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.rows.stored_rows import RowsOfThisRun
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
+from mlx_notebook.sweeps.running.baselines import Baselines
 from mlx_notebook.sweeps.running.findings import Errors
 from mlx_notebook.sweeps.running.grading import Grader
 from mlx_notebook.sweeps.running.mistakes import TemplateDoubts
@@ -35,7 +38,12 @@ from mlx_notebook.sweeps.running.sender import Sender
 from mlx_notebook.worker import Worker
 
 GRACE_SECONDS = 1.5  # After Stop, checks have this long for the rows that had ended.
+MOST_VARIANTS_WARNED_OF = 3
 GATHERING_SECONDS = 0.02  # A large sweep writes the rows that end within this time together.
+_CALIBRATION_ADVICE = (
+    " It assumes that the answers are about equally common in these rows. If they are not, calibrate on rows where "
+    "they are, and freeze() that."
+)
 _NOT_IN_THE_KEY = ("expect", "score", "min_pass", "fresh", "out", "wait", "format")
 
 
@@ -63,8 +71,10 @@ class SweepRun(SweepRows):
         self.must_be_waited_for = maker.calls_code and not order.is_at_end
         self.sent_columns: set[Any] | None = None  # exactly those that go into requests; None if whole rows do
         self.reused = 0
+        self.maker, self.baselines = maker, Baselines(grid.samples)
+        self.offsets: dict[VariantKey, Offsets] = {}  # those of each variant that it has calibrated
         self.on_news: Callable[[], None] = lambda: None  # called when a row is graded or has a notice
-        self._runtime, self._grader, self._holding_files = maker.runtime, grader, maker.holding_files
+        self._runtime, self._grader = maker.runtime, grader
         # Grading has a thread of its own, so that a check may wait for a judge model.
         self._grading, self._context = Worker("sweep", idle_seconds=1, paused=True), contextvars.copy_context()
         self._ungraded: deque[SweepRow] = deque()
@@ -214,16 +224,25 @@ class SweepRun(SweepRows):
                 return
             self._claimed.add(row.index)
             vars(row).update(vars(graded))
-        with self._holding_files():
+        with self.maker.holding_files():
             entry = self.entry_of(row)
             self.stored.add(row, entry)
         with self._lock:
             self.add_to_ledger(row, entry)
             self.errors.add(row)
+            self.baselines.add(row)
             self.reused += row.feed.is_reused
             self._sender.close(row)
             self._claimed.remove(row.index)
         self.on_news()
+
+    def _calibration_warnings(self) -> list[str]:
+        harms = {key: harm for key in self.outline.variants if (harm := self.baselines.calibration_harm(key))}
+        if not harms:
+            return []
+        variants, advice = Variants(self.outline.variants), _CALIBRATION_ADVICE * bool(self.offsets)
+        named = [f"For {variants.name(key)}: " * (len(variants.values) > 1) + harm for key, harm in harms.items()]
+        return [" ".join(named[:MOST_VARIANTS_WARNED_OF]) + advice]
 
     def _row_never_made(self, index: int) -> SweepRow:
         row = ended_row(
@@ -245,6 +264,7 @@ class SweepRun(SweepRows):
                 self.ledger.add_many(never_made, RESULTS.index(first.result))
                 self.errors.add(first, len(never_made))
             self._final_warnings = self.warnings + self.errors.warnings(self.size) + self._grader.label_warnings()
+            self._final_warnings += self._calibration_warnings()
         try:
             self.grid.note_used(set(self.columns) if (used := self.table_columns_used()) is None else used)
             self.store.end(kept_run.outline_json(self), is_whole=self.ledger.ran_count == self.size)

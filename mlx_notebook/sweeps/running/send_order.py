@@ -45,7 +45,8 @@ def _prefix_order(row: SweepRow) -> tuple[str, ...]:
         return ()
     parent = f"{turn.past.session} {turn.past.answer_count}"
     opening = next((entry.messages[0].text for entry in row.conversation.entries if entry.messages), "")
-    return turn.model.name, turn.model.adapter_path or "", turn.system or "", parent, opening, row.prompt
+    examples = "".join(row.examples)
+    return turn.model.name, turn.model.adapter_path or "", turn.system or "", parent, opening, examples, row.prompt
 
 
 def _has_long_prefixes(groups: list[list[SweepRow]]) -> bool:

@@ -47,7 +47,7 @@ def test_no_branch_is_too_long_to_run(notebook):
 
 
 def test_a_change_beyond_the_compared_words_is_not_called_the_same_text(notebook, monkeypatch):
-    monkeypatch.setattr(changes, "MAX_WORDS", 4)
+    monkeypatch.setattr(changes, "COMPARED_WORDS", 4)
     for source in ("%%chat -m m\n这是红色的", "%%chat -m m\n这是红色吗", "%chat inspect"):
         notebook.run(source, cell=source[:6])
     assert "Only the first 4 words" in notebook.text("%chat ", "text/html")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mlx_notebook.api.prompt import Prompt, content_of
 from mlx_notebook.api.sweep import Sweep
 from mlx_notebook.chat.log.inputs import Digest, Outcome
 from mlx_notebook.chat.replies.reply import Reply
@@ -151,6 +152,8 @@ class _Walk:
         # Reading another library's value may be slow, or compute it, so that waits until a reply needs it.
         if self._limit < LARGEST and kind.__module__.partition(".")[0] not in sys.stdlib_module_names:
             raise _TooLarge
+        if kind is Prompt:
+            return content_of(value)
         if is_from(value, "datasets", "Dataset"):
             return (value._fingerprint,)
         if is_from(value, "ipywidgets", "ValueWidget"):

@@ -1,0 +1,61 @@
+"""What differs between the two sides of a comparison: the words of the prompt, the model, the options."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mlx_notebook.chat.schemas.reading import ReadSchema
+from mlx_notebook.formatting import clip, word_changes
+from mlx_notebook.sweeps.inputs.grid import ONLY_THE_PROMPT, PROMPT
+from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.settings import earlier_messages, settings_of
+from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
+
+Changes = dict[str, tuple[Any, Any]]  # each with its value before and after, or None where it was not given
+TEXTS = ("prompt", "system", "conversation", "schema", "check")
+
+
+def changes_between(before: SweepRows, after: SweepRows, pairs: Iterable[tuple[int, int]]) -> Changes:
+    """Each change as the first of these pairs of rows has it."""
+    changes: Changes = {}
+    for rows in ((before.row(old), after.row(new)) for old, new in pairs):
+        if all(row.question for row in rows):
+            old, new = (_as_written(run, row) for run, row in zip((before, after), rows, strict=True))
+            if old["prompt"] == new["prompt"]:  # A variable or an included file may have changed all the same.
+                old["prompt"], new["prompt"] = (row.prompt for row in rows)
+                if old.get("examples") == new.get("examples") and rows[0].examples != rows[1].examples:
+                    new["examples"] += ", but other ones" * (old["prompt"] == new["prompt"])
+            changes = differences(old | asked_with(rows[0]), new | asked_with(rows[1])) | changes
+    return changes
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> Changes:
+    return {name: (old.get(name), new.get(name)) for name in new | old if old.get(name) != new.get(name)}
+
+
+def asked_with(row: SweepRow) -> dict[str, Any]:
+    """All that went into its request besides its message and its examples. A server's address is left out."""
+    settings = {name: each.text if isinstance(each, ReadSchema) else each for name, each in settings_of(row).items()}
+    earlier = "\n".join(f"{message.role}: {message.shown}" for message in earlier_messages(row))
+    settings |= {"base_url": None, "api_key_env": None, "on a server": row.feed.is_remote or None}
+    return settings | {"conversation": earlier or None, "tools": row.conversation.tool_names or None}
+
+
+def in_words(name: str, old: Any, new: Any) -> str:
+    if name in TEXTS and old and new:
+        edits = []
+        for before, out, put, after in word_changes(old, new):
+            edits.append(before + (out and f"[-{out}-]") + (put and f"[+{put}+]") + after)
+        return clip(f"{name}: {' … '.join(edits)}".replace("\n", "⏎"), 600)
+    old, new = ("not given" if each is None else clip(repr(each), 200) for each in (old, new))
+    return f"{name}: {old} → {new}"
+
+
+def _as_written(run: SweepRows, row: SweepRow) -> dict[str, Any]:
+    source, columns = run.outline.source, run.outline.variant_columns
+    template = source["template"][0]
+    if PROMPT in columns:
+        for wording in source.get("prompts", [])[row.inputs.variant_key[columns.index(PROMPT)] :][:1]:
+            template = template.replace(ONLY_THE_PROMPT, wording)
+    examples = f"{len(row.examples) // 2} {'nearest' if row.has_nearest else 'shared'}" if row.examples else None
+    check = "\n".join(source.get("expect", [])) or None
+    return {"prompt": template, "examples": examples, "calibrate": "calibrate" in source or None, "check": check}
