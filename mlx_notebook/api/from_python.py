@@ -40,10 +40,10 @@ def start_sweep(
     **options: Any,
 ) -> SweepRun:
     """Plan and start a sweep. It waits only if there is a `min_pass`, or many rows' templates call the user's code."""
-    of_examples = {name: options.pop(name, None) for name in examples.KEYWORDS}
+    example_options = {name: options.pop(name, None) for name in examples.KEYWORDS}
     if using:
-        own = {"template": template or None, "prompts": prompts, "calibrate": calibrate or None, **of_examples}
-        refuse_beside_a_prompt([name for name, value in own.items() if value is not None])
+        own = {"template": template or None, "prompts": prompts, "calibrate": calibrate or None, **example_options}
+        refuse_with_using([name for name, value in own.items() if value is not None])
     checked(dict.fromkeys(options))  # A misspelt name raises here, once, instead of failing every row.
     if not isinstance(template, str):
         if prompts is not None:
@@ -54,7 +54,7 @@ def start_sweep(
     calibrate = calibrate is not None and checked_value("calibrate", calibrate)
     grader = Grader(expect, score)
     written = {"template": template, **options, "expect": expect, "score": list(grader.scores) or None}
-    written |= of_examples | {"calibrate": calibrate or None}
+    written |= example_options | {"calibrate": calibrate or None}
     if not isinstance(written["examples"], str | None):
         written["examples"] = "a table"
     source = {key: _as_texts(value) for key, value in written.items() if value is not None}
@@ -63,7 +63,7 @@ def start_sweep(
         OptionTemplates(options),
         Grid(axes, samples),
         source,
-        examples.ExampleOptions.of(of_examples),
+        examples.ExampleOptions.of(example_options),
         using,
         min_pass,
         calibrate,
@@ -79,7 +79,7 @@ def start_sweep(
     return run
 
 
-def refuse_beside_a_prompt(given: list[str]) -> None:
+def refuse_with_using(given: list[str]) -> None:
     if given:
         raise ChatError(f"A Prompt has its own words, examples, history and calibration. Remove {' and '.join(given)}.")
 

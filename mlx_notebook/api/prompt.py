@@ -8,7 +8,7 @@ from mlx_notebook.chat.log.log import History
 from mlx_notebook.chat.options.resolution import checked, with_key_tied
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.runtime import default_runtime
-from mlx_notebook.formatting import inert, plural
+from mlx_notebook.formatting import clip, inert, plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import to_openai
 from mlx_notebook.store.memory import Memory
@@ -27,16 +27,16 @@ class Prompt:
             raise ChatError("A Prompt comes from a sweep's freeze(), or from Prompt.load(path).")
         self._frozen, self._row_memory = frozen, Memory()
 
-    def __call__(self, /, **row: Any) -> Reply:
-        """Ask about one row, and return at once."""
-        self._frozen.check_fields(row, allows_others=False)
+    def __call__(self, /, *unnamed: Any, **row: Any) -> Reply:
+        """Ask about one row, whose fields are given by name, and return at once."""
+        self._frozen.check_fields([*row, *["a value with no name"] * bool(unnamed)], allows_others=False)
         composed = self._frozen.compose(row)
         turn = self._frozen.conversation.plan_turn(default_runtime, composed.messages, composed.given)
         turn.start()
         return turn.reply
 
     def messages(self, /, **row: Any) -> list[dict[str, Any]]:
-        """What it sends for a row, in OpenAI's shape."""
+        """A row's messages, in OpenAI's shape. Options, such as `prefill`, are not among them."""
         self._frozen.check_fields(row, allows_others=False)
         composed = self._frozen.compose(row)
         earlier = self._frozen.conversation.messages(composed.given.get("system"))
@@ -66,14 +66,23 @@ class Prompt:
         if examples := prompt.examples:
             chosen = f"the nearest {examples.shots or len(examples.table):,} of " * examples.nearest
             parts.append(chosen + plural(len(examples.table), "example"))
+        parts += [plural(len(prompt.messages), "earlier message")] * bool(prompt.messages)
         parts += ["calibrated"] * bool(prompt.offsets)
-        if held := [*prompt.values, *prompt.included]:
+        if held := [*map(_described, prompt.values.items()), *prompt.included]:
             parts.append(f"holds {', '.join(held)}")
         return inert(f"<Prompt{'; '.join(parts)}>")
 
     @functools.cached_property
     def _content(self) -> str:
         return prompt_file.as_text(self._frozen)
+
+
+def _described(variable: tuple[str, Any]) -> str:
+    """A dict's keys are shown, since it may have been kept with more than its owner meant to share."""
+    name, value = variable
+    if isinstance(value, dict):
+        return f"{name} ({clip(', '.join(map(str, value)), 100)})"
+    return f"{name} ({plural(len(value), 'item')})" if isinstance(value, list | tuple) else name
 
 
 def frozen_of(prompt: Any) -> FrozenPrompt:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, cast, overload
 
-from mlx_notebook.api.from_python import refuse_beside_a_prompt, start_sweep
+from mlx_notebook.api.from_python import refuse_with_using, start_sweep
 from mlx_notebook.api.prompt import Prompt
 from mlx_notebook.chat.log.conversation import Conversation
 from mlx_notebook.chat.log.log import History
@@ -91,7 +91,7 @@ class Sweep(Sequence[Reply]):
 
     def then(self, template: Any = "", each: Any = None, **options: Any) -> "Sweep":
         """Continue each row's conversation, as `Session.sweep` would. Its last reply is `previous`."""
-        refuse_beside_a_prompt(["then"] * ("using" in options))
+        refuse_with_using(["then"] * ("using" in options))
         if "from_" in options:
             raise ChatError("then continues each row's own conversation, so from_ has no use. Remove it.")
         axes = [sweep_axis(self._run), *axes_from(each)]
@@ -197,7 +197,7 @@ def rows_of(sweep: Sweep) -> SweepRows:
 def sweep_of_prompt(
     prompt: FrozenPrompt, history: History, memory: Memory, each: Any, options: dict[str, Any]
 ) -> Sweep:
-    refuse_beside_a_prompt([name for name in ("then", "from_") if options.get(name) is not None])
+    refuse_with_using([name for name in ("then", "from_") if options.get(name) is not None])
     template = options.pop("template", "")
     return Sweep(start_sweep(history, memory, None, template, axes_from(each), each, using=prompt, **options), history)
 

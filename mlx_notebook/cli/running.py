@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -69,7 +70,7 @@ def run_notebook(
         manager = client.create_kernel_manager()
         manager.transport, manager.ip = "ipc", str(Path(scratch, "kernel"))  # Unlike TCP, this opens no port.
         try:
-            client.execute(env={**os.environ, **steering})
+            client.execute(env={**os.environ, **steering}, stderr=subprocess.DEVNULL if aside else None)
         except CellExecutionError as error:
             raise CellFailed(client.code_cells_executed, f"{error.ename}: {error.evalue}") from None
         return [json.loads(line) for line in journal.read_text().splitlines()]

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from support.kernels import run_module, scripted_setup, write_notebook
 
 from mlx_notebook.cli.diff import markdown
-from mlx_notebook.cli.diff.cells import Cell, earlier_selves, moved
+from mlx_notebook.cli.diff.cells import Cell, match_cells, moved
 
 HOSTILE = "`` <img src=x> **b** [a](b) @me\n# h\n```\n<b>"
 SETUP = f"""{scripted_setup()}
@@ -91,6 +91,6 @@ def test_cells_whose_ids_only_count_are_matched_by_their_words():
         return [Cell(number, str(number), source) for number, source in enumerate(sources, 1)]
 
     old, new = cells("a b c", "d e f", "g h i"), cells("new one", "g h i", "a b x", "d e f")
-    matched = earlier_selves(old, new)
+    matched = match_cells(old, new)
     assert {now.number: was.number for now, was in matched.items()} == {2: 3, 3: 1, 4: 2}
     assert [cell.number for cell in moved(matched)] == [2]

@@ -5,6 +5,7 @@ import queue
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -78,7 +79,8 @@ class Kernel:
     """A real kernel. Code is sent as a headless runner sends it or, given a cell id, as a live front end does."""
 
     def __init__(self, cwd=None, **environment):
-        self.manager, self.client = start_new_kernel(env=child_environment(**environment), cwd=cwd)
+        self._folder = tempfile.TemporaryDirectory()  # Its sweeps are kept in its working directory.
+        self.manager, self.client = start_new_kernel(env=child_environment(**environment), cwd=cwd or self._folder.name)
         self.messages = []
 
     def send(self, code, cell=None, metadata=None):
@@ -122,3 +124,4 @@ class Kernel:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._folder.cleanup()

@@ -123,7 +123,9 @@ def test_a_comparison_says_what_changed(engine):
         "temp": (None, 1),
         "max_tokens": (9, None),
     }
-    assert "Changed prompt: Say it [-now: -][+later: +]{{ a }}" in repr(after.compare(before))
+    assert "Changed prompt: 'Say it now: {{ a }}' → 'Say it later: {{ a }}'" in repr(after.compare(before))
+    one, other = (sweep("{{ a }}", TABLE, examples=[{"a": "z"}], answer=answer) for answer in "yn")
+    assert other.compare(one).changes == {"examples' answers": ("y", "n")}
     assert before.compare(before).changes == {}
 
 

@@ -54,6 +54,11 @@ class IncludeAsText(Extension):
         return f"{text}\n" if ends_line and not text.endswith("\n") else text
 
 
+def included_names(tree: nodes.Template) -> list[nodes.Expr]:
+    """The expression that names the file, for each `include` in a parsed template."""
+    return [call.args[0] for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.ExtensionAttribute)]
+
+
 def _read(name: Any, is_optional: bool) -> str:
     if isinstance(name, jinja2.Undefined):
         str(name)  # This raises, and names what is undefined.

@@ -2,16 +2,19 @@
 
 import builtins
 from collections.abc import Callable
-from datetime import date, time, timedelta
-from numbers import Number
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
 
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Cycler, Namespace
+from jinja2.utils import Cycler
 
-# Methods of these touch nothing outside the value. Those of a path, a table or an image can read and write files.
-_HARMLESS = (str, Number, list, tuple, dict, set, frozenset, date, time, timedelta, LoopContext, Cycler, Namespace)
+# These types' own methods touch nothing outside the value. One that a subclass adds may write a file, as NumPy's do.
+_HARMLESS = (
+    *(str, int, float, Decimal, list, tuple, dict, set, frozenset, datetime, date, time, timedelta),
+    *(LoopContext, Cycler),
+)
 _FUNCTIONS = (
     *("abs", "all", "any", "bool", "chr", "enumerate", "float", "int", "len", "list", "max", "min", "ord"),
     *("repr", "reversed", "round", "set", "sorted", "str", "sum", "tuple", "zip"),
@@ -20,7 +23,8 @@ _FUNCTIONS = (
 
 class Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return super().is_safe_attribute(obj, attr, value) and (isinstance(obj, _HARMLESS) or not callable(value))
+        is_harmless = not callable(value) or any(isinstance(obj, kind) and hasattr(kind, attr) for kind in _HARMLESS)
+        return is_harmless and super().is_safe_attribute(obj, attr, value)
 
 
 def _only_callable(function: Callable[..., Any]) -> Callable[..., Any]:

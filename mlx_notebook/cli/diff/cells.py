@@ -1,10 +1,11 @@
 """Finding, for each code cell of a notebook, the one that it was."""
 
+import re
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
-from mlx_notebook.formatting import COMPARED_WORDS, WORD
+from mlx_notebook.formatting import COMPARED_WORDS
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 LEAST_LIKENESS = 0.5  # Below this share of words in common, a cell is a new one, and not an edit.
@@ -19,7 +20,7 @@ class Cell:
     replies: list[dict[str, Any]] = field(default_factory=list)
 
 
-def earlier_selves(old: list[Cell], new: list[Cell]) -> dict[Cell, Cell]:
+def match_cells(old: list[Cell], new: list[Cell]) -> dict[Cell, Cell]:
     """Cells are matched by their ids, then by their text, then by likeness, since some tools rewrite the ids."""
     candidates = sorted((-_likeness(a, b), abs(a.number - b.number), a.number, b.number) for a in old for b in new)
     matched: dict[Cell, Cell] = {}
@@ -43,5 +44,5 @@ def _likeness(old: Cell, new: Cell) -> float:
     # nbstripout numbers the ids from 0, so such an id says only where a cell stands.
     if old.id and old.id == new.id and not (old.id.isdigit() and len(old.id) < 5):
         return 2
-    a, b = ([word.strip() for word in WORD.findall(cell.source)[:COMPARED_WORDS]] for cell in (old, new))
+    a, b = (re.findall(r"\w+|\S", cell.source)[:COMPARED_WORDS] for cell in (old, new))
     return SequenceMatcher(None, a, b, autojunk=False).quick_ratio()

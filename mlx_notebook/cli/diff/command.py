@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from mlx_notebook.backends.recording import environment
-from mlx_notebook.cli.diff import witness
-from mlx_notebook.cli.diff.cells import Cell, earlier_selves, moved
+from mlx_notebook.cli.diff import capture
+from mlx_notebook.cli.diff.cells import Cell, match_cells, moved
 from mlx_notebook.cli.diff.markdown import cell_changes, code, edits
 from mlx_notebook.cli.diff.trees import Repository
 from mlx_notebook.cli.running import CellFailed, read_notebook, run_notebook
@@ -41,7 +41,7 @@ def _replayed(path: Path, name: str, remedy: str) -> list[Cell]:
 
         def aside(index: int | None) -> str:
             call = "begin()" if index is None else f"write({str(Path(folder, str(index)))!r})"
-            return f"__import__('importlib').import_module({witness.__name__!r}).{call}"
+            return f"__import__('importlib').import_module({capture.__name__!r}).{call}"
 
         try:
             run_notebook(notebook, path.parent, {environment.MODE: "replay"}, aside)
@@ -59,7 +59,7 @@ def _replayed(path: Path, name: str, remedy: str) -> list[Cell]:
 
 
 def _changes(old: list[Cell], new: list[Cell], is_new: bool) -> list[str]:
-    matched = earlier_selves(old, new)
+    matched = match_cells(old, new)
     out_of_order, blocks, edited = moved(matched), [], []
     for cell in new:
         was = matched.get(cell)
@@ -78,4 +78,6 @@ def _changes(old: list[Cell], new: list[Cell], is_new: bool) -> list[str]:
 
 
 def _opening(cell: Cell) -> str:
-    return code(cell.source, 70)
+    """The names that it binds tell sweeps apart, whose lines often begin alike."""
+    names = [name for run in cell.sweeps for name in run.outline.source.get("out", [])]
+    return " ".join([*map(code, names), code(cell.source, 70)])

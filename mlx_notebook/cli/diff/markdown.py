@@ -13,7 +13,7 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs import mentions
 from mlx_notebook.sweeps.inputs.values import as_text
 from mlx_notebook.sweeps.results import figures
-from mlx_notebook.sweeps.results.changes import Changes, changes_between, differences
+from mlx_notebook.sweeps.results.changes import Changes, changes_between, differences, is_prose
 from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.matching import MatchedRows, input_columns, match_rows
 from mlx_notebook.sweeps.results.pairs import PairedResult, paired_sides
@@ -22,6 +22,7 @@ from mlx_notebook.sweeps.rows.ledger import Indexes
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 MOST_ROWS, MOST_EDITS, MOST_ITEMS = 3, 3, 8  # of each kind of changed row, of one text, and of variants or replies
+MOST_LINES = 6  # of one side of an edit
 Blocks = list[str]  # of Markdown, with a blank line between them
 
 
@@ -37,11 +38,11 @@ def _ticks(text: str, least: int) -> str:
 
 def edits(old: str, new: str) -> str:
     found = list(word_changes(old, new, context=8))
-    lines = [
-        f"{sign} {clip(before, 100)}{clip(middle, 300)}{clip(after, 100)}".replace("\n", "⏎")
-        for before, out, put, after in found[:MOST_EDITS]
-        for sign, middle in (("-", out), ("+", put))
-    ]
+    lines = []
+    for before, out, put, after in found[:MOST_EDITS]:
+        for sign, middle in (("-", out), ("+", put)):
+            changed = before.rpartition("\n")[2][-100:] + clip(middle, 300) + after.partition("\n")[0][:100]
+            lines += [f"{sign} {line}" for line in changed.split("\n")[:MOST_LINES]]
     lines += [f"  and {plural(len(found) - MOST_EDITS, 'more change')}"] * (len(found) > MOST_EDITS)
     text = inert("\n".join(lines)) or "  It changes too far into the text to show."
     return f"{_ticks(text, 3)}diff\n{text}\n{_ticks(text, 3)}"
@@ -73,12 +74,7 @@ def _reply_changes(old: dict[str, Any] | None, new: dict[str, Any] | None) -> Bl
 def _setting_changes(changes: Changes) -> Blocks:
     blocks, short = [], []
     for name, (old, new) in changes.items():
-        if (
-            isinstance(old, str)
-            and isinstance(new, str)
-            and name != "model"
-            and (name == "prompt" or len(old + new) > 60)
-        ):
+        if is_prose(name, old, new):
             blocks.append(f"The {name} changed:\n{edits(old, new)}")
         else:
             short.append(f"- {name}: {' → '.join('not given' if each is None else code(each) for each in (old, new))}")
@@ -143,10 +139,13 @@ def _variant_changes(
         if change.any():
             kinds = {"Broken": change < 0, "Fixed": change > 0}
             headline += f" It fixed {result.fixed:,} and broke {result.broken:,}. {result.verdict(result.p_value)}"
+            if same := int((~differs & (change != 0)).sum()):
+                headline += f" In {same:,} of those the reply is the same, so it is the check or a label that changed."
     if "Changed" in kinds and differs.any():
         headline += f" The reply changed in {int(differs.sum()):,} of {plural(len(pairs), 'row')}."
     if match.unmatched:
-        headline += f" Only one side has {plural(match.unmatched, 'row')}."
+        gone, added = (len(side[1]) - len(pairs) for side in (old, new))
+        headline += f" The table lost {plural(gone, 'row')} and gained {added:,}, where an edited row counts as both."
     places = {kind: np.flatnonzero(is_of_kind)[:MOST_ROWS].tolist() for kind, is_of_kind in kinds.items()}
     listed = [_row_line(kind, before, after, *pairs[at]) for kind in places for at in places[kind]]
     settings = _setting_changes(
@@ -161,7 +160,7 @@ def _paired_rows(before: SweepRows, after: SweepRows, rows: tuple[Indexes, Index
     try:
         return match_rows(before, after, rows, None)
     except ChatError:
-        return match_rows(before, after, rows, [each for each in _sent(after) if each in _sent(before)])
+        return match_rows(before, after, rows, sorted({*_sent(after)} & {*_sent(before)}, key=str))
 
 
 def _sent(run: SweepRows) -> list[Any]:
@@ -179,8 +178,8 @@ def _result(before: SweepRows, after: SweepRows, match: MatchedRows) -> PairedRe
 
 def _row_line(kind: str, before: SweepRows, after: SweepRows, old: int, new: int) -> str:
     rows = before.row(old), after.row(new)
-    columns = sorted(
-        input_columns(after), key=lambda column: (column not in _sent(after), column not in after.used_columns)
+    columns = list(
+        dict.fromkeys([*_sent(after), *(each for each in input_columns(after) if each in after.used_columns)])
     )
     inputs = " ".join(code(as_text(rows[1].inputs.labels[column]), 70) for column in columns[:2])
     replies = (code(f"[Error: {row.error}]" if row.error else row.reply.partial_text, 40) for row in rows)

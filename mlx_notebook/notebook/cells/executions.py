@@ -222,7 +222,7 @@ class Executions:
                     self.notebook.running.cell = None
                     run.end(succeeded)
                     self.notebook.order.ended()
-                    if running.cell_id is None and not (run.cell.all_calls or run.cell.source):
+                    if running.cell_id is None and not (run.cell.all_calls or run.cell.source or run.cell.left):
                         self.notebook.order.forget(run.cell)
 
     def _request(self) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class CellOrder:
     def put_above(self, cell: Cell, reader: Cell) -> None:
         """Correct a guess: a reply has read what only this cell sets, so the cell must stand above it."""
         cells = list(self._cells.values())
-        if cell in cells and cells.index(cell) > cells.index(reader):  # A headless run's cell has no place.
+        if cell in cells and cells.index(cell) > cells.index(reader):
             self._move(cell, after=reader)
             self._move(reader, after=cell)
 

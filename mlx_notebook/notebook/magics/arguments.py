@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlx_notebook.api.from_python import refuse_beside_a_prompt
+from mlx_notebook.api.from_python import refuse_with_using
 from mlx_notebook.api.prompt import frozen_of
 from mlx_notebook.chat.options.checks import check_value, identifier
 from mlx_notebook.chat.options.declarations import OPTIONS, TURN_OPTIONS, Group, Option, in_groups
@@ -44,11 +44,11 @@ class Arguments:
         flags = {name: self._as_keyword(option) for name, option in TURN_OPTIONS.items() if name in self}
         self.options = OptionTemplates(flags, are_flags=True, is_raw="raw" in self)
         if "using" in self:
-            refuse_beside_a_prompt([OPTIONS[name].flag for name in NOT_FOR_PROMPTS if name in self])
+            refuse_with_using([OPTIONS[name].flag for name in NOT_FOR_PROMPTS if name in self])
         if "raw" in self and "examples" in self:
             raise ChatError("--examples renders the body for each example, and --raw forbids that. Remove one.")
-        of_examples = {name: self._as_keyword(OPTIONS[name]) for name in examples.KEYWORDS if name in self}
-        self.examples = examples.ExampleOptions.of(of_examples, are_flags=True)
+        example_options = {name: self._as_keyword(OPTIONS[name]) for name in examples.KEYWORDS if name in self}
+        self.examples = examples.ExampleOptions.of(example_options, are_flags=True)
 
     def __contains__(self, key: str) -> bool:
         return key in self.written
@@ -71,7 +71,7 @@ class Arguments:
         """What --using names."""
         if "using" not in self:
             return None
-        refuse_beside_a_prompt(["the text below the %%chat line"] * bool(body.strip()))
+        refuse_with_using(["the text below the %%chat line"] * bool(body.strip()))
         return frozen_of(evaluate(self.texts("using", variables)[0], variables, "--using"))
 
     def _as_keyword(self, option: Option) -> Any:

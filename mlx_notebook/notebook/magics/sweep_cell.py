@@ -10,6 +10,7 @@ from collections import ChainMap
 from mlx_notebook.api.sweep import axis_of_table, earlier_axis
 from mlx_notebook.chat.replies.reply import Reply
 from mlx_notebook.chat.templating.expressions import compile_expression, evaluate
+from mlx_notebook.chat.templating.options import words_in
 from mlx_notebook.chat.templating.render import is_template, names_in, render, unknown_name
 from mlx_notebook.chat.values.lookups import note_names
 from mlx_notebook.chat.values.user_code import globals_read
@@ -17,7 +18,7 @@ from mlx_notebook.notebook.magics.arguments import Arguments, Variables
 from mlx_notebook.notebook.magics.awaiting import compile_awaiting, evaluate_awaiting
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs.axes import named_axis, prompts_axis
-from mlx_notebook.sweeps.inputs.functions import with_names_of_now
+from mlx_notebook.sweeps.inputs.functions import with_globals_snapshot
 from mlx_notebook.sweeps.inputs.grid import ONLY_THE_PROMPT, Axis, Grid
 from mlx_notebook.sweeps.inputs.values import WatchedCells
 from mlx_notebook.sweeps.running.column_advice import with_columns
@@ -34,6 +35,13 @@ def spec_of(arguments: Arguments, body: str, variables: Variables) -> SweepSpec:
     if "prompts" in arguments and not body.strip():
         body = ONLY_THE_PROMPT
     grid = Grid(_axes(arguments, variables), arguments.value("samples", variables) or 1)
+    if swept := {word for text in arguments.written.get("using", []) for word in words_in(text)}.intersection(
+        grid.columns
+    ):
+        raise ChatError(
+            f"--using takes one Prompt for all rows, so it cannot use `{min(swept)}`. "
+            "Sweep with each prompt, and compare() the two."
+        )
     checks = [*arguments.written.get("expect", []), *arguments.written.get("score", [])]
     return SweepSpec(
         body,
@@ -83,7 +91,7 @@ def grader_of(arguments: Arguments, grid: Grid, variables: Variables) -> Grader:
             return result(reply, row) if is_function or inspect.isfunction(result) else result
 
         for name in _words_in([source]) & variables.keys():
-            variables[name] = with_names_of_now(variables[name])
+            variables[name] = with_globals_snapshot(variables[name])
         try:
             # Checks run after the cell has ended, so what they will read is noted now.
             note_names(

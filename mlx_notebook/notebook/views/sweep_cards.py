@@ -80,7 +80,7 @@ def card_note(row: SweepRow, length: int | None = None) -> str:
         verdict = "Passed" if row.passed else "Did not pass"
         notes += html.note(f"{verdict}: {why}" if why else f"{verdict}.", "good" if row.passed else "failed")
     scores = [f"{name} {figures.number(score)}" for name, score in row.scores.items() if score is not None]
-    scores += [] if row.confidence is None else [f"confidence {row.confidence:.3f}"]
+    scores += [] if row.confidence is None else [f"confidence {figures.confidence(row.confidence)}"]
     return notes + (f'<div style="{html.MUTED}">{escape(" · ".join(scores))}</div>\n' if scores else "")
 
 

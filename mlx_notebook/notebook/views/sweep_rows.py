@@ -63,7 +63,7 @@ _CELLS: dict[str, Callable[[SweepRow], TableCell]] = {
     "examples": _examples_cell,
     "calls": _calls_cell,
     "reply": lambda row: cell(row.reply.partial_text),
-    "confidence": lambda row: TableCell("" if row.confidence is None else f"{row.confidence:.3f}"),
+    "confidence": lambda row: TableCell("" if row.confidence is None else figures.confidence(row.confidence)),
 }
 
 

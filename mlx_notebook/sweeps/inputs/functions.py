@@ -18,19 +18,19 @@ class _Names(dict[str, Any]):
         return self._module[name]
 
 
-def with_names_of_now(function: Any) -> Any:
+def with_globals_snapshot(function: Any) -> Any:
     """A copy of the user's function, and of its helpers, for which binding a global name again changes nothing.
 
-    If any of them sets a global itself, the function is left as it is.
+    If any of them sets a global, or reaches one by its name as text, the function is left as it is.
     """
     if type(function) is not FunctionType or is_library(function.__globals__.get("__name__", "")):
         return function
     module = function.__globals__
     names, waiting = _Names(module), [function]
     while waiting:
-        if _sets_a_global((each := waiting.pop()).__code__):
+        if _sets_a_global(code := waiting.pop().__code__) or globals_read(code) & {"eval", "exec", "globals"}:
             return function
-        for name in (globals_read(each.__code__) & module.keys()) - names.keys():
+        for name in (globals_read(code) & module.keys()) - names.keys():
             is_helper = type(value := module[name]) is FunctionType and value.__globals__ is module
             names[name] = _copied(value, names) if is_helper else value
             waiting += [value] * is_helper

@@ -7,7 +7,8 @@ from typing import Any
 from mlx_notebook.chat.templating.render import SINGLE_BRACES, names_in
 
 _ROW_CELL = re.compile(r"""\brow\s*(?:(?:\[|\.get\()\s*(?:(["'])(?P<quoted>.*?)\1|(?P<number>\d+))|\.(?P<name>\w+))""")
-_WHOLE_ROW = re.compile(r"\brow\b(?!\s*[\[.])|\brow\.(items|values)\b")
+_WHOLE_ROW = re.compile(r"(?<![\"'])\brow\b(?!\s*[\[.])|\brow\.(items|values)\b")
+_COMPUTED_COLUMN = re.compile(r"""\brow\s*(?:\[|\.get\()(?!\s*(?:"[^"]*"|'[^']*'|\d+)\s*[\]),])""")
 _BRACED = re.compile(r"\{\{(.*?)\}\}|\{%(.*?)%\}|" + SINGLE_BRACES.pattern)
 
 
@@ -25,6 +26,11 @@ def in_template(source: str, columns: list[Any]) -> set[Any]:
 
 def uses_whole_row(source: str) -> bool:
     return any(_WHOLE_ROW.search(tag[1] or tag[2] or "") for tag in _BRACED.finditer(source))
+
+
+def computes_a_column(source: str) -> bool:
+    """Whether it has `row[name]`, where only rendering it can tell which column that is."""
+    return _COMPUTED_COLUMN.search(source) is not None
 
 
 def left_in_braces(text: str, names: Mapping[str, Any]) -> set[str]:

@@ -17,7 +17,7 @@ from mlx_notebook.sweeps.prompts.wording import Wording
 class Composed(NamedTuple):
     messages: tuple[Message]
     given: dict[str, Any]  # as a turn takes its options
-    variables: Variables  # all that those saw
+    variables: Variables  # those that the options were rendered with
     examples: Shown = Shown()
     choice: Choice | None = None
 
@@ -39,7 +39,7 @@ class Composer:
         self.wording = functools.cache(functools.partial(Wording, body, options))
 
     def compose(self, cells: dict[str, Any], prompt: str | None = None, variant: Cells | None = None) -> Composed:
-        """`variant` are those of the cells that its examples share with it."""
+        """`variant` has the variant's values, which its examples may use too."""
         own, wording = ChainMap(cells, self.variables), self.wording(prompt)  # type: ignore[arg-type]
         text, variables = wording.render(own)
         given = {**self._constant, **(self.options.render(variables) if self.options.values else {})}

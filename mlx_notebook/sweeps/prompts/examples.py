@@ -85,12 +85,12 @@ class Examples:
     """Those of one cell, sweep or prompt. A table is read, and its index built, once for all rows."""
 
     def __init__(
-        self, options: ExampleOptions, variables: Variables, of_a_row: Collection[Any], with_baseline: bool = False
+        self, options: ExampleOptions, variables: Variables, row_names: Collection[Any], with_baseline: bool = False
     ) -> None:
-        """`of_a_row` are the names that each row or variant has its own value of."""
-        self.options, self._variables, self._of_a_row = options, variables, set(of_a_row)
+        """`row_names` are the names that each row or variant has its own value of."""
+        self.options, self._variables, self._row_names = options, variables, set(row_names)
         self._with_baseline = with_baseline
-        self._names_in_table = sorted(options.names_in_table & self._of_a_row)
+        self._names_in_table = sorted(options.names_in_table & self._row_names)
         self._rows = functools.lru_cache(TABLES_HELD)(self._read_rows)
         self._table = functools.lru_cache(TABLES_HELD)(self._make_table)
         self._random_seed = secrets.randbelow(2**31)
@@ -108,12 +108,12 @@ class Examples:
     def shown(self, choice: Choice, variables: Variables, question: Message) -> Shown:
         """The examples of the row that has these variables. None asks its own question."""
         if choice.is_nearest:
-            nearest = _others(choice.table, choice.table.likest_first(variables), question, choice.shots)
+            nearest = _others(choice.table, choice.table.nearest_first(variables), question, choice.shots)
             return Shown(tuple(itertools.chain(*reversed(nearest))), True, _vote(nearest))
         shared, copied = _others(choice.table, choice.shared, question), None
         with suppress(ChatError):  # A row needs no baseline to be run.
             if self._with_baseline:
-                copied = _vote(_others(choice.table, choice.table.likest_first(variables), question, VOTERS))
+                copied = _vote(_others(choice.table, choice.table.nearest_first(variables), question, VOTERS))
         return Shown(tuple(itertools.chain(*shared)), False, copied)
 
     def _read_rows(self, cells: "_Key") -> ExampleRows | None:
@@ -126,7 +126,7 @@ class Examples:
 
     def _make_table(self, rows: ExampleRows, wording: IdentityKey, variant: "_Key") -> ExampleTable:
         variables = ChainMap(cells := _cells(variant), self._variables)  # type: ignore[arg-type]
-        return ExampleTable(rows, wording.value, self.options.answer, variables, self._of_a_row - cells.keys())
+        return ExampleTable(rows, wording.value, self.options.answer, variables, self._row_names - cells.keys())
 
 
 _Key = tuple[tuple[str, Any], ...]

@@ -21,6 +21,7 @@ from mlx_notebook.sweeps.prompts.examples import ExampleOptions, Examples
 from mlx_notebook.sweeps.prompts.wording import as_variables
 
 _CONSTRAINTS = in_groups(Group.CONSTRAINT)
+_OF_THE_MODEL = {"model", "adapter_path"}
 # Each row may have its own value of these. The others choose a model or a server, or take code.
 MAY_VARY = {*in_groups(Group.GENERATION, Group.CONSTRAINT), "system", "images"} - {"schema"}
 # These take the place of the defaults of whichever process runs it.
@@ -62,6 +63,7 @@ class FrozenPrompt:
         return Conversation.of(base, [Entry(self.messages)] * bool(self.messages))
 
     def with_options(self, given: Mapping[str, Any]) -> "FrozenPrompt":
+        self._check_same_model(given)
         templates = {name: each for name, each in self.option_templates.items() if name not in _replaced_by(given)}
         was_remote = self.was_remote and given.get("model", self.options["model"]) == self.options["model"]
         return replace(self, options=_merged(self.options, given), option_templates=templates, was_remote=was_remote)
@@ -71,20 +73,28 @@ class FrozenPrompt:
         unknown = [name for name in names if name not in self.fields and not allows_others]
         problems = [f"{name!r} is missing" for name in missing] + [f"{name!r} is unknown" for name in unknown]
         if problems:
-            fields = ", ".join(map(repr, self.fields)) or "none"
-            raise ChatError(f"{' and '.join(problems)}. This prompt's fields are {fields}. Give a value for each.")
+            fields = f"'s fields are {', '.join(map(repr, self.fields))}" if self.fields else " has no fields"
+            raise ChatError(f"{' and '.join(problems)}. This prompt{fields}. Give exactly those, by name.")
 
     def compose(self, row: Cells, given: Mapping[str, Any] | None = None) -> Composed:
         """The request for a row that has its fields. The options in `given` take the place of its own."""
         cells = {name: as_cell(row[name]) for name in self.fields}
         with confined(self.included, cells):
             composed = self._composer.compose(as_variables(cells), self.wording)
+        self._check_same_model(given or {})
         options = _merged(composed.given, given or {})
         if self.offsets and "among" in options:
             if new := [text for text in options["among"] if text not in self.offsets]:
                 raise ChatError(f"This prompt was calibrated without {new[0]!r}. Sweep with it, and freeze that.")
             options["offsets"] = self.offsets
         return composed._replace(given=options)
+
+    def _check_same_model(self, given: Mapping[str, Any]) -> None:
+        if self.offsets and any(given[name] != self.options.get(name) for name in given.keys() & _OF_THE_MODEL):
+            raise ChatError(
+                f"This prompt was calibrated on {self.options['model']}, and that would not suit another model. "
+                "Sweep with the other model, and freeze that."
+            )
 
     @functools.cached_property
     def _composer(self) -> Composer:

@@ -23,7 +23,7 @@ class TextIndex:
         except ValueError:
             raise ChatError("nearest compares words, and the examples' messages have none. Remove it.") from None
 
-    def likest_first(self, text: str) -> Iterator[int]:
+    def nearest_first(self, text: str) -> Iterator[int]:
         """The place of every text. Of equally like ones, the earlier comes first."""
         distances = -(self._vectorizer.transform([text]) @ self._texts_by_piece).toarray()[0].round(DECIMALS)
         last = min(USUALLY_ENOUGH, len(distances) - 1)

@@ -11,7 +11,7 @@ from mlx_notebook.chat.options.declarations import OF_THE_SERVER, TURN_OPTIONS
 from mlx_notebook.chat.options.resolution import checked, checked_value, is_remote
 from mlx_notebook.chat.schemas import limits
 from mlx_notebook.chat.schemas.reading import ReadSchema, read_schema
-from mlx_notebook.chat.values.pictures import is_picture
+from mlx_notebook.chat.values.confinement import confined
 from mlx_notebook.formatting import size
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.messages import to_openai
@@ -117,14 +117,13 @@ def _each(content: Json, key: str, kind: Any) -> Json:
 
 def _options(options: Json) -> Json:
     typed(options, "model", str)
-    if not all(map(is_picture, options.get("images", ()))):  # A name would have a file read.
-        raise ValueError('its "images" are not images')
-    return checked(options, _SAVED)
+    with confined({}, {}):  # An image that is given by its name would otherwise be read.
+        return checked(options, _SAVED)
 
 
 def _option_templates(templates: Json) -> Json:
-    for name in templates.keys() - MAY_VARY:
-        raise ValueError(f'"{name}" cannot be a template')
+    if names := templates.keys() - MAY_VARY:
+        raise ValueError(f'"{min(names)}" cannot be a template')
     return templates
 
 

@@ -24,6 +24,11 @@ class Wording:
     options: OptionTemplates  # those that are rendered for each row
     prompt: str | None = None  # one of --prompts, which the body and the options have as {{ prompt }}
 
+    @property
+    def texts(self) -> list[str]:
+        """The templates of its message."""
+        return [*[self.body] * (not self.options.is_raw), *filter(None, [self.prompt])]
+
     def render(self, variables: Variables) -> tuple[str, Variables]:
         """The message, and the variables that the options see."""
         if self.prompt is not None:

@@ -11,7 +11,7 @@ from mlx_notebook.sweeps.rows.settings import earlier_messages, settings_of
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
 Changes = dict[str, tuple[Any, Any]]  # each with its value before and after, or None where it was not given
-TEXTS = ("prompt", "system", "conversation", "schema", "check")
+SHORT_CHARACTERS = 60
 
 
 def changes_between(before: SweepRows, after: SweepRows, pairs: Iterable[tuple[int, int]]) -> Changes:
@@ -22,8 +22,10 @@ def changes_between(before: SweepRows, after: SweepRows, pairs: Iterable[tuple[i
             old, new = (_as_written(run, row) for run, row in zip((before, after), rows, strict=True))
             if old["prompt"] == new["prompt"]:  # A variable or an included file may have changed all the same.
                 old["prompt"], new["prompt"] = (row.prompt for row in rows)
-                if old.get("examples") == new.get("examples") and rows[0].examples != rows[1].examples:
-                    new["examples"] += ", but other ones" * (old["prompt"] == new["prompt"])
+            if old["examples"] == new["examples"] and rows[0].examples != rows[1].examples:
+                part = 1 if old["prompt"] != new["prompt"] or rows[0].examples[::2] == rows[1].examples[::2] else 0
+                name = "examples' answers" if part else "examples' messages"
+                old[name], new[name] = ("\n".join(row.examples[part::2]) for row in rows)
             changes = differences(old | asked_with(rows[0]), new | asked_with(rows[1])) | changes
     return changes
 
@@ -40,12 +42,16 @@ def asked_with(row: SweepRow) -> dict[str, Any]:
     return settings | {"conversation": earlier or None, "tools": row.conversation.tool_names or None}
 
 
+def is_prose(name: str, old: Any, new: Any) -> bool:
+    """Whether a change is better shown by the words that differ than by its two values."""
+    are_texts = isinstance(old, str) and isinstance(new, str) and name != "model"
+    return are_texts and (name == "prompt" or len(old + new) > SHORT_CHARACTERS)
+
+
 def in_words(name: str, old: Any, new: Any) -> str:
-    if name in TEXTS and old and new:
-        edits = []
-        for before, out, put, after in word_changes(old, new):
-            edits.append(before + (out and f"[-{out}-]") + (put and f"[+{put}+]") + after)
-        return clip(f"{name}: {' … '.join(edits)}".replace("\n", "⏎"), 600)
+    if is_prose(name, old, new):
+        edits = (f"{a + out + b!r} → {a + put + b!r}" for a, out, put, b in word_changes(old, new))
+        return clip(f"{name}: {'; '.join(edits)}", 600)
     old, new = ("not given" if each is None else clip(repr(each), 200) for each in (old, new))
     return f"{name}: {old} → {new}"
 
@@ -53,9 +59,11 @@ def in_words(name: str, old: Any, new: Any) -> str:
 def _as_written(run: SweepRows, row: SweepRow) -> dict[str, Any]:
     source, columns = run.outline.source, run.outline.variant_columns
     template = source["template"][0]
-    if PROMPT in columns:
-        for wording in source.get("prompts", [])[row.inputs.variant_key[columns.index(PROMPT)] :][:1]:
-            template = template.replace(ONLY_THE_PROMPT, wording)
+    # An earlier sweep's prompts are variants here too, but their words are not in this one's source.
+    if PROMPT in columns and (at := row.inputs.variant_key[columns.index(PROMPT)]) < len(source.get("prompts", [])):
+        template = template.replace(ONLY_THE_PROMPT, source["prompts"][at])
     examples = f"{len(row.examples) // 2} {'nearest' if row.has_nearest else 'shared'}" if row.examples else None
-    check = "\n".join(source.get("expect", [])) or None
-    return {"prompt": template, "examples": examples, "calibrate": "calibrate" in source or None, "check": check}
+    written = {
+        name: "\n".join(source.get(key, [])) or None for name, key in (("check", "expect"), ("offsets", "offsets"))
+    }
+    return {"prompt": template, "examples": examples, "calibrate": "calibrate" in source or None, **written}

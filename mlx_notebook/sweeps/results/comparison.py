@@ -63,7 +63,7 @@ class Comparison(Report):
         if same := int(((old == new) & (result.changes != 0) & ~result.has_error).sum()):
             self._warnings.append(
                 f"{same:,} of the rows that changed {'has' if same == 1 else 'have'} the same reply on both sides, "
-                "so it is the check that changed, or its judge, and not the answer."
+                "so it is the check, its judge or a label that changed, and not the answer."
             )
 
     @functools.cached_property

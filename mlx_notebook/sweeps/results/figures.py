@@ -1,5 +1,7 @@
 """A sweep's estimates in words."""
 
+import math
+
 from mlx_notebook.sweeps.results.statistics import Estimate
 
 
@@ -9,6 +11,12 @@ def percent(share: float) -> str:
     if text == "0%" and share > 0:
         return "<1%"
     return ">99%" if text == "100%" and share < 1 else text
+
+
+def confidence(share: float) -> str:
+    """With enough places to differ from 1, and rounded down, so that it can be used as a threshold."""
+    places = min(max(1 - math.floor(math.log10(max(1 - share, 1e-9))), 3), 9)
+    return f"{math.floor(share * 10**places) / 10**places:.{places}f}"
 
 
 def points(difference: float) -> str:

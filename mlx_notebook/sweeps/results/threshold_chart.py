@@ -5,9 +5,10 @@ from html import escape
 from typing import NamedTuple
 
 from mlx_notebook.formatting import inert
+from mlx_notebook.sweeps.results import figures
 
 MAX_CHARTS = 6
-WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 340, 230, 50, 44, 322, 190
+WIDTH, HEIGHT, LEFT, TOP, RIGHT, BOTTOM = 440, 240, 56, 44, 400, 200
 
 
 class Point(NamedTuple):
@@ -33,7 +34,7 @@ def chart_html(name: str, curve: list[Point]) -> str:
         parts += [f'<polyline points="{_line([(0, share), (1, share)])}" stroke="#888" stroke-opacity=".25"/>']
         parts += [_text(LEFT - 5, _y(share) + 4, f"{share:.0%}", "end"), _text(_x(share), BOTTOM + 15, f"{share:.0%}")]
     for point in {min(curve, key=lambda point: abs(point.coverage - share)) for share in (0.25, 0.5, 0.75, 1)}:
-        parts += [_text(_x(point.coverage), TOP - 8, f"≥ {point.threshold:.2f}")]
+        parts += [_text(_x(point.coverage), TOP - 8, f"≥{figures.confidence(point.threshold)}")]
         parts += [f'<circle cx="{_x(point.coverage):.1f}" cy="{_y(point.pass_rate):.1f}" r="3" fill="#2196f3"/>']
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" font-family="sans-serif" '

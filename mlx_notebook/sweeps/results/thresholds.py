@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from mlx_notebook.chat.values.third_party_types import import_pandas
+from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError
+from mlx_notebook.sweeps.results import figures
 from mlx_notebook.sweeps.results.labels import Variants
 from mlx_notebook.sweeps.results.statistics import Clusters, estimate_rate
 from mlx_notebook.sweeps.results.threshold_chart import MAX_CHARTS, Point, chart_html
 from mlx_notebook.sweeps.rows.sweep_rows import SweepRows
 
-MAX_THRESHOLDS = 200
+MAX_THRESHOLDS, SHOWN_ROWS = 200, 12
 
 
 def thresholds_frame(run: SweepRows) -> Any:
@@ -57,7 +59,9 @@ def _frame_type() -> Any:
         _metadata = ["charts"]  # noqa: RUF012
 
         def _repr_html_(self) -> str:
-            return f"{self.charts}{self.to_html(max_rows=10, float_format='{:.3f}'.format)}"
+            shown = self.iloc[np.unique(np.linspace(0, len(self) - 1, SHOWN_ROWS).round().astype(int))]
+            table = shown.to_html(float_format="{:.3f}".format, formatters={"threshold": figures.confidence})
+            return f"{self.charts}{table}<div>This shows {len(shown)} of the frame's {plural(len(self), 'row')}.</div>"
 
         def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
             return {}, {"mlx_notebook": {}}  # The pytest plugin then compares its text, and not its markup.

@@ -9,6 +9,7 @@ from mlx_notebook.formatting import clip
 from mlx_notebook.sweeps.inputs.grid import VariantKey
 from mlx_notebook.sweeps.inputs.values import as_text
 from mlx_notebook.sweeps.results.figures import percent
+from mlx_notebook.sweeps.results.statistics import SIGNIFICANCE, Clusters, paired_p_value
 from mlx_notebook.sweeps.rows.row import SweepRow
 
 MAX_ANSWERS = 2_000  # With more different ones, the commonest is not worth finding.
@@ -42,7 +43,7 @@ class Baselines:
         self._variants: defaultdict[VariantKey, _Variant] = defaultdict(_Variant)
         self._not_the_answer: set[Any] = set()
         self._confirmed: set[Any] = set()  # the columns with a value that has passed, or that is one of the choices
-        self._matched_loosely: set[Any] = set()  # those for which a longer reply has passed
+        self._matched_loosely: set[Any] = set()  # those for which a reply that is not exactly that has passed
 
     def add(self, row: SweepRow) -> None:
         if row.passed is None:
@@ -60,7 +61,7 @@ class Baselines:
                 self._not_the_answer.add(name)
             if answer and (row.passed or answer in options.among or answer in options.choice):
                 self._confirmed.add(name)
-            if row.passed and _folded(answer) != _folded(reply):
+            if row.passed and reply != answer:
                 self._matched_loosely.add(name)
             column = variant.columns[name]
             column.rows += 1
@@ -68,8 +69,9 @@ class Baselines:
                 column.answers[answer] += 1
             if (copied := row.copied_answer) is not None:
                 column.with_copy += 1
-                column.copy_equals += _folded(answer) == _folded(copied)
-                column.copy_contains += bool(answer) and _folded(answer) in _folded(copied)
+                column.copy_equals += answer == copied
+                is_other_choice = copied != answer and copied in (*options.among, *options.choice)
+                column.copy_contains += bool(answer) and _folded(answer) in _folded(copied) and not is_other_choice
 
     def without_a_model(self, key: VariantKey) -> list[str]:
         """A sentence for each baseline that is known."""
@@ -81,8 +83,10 @@ class Baselines:
         answer, count = min(column.answers.items(), key=lambda item: (-item[1], item[0]), default=("", 0))
         if count > self._samples and len(column.answers) <= MAX_ANSWERS:
             lines.append(f"always answering {clip(answer, 40)!r} passes {_share(count, column.rows)}")
-        if column.with_copy == column.rows:
-            right = column.copy_contains if names[0] in self._matched_loosely else column.copy_equals
+        # Where a copied answer only nearly matches, its verdict is known only if such a reply has passed.
+        is_known = column.copy_contains == column.copy_equals or names[0] in self._matched_loosely
+        if column.with_copy == column.rows and is_known:
+            right = column.copy_contains
             lines.append(f"copying the nearest examples' answer passes {_share(right, column.rows)}")
         return lines
 
@@ -93,9 +97,11 @@ class Baselines:
     def calibration_harm(self, key: VariantKey) -> str:
         if not (passes := self._passes(key)) or passes[0] >= passes[1]:
             return ""
-        return (
-            f"Calibration made it worse: {passes[0]:,} of {passes[2]:,} rows pass with it, and {passes[1]:,} without."
-        )
+        verdicts = self._variants[key].calibrated
+        changes = [1] * verdicts[True, False] + [-1] * verdicts[False, True]
+        is_chance = paired_p_value(Clusters.of(range(len(changes)), changes)) >= SIGNIFICANCE
+        counts = f"{passes[0]:,} of {passes[2]:,} rows pass with it, and {passes[1]:,} without"
+        return f"Calibration made it worse: {counts}{', though that could be chance' * is_chance}."
 
     def _passes(self, key: VariantKey) -> tuple[int, int, int] | None:
         """The rows that pass with calibration, those that pass without it, and all rows."""

@@ -15,7 +15,7 @@ from mlx_notebook.chat.replies.check_log import CheckLog, current_check
 from mlx_notebook.chat.replies.reply import Reply, resolved_of
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
-from mlx_notebook.sweeps.inputs.functions import with_names_of_now
+from mlx_notebook.sweeps.inputs.functions import with_globals_snapshot
 from mlx_notebook.sweeps.inputs.values import WatchedCells, as_cell
 from mlx_notebook.sweeps.rows.row import RESULT_COLUMNS, SweepRow
 from mlx_notebook.sweeps.running.column_advice import advice_for
@@ -42,8 +42,10 @@ class Grader:
             raise ChatError("expect must be a function of (reply, row). Pass a lambda.")
         if not (scores is None or (isinstance(scores, Mapping) and all(map(callable, scores.values())))):
             raise ChatError('score must map names to functions of (reply, row). Write score={"name": function}.')
-        self.expect: RowFunction | None = with_names_of_now(expect)
-        self.scores: dict[str, RowFunction] = {name: with_names_of_now(each) for name, each in (scores or {}).items()}
+        self.expect: RowFunction | None = with_globals_snapshot(expect)
+        self.scores: dict[str, RowFunction] = {
+            name: with_globals_snapshot(each) for name, each in (scores or {}).items()
+        }
         for name in self.scores:
             if not isinstance(name, str) or not name or name in RESULT_COLUMNS:
                 raise ChatError(f"{name!r} cannot name a score. Use text other than {', '.join(RESULT_COLUMNS)}.")

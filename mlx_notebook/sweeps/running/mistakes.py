@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from typing import Any
 
+from mlx_notebook.chat.replies.reply import options_of
 from mlx_notebook.chat.templating.render import names_in
 from mlx_notebook.chat.values.pictures import holds_picture
-from mlx_notebook.formatting import plural
+from mlx_notebook.formatting import clip, plural
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps.inputs import mentions
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Grid
@@ -47,6 +48,7 @@ class TemplateDoubts:
         self._used = used
         self._odd_names = [name for name in grid.columns if isinstance(name, str) and name and not name.isidentifier()]
         self._unexpanded: Counter[str] = Counter()
+        self._impossible_answers: list[str] = []
         self._empty: Counter[Any] = Counter()
         self._with_pictures: set[Any] = set()
 
@@ -56,6 +58,9 @@ class TemplateDoubts:
         if "{" in (sent := f"{row.asked_with['system']}\n{row.prompt}"):
             self._unexpanded.update(mentions.left_in_braces(sent, self._grid.variables(row.inputs.row)))
             self._unexpanded.update(name for name in self._odd_names if f"{{{name}}}" in sent)
+        if row.examples and ((options := options_of(row.reply)).among or options.choice):
+            others = {*row.examples[1::2]}.difference(options.among, options.choice)
+            self._impossible_answers = sorted({*self._impossible_answers, *others})[:3]
         for column in self._used:
             if (cell := row.inputs.row.get(column)) is None:
                 self._empty[column] += 1
@@ -74,7 +79,12 @@ class TemplateDoubts:
             for column in sorted(self._with_pictures.copy(), key=str)
             if self._empty[column]
         ]
-        return self._first + unexpanded + without_images + self._last
+        impossible = [
+            f"Examples have answers that the model cannot give, such as {clip(', '.join(map(repr, answers)), 200)}. "
+            "Make --answer spell them as the choices do."
+            for answers in filter(None, [self._impossible_answers])
+        ]
+        return self._first + unexpanded + without_images + impossible + self._last
 
 
 def used_columns(spec: SweepSpec) -> set[Any]:
@@ -99,7 +109,7 @@ def sent_columns(spec: SweepSpec) -> set[Any] | None:
     """The columns that the message and the options read, or None if one of them reads whole rows."""
     sources = {name: texts for name, texts in spec.source.items() if name not in (*_NOT_FOR_A_ROW, "expect", "score")}
     templates = [*spec.grid.wordings, *itertools.chain(*sources.values())]
-    if any(map(mentions.uses_whole_row, templates)):
+    if any(mentions.uses_whole_row(each) or mentions.computes_a_column(each) for each in templates):
         return None
     in_code = {word for flag in _CODE_FLAGS for text in sources.get(flag, ()) for word in re.findall(r"\w+", text)}
     return in_code.union(spec.fields, *(mentions.in_template(template, []) for template in templates))

@@ -12,6 +12,7 @@ from mlx_notebook.store.runs import kept
 from mlx_notebook.store.runs.run_store import Keeping, RunStore
 from mlx_notebook.sweeps.inputs.grid import PROMPT, Grid
 from mlx_notebook.sweeps.prompts.frozen import FrozenPrompt
+from mlx_notebook.sweeps.rows.ledger import hash_of
 from mlx_notebook.sweeps.rows.outline import Outline
 from mlx_notebook.sweeps.rows.row import SweepRow
 from mlx_notebook.sweeps.running.calibration import Calibration
@@ -84,7 +85,8 @@ def _source_of(prompt: FrozenPrompt | None) -> dict[str, list[str]]:
     """What a sweep of a frozen prompt records in place of the template and the flag that it was written with."""
     if not prompt:
         return {}
-    return {"template": [prompt.shown_template]} | ({"calibrate": []} if prompt.offsets else {})
+    calibration = {"calibrate": [], "offsets": [f"{hash_of(sorted(prompt.offsets.items())):016x}"[:8]]}
+    return {"template": [prompt.shown_template]} | (calibration if prompt.offsets else {})
 
 
 def _store_for(runtime: Runtime, memory: Memory | None, is_fresh: bool) -> RunStore:

@@ -60,14 +60,14 @@ class RowMaker:
         self.spec, self._grid, self._store, self._parent = spec, (grid := spec.grid), store, parent
         self.runtime, self._session = history.runtime.as_it_is_now(), history.name
         self.included: defaultdict[VariantKey, Included] = defaultdict(dict)
-        of_a_row = {*grid.variables(dict.fromkeys(grid.columns)), *grid.renamed}
+        row_names = {*grid.variables(dict.fromkeys(grid.columns)), *grid.renamed}
         # What is the same for every row is worked out once, now.
-        options, constant = spec.options.split(of_a_row)
+        options, constant = spec.options.split(row_names)
         self.constant = {"tool_thread": tools} | constant.render(spec.variables)
         for name in self.constant.keys() & {"schema", "template_arg"}:
             with suppress(NotPlain):
                 self.constant[name] = frozen(self.constant[name])
-        parent_varies = any(names_in(text) & of_a_row for text in spec.parent_templates)
+        parent_varies = any(names_in(text) & row_names for text in spec.parent_templates)
         self._basis = parent(spec.variables) if parent and not parent_varies else None
         self.has_one_model = not (parent_varies or not parent or options.values.keys() & {"model", "base_url"})
         templates = [*([] if spec.options.is_raw else [spec.template]), *grid.wordings, *options.texts]
@@ -76,13 +76,13 @@ class RowMaker:
         names |= spec.examples.names_in_choice if spec.examples else set()
         self.calls_code = parent_varies or bool(names & grid.not_plain) or any(map(_calls_open, templates))
         variables = {**spec.variables}
-        for name in (names - of_a_row) & variables.keys():
+        for name in (names - row_names) & variables.keys():
             try:
                 variables[name] = frozen(variables[name])
             except (NotPlain, RecursionError):
                 self.calls_code = True
         with_baseline = has_check and grid.size <= MOST_ROWS_SEARCHED_FOR_A_BASELINE
-        examples = Examples(spec.examples, variables, of_a_row, with_baseline) if spec.examples else None
+        examples = Examples(spec.examples, variables, row_names, with_baseline) if spec.examples else None
         seed = self.runtime.defaults.get("seed", 0)
         self.composer = Composer(spec.template, options, self.constant, variables, examples, seed)
         # Code may write the same file, or draw on the same figure, for each row.
@@ -153,8 +153,8 @@ class RowMaker:
         if using := self.spec.using:
             given = self.composer.options.render(ChainMap(cells, self.composer.variables))  # type: ignore[arg-type]
             return using.compose(inputs.row, self.constant | given)
-        of_the_variant = inputs.variant.keys() - ({PROMPT} if self._grid.has_prompts else set())
-        variant = {name: cell for name, cell in cells.items() if name in of_the_variant}
+        variant_columns = inputs.variant.keys() - ({PROMPT} if self._grid.has_prompts else set())
+        variant = {name: cell for name, cell in cells.items() if name in variant_columns}
         return self.composer.compose(cells, inputs.template, variant)
 
     def _render(self, number: int, inputs: Combination) -> _Rendered:

@@ -41,8 +41,8 @@ GRACE_SECONDS = 1.5  # After Stop, checks have this long for the rows that had e
 MOST_VARIANTS_WARNED_OF = 3
 GATHERING_SECONDS = 0.02  # A large sweep writes the rows that end within this time together.
 _CALIBRATION_ADVICE = (
-    " It assumes that the answers are about equally common in these rows. If they are not, calibrate on rows where "
-    "they are, and freeze() that."
+    " It suits only rows whose answers are about equally common. Remove --calibrate, or calibrate on such rows and "
+    "freeze() that."
 )
 _NOT_IN_THE_KEY = ("expect", "score", "min_pass", "fresh", "out", "wait", "format")
 

@@ -25,7 +25,7 @@ def test_each_format_replays_where_mlx_cannot_be_imported(path, fixture):
     shutil.copy(fixture, path)
     code = f"""
 import sys
-sys.modules.update(dict.fromkeys(["mlx", "mlx_lm", "transformers", "huggingface_hub", "numpy"]))
+sys.modules.update(dict.fromkeys(["mlx", "mlx_lm", "transformers", "huggingface_hub", "sklearn"]))
 import mlx_notebook as mn
 mn.record({str(path)!r}, "replay")
 session = mn.Session({SMOL!r}, system="Be brief.")

@@ -23,7 +23,7 @@ def test_a_command_marks_what_it_drops_and_acts_where_it_stands(page, notebook, 
     for _ in range(2):
         page.run_all()
         assert (page.stale(), asked()) == (dropped, f"{left}D")
-    assert "aside" in notebook.outputs["C"][0]["metadata"]["mlx_notebook"]
+    assert notebook.outputs["C"][0]["metadata"]["mlx_notebook"]["place"]["mark"]["kind"] == "dropped"
     page.run("C")
     assert "Further down, cell 4" in page.text("C") and "C" not in page.stale()
     page.delete("U")

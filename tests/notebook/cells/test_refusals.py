@@ -5,6 +5,7 @@ from support.front_end import chats, last_request
 
 import mlx_notebook as mn
 from mlx_notebook.chat.log.log import History
+from mlx_notebook.output_comparison import comparable
 from mlx_notebook.protocol.events import Failed
 
 
@@ -15,7 +16,8 @@ def test_a_stopped_cell_is_named_with_its_system_prompt(notebook, engine):
     page.run("B")
     engine.calls[-1].finish("!")
     assert 'cell 1 ("A"), which was stopped, and its system prompt' in page.text("B")
-    assert notebook.outputs["B"][0]["metadata"]["mlx_notebook"]["aside"].startswith("\n[Left out")
+    [compared], _ = comparable([notebook.outputs["B"][0] | {"output_type": "display_data"}], [])
+    assert "\n[Left out" in page.text("B") and "Left out" not in compared["data"]["text/plain"]
 
 
 @pytest.mark.parametrize("cells_before_the_failure", range(1, 5))

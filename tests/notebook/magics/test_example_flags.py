@@ -67,6 +67,11 @@ def test_no_baseline_is_given_for_a_check_that_has_no_column_as_its_answer(noteb
     )
 
 
+def test_answers_that_are_spelt_otherwise_get_a_warning_and_no_baseline(notebook):
+    text = notebook.run(f"{SWEEP} --examples train --answer {{{{ label | upper }}}}\n{{{{ text }}}}")
+    assert "cannot give, such as 'BANK', 'POST'" in text and "copying" not in text and "always answering" in text
+
+
 def test_calibrating_one_class_shows_both_rates_and_says_that_it_did_harm(notebook):
     notebook.run("dev = [{'text': 'bank ' * n, 'label': 'bank'} for n in range(1, 7)]")
     text = notebook.run(f"{SWEEP} --calibrate\n{{{{ text }}}}")
@@ -95,6 +100,7 @@ def test_a_frozen_cell_keeps_the_values_of_its_run_and_using_asks_with_them(note
     assert engine.calls[-1].contents == ["next"]
     for cell, message in (
         ("--using classify\nHi", "Remove the text"),
+        ("--each runs=[classify] --using runs\n ", "cannot use `runs`"),
         ("--using runs\n ", "takes a Prompt"),
         ("--using classify --shots 2\n ", "Remove --shots"),
     ):

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+from collections import Counter
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 
 import pandas as pd
@@ -94,6 +96,8 @@ def test_its_calibration_holds_on_one_class_and_on_one_message(engine):
     assert prompt.sweep(rows[2:] * 2, expect=lambda reply, row: reply.text == row["label"]).pass_rate == 1
     with pytest.raises(mn.ChatError, match="own words, examples, history and calibration. Remove calibrate"):
         prompt.sweep(rows, calibrate=True)
+    with pytest.raises(mn.ChatError, match="calibrated on m"):
+        reloaded(prompt, model="other")
     with pytest.raises(mn.ChatError, match="calibrated without 'maybe'"):
         reloaded(prompt, among=["yes", "maybe"])(text="x")
 
@@ -134,6 +138,7 @@ def tool() -> int:
         (lambda s: s.sweep("{{ text }}!", ROWS).then("more"), "different conversations"),
         (lambda s: s.sweep("{% include name %}", {"name": [mn.__file__, str(FIXTURE)]}), "its own file"),
         (lambda s: s.sweep("{{ open(name).read(9) }}", {"name": [__file__]}), "sandbox.*'open'"),
+        (lambda s: s.sweep("{{ seen[x] }}", {"x": list("ab"), "seen": [Counter()]}), "all of `seen`.*Counter"),
         (lambda s: s.sweep("{{ text }}!", ROWS, shots="{{ n }}", **EXAMPLES), "`n` chooses its examples"),
     ],
 )
@@ -160,6 +165,31 @@ def test_only_what_the_template_reads_of_a_value_is_kept(engine):
     assert prompt(text="xyz").text == "Acme calm cp label\nc\np\nc 3" and "s3cret" not in Path("p.json").read_text()
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ config.get('name') }}{{ config.get('absent', 'x') }}",
+        "{% if config %}{{ people[0].name }}{{ people[-1]['name'] }}{% endif %}",
+        "{% for person in people %}{{ person.name }}{% endfor %}{{ people | length }}",
+        "{% set alias = config %}{{ alias.name }}",
+        "{{ people | map(attribute='name') | join }}",
+    ],
+)
+def test_what_a_template_does_not_read_stays_out_of_the_file(engine, template):
+    config = {"name": "Acme", "key": "s3cret"}
+    examples = [{"text": config | {"name": "Other"}, "label": {"city": "Zoë's", "day": date(2020, 1, 2)}}]
+    each = {"text": [{"name": "a"}, {"name": "b"}], "config": [config], "people": [[config, config]]}
+    runs = mn.Session("m").sweep(template + "{{ text.name }}", each, examples=examples, answer="{{ label }}")
+    *_, answer, question = reloaded(runs.freeze()).messages(text={"name": "a"})
+    assert (question["content"], answer["content"]) == (runs[0].text, '{"city": "Zoë\'s", "day": "2020-01-02"}')
+    assert "s3cret" not in Path("p.json").read_text()
+
+
+def test_a_column_that_only_one_row_chooses_is_a_field(engine):
+    rows = [{"lang": "fr" if n == 1 else "en", "en": "E", "fr": "F", "de": "D"} for n in range(450)]
+    assert mn.Session("m").sweep("{{ row.get(lang, '') }}!", rows).freeze()(lang="fr", en="", fr="oui").text == "oui!"
+
+
 def written(**changes):
     document = {"format": "mlx_notebook.prompt", "version": 1, "template": "{{ text }}", "fields": ["text"]}
     Path("p.json").write_text(json.dumps(document | {"options": {"model": "m"}} | changes))
@@ -179,6 +209,8 @@ def written(**changes):
         {"template": "{{ file.read_text() }}", "values": {"file": {"$path": "private.txt"}}},
         {"template": "{{ sorted(['x'], key=file.write_text) }}", "values": {"file": {"$path": "private.txt"}}},
         {"template": "{{ {'bytes': None, 'path': 'private.png'} }}"},
+        {"template": "{{ (d - d).tofile('private.txt') }}", "values": {"d": {"$numpy.datetime64": ["2020-01-01"]}}},
+        {"options": {"model": "m", "image": ["private.png"]}},
         {"option_templates": {"images": "private.png"}},
         {"option_templates": {"base_url": "http://127.0.0.1:1"}},
         {"options": {"model": "m", "images": ["private.png"]}},
