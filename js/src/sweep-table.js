@@ -10,8 +10,8 @@ const STYLE = `
 .mlxn-table th { position: sticky; top: 0; background: var(--jp-layout-color1, #fff) }
 .mlxn-table th button { all: unset; cursor: pointer }
 .mlxn-table th button:focus-visible { outline: 2px solid var(--jp-brand-color1, #1976d2) }
-.mlxn-table [aria-sort="ascending"] button::after { content: " ▲" / "" }
-.mlxn-table [aria-sort="descending"] button::after { content: " ▼" / "" }
+.mlxn-table [aria-sort="ascending"] button::after { content: "\u00a0▲" / "" }
+.mlxn-table [aria-sort="descending"] button::after { content: "\u00a0▼" / "" }
 .mlxn-table[aria-busy="true"] table { opacity: 0.6 }
 .mlxn-table tr[hidden] { display: none }
 .mlxn-pager { display: flex; flex-wrap: wrap; align-items: center; gap: 2px 10px; margin-top: 4px; font-size: 12px }
