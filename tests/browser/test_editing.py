@@ -136,7 +136,7 @@ def test_a_reply_keeps_its_text_when_the_kernel_goes(lab, how):
     expect(lab.live(1)).to_contain_text("w30 ")
     restart(lab) if how == "restart" else lab.run(2, "import os; os._exit(1)")
     if how == "crash":
-        lab.page.get_by_role("button", name="OK").click()
+        lab.page.locator(".jp-Dialog .jp-mod-accept").click()
     expect(lab.final(1)).to_contain_text("kernel has gone")
     assert "w29 w30" in saved_texts(lab, path)[1] and lab.output(1).get_by_role("button", name="Stop").count() == 0
 

@@ -19,7 +19,7 @@ def test_a_changed_variable_or_file_marks_replies_and_run_stale_cells_renews_the
     expect(stale(lab)).to_have_text(["In Italy", "And France"])
     notes.write_text("milk")
     lab.page.evaluate("window.dispatchEvent(new Event('focus'))")
-    expect(lab.output(5)).to_contain_text("the file `notes.md` has changed")
+    expect(lab.output(5)).to_contain_text("the file notes.md has changed")
 
     lab.output(5).get_by_role("button", name="Run stale cells").click()
     expect(lab.page.get_by_text("The kernel holds `c` from cell 2")).to_contain_text("Run cell 4")

@@ -129,7 +129,7 @@ def test_after_a_crash_the_table_sorts_and_the_cell_carries_on(lab):
     )
     finish = "for call in engine.calls:\n    if int(call.contents[-1][5:]) < 6: call.echo(0)"
     lab.create(
-        "crash.ipynb", setup, "%%chat --each n=range(9)\ncrash{{ n }}", finish, "import os; os.kill(os.getpid(), 9)"
+        "killed.ipynb", setup, "%%chat --each n=range(9)\ncrash{{ n }}", finish, "import os; os.kill(os.getpid(), 9)"
     )
     for index in range(3):
         lab.run(index)
@@ -138,7 +138,7 @@ def test_after_a_crash_the_table_sorts_and_the_cell_carries_on(lab):
     lab.page.locator(".jp-Dialog .jp-mod-accept").click()
     expect(lab.output(1)).to_contain_text("Run the cell again: the rows that had finished are kept.")
     sorts_downwards(lab.output(1), "crash5")
-    lab.wait_for_kernel("crash.ipynb")
+    lab.wait_for_kernel("killed.ipynb")
     for index in range(2):
         lab.run(index)
     expect(lab.live(1)).to_contain_text("6 of 9 rows · 6 reused")

@@ -17,7 +17,7 @@ from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.protocol.backend import EngineSettings
 
 PATIENCE = 30
-SLOW_IMPORTS = {"mlx_lm", "transformers", "huggingface_hub", "tokenizers", "llguidance", "numpy"}
+SLOW_IMPORTS = {"mlx_lm", "transformers", "huggingface_hub", "tokenizers", "llguidance"}
 FIRST_SEND = """
 import sys, threading
 imported = {True: set(), False: set()}

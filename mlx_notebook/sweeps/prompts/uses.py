@@ -37,19 +37,15 @@ class _Reader(NamedTuple):
         match node:
             case nodes.Expr() if path := self._path(node):
                 yield Use(path, need)
-            case nodes.Call(node=nodes.Getattr(node=value, attr="get"), args=[key, *default]) if path := self._step(
-                value, key
-            ):
-                yield Use(path, "all")
+            case nodes.Call(node=nodes.Getattr(attr="get") as get, args=[key, *default]) if self._step(get.node, key):
+                yield Use(self._step(get.node, key), "all")
                 yield from self._each(default, "all")
             case nodes.For(target=nodes.Name(name=name), iter=items) if path := self._path(items):
                 yield Use(item := (*path, EVERY_ITEM), "size")
                 within = self._replace(paths=self.paths | {name: item})
                 yield from within._each([*node.body, *node.else_, *filter(None, [node.test])], "all")
-            case nodes.Assign(target=nodes.Name(name=name), node=value) if (
-                path := self._path(value)
-            ) and name not in self.paths:
-                self.paths[name] = path
+            case nodes.Assign(target=nodes.Name(name=name)) if name not in self.paths and self._path(node.node):
+                path = self.paths[name] = self._path(node.node)
                 yield Use(path, "size")
             case nodes.Filter(
                 name="map",
@@ -64,9 +60,8 @@ class _Reader(NamedTuple):
                 yield from self.uses(test, "size")
                 yield from self._each(node.iter_child_nodes(exclude=["test"]), "all")
             case _:
-                yield from self._each(
-                    node.iter_child_nodes(), self.printed if isinstance(node, nodes.Output) else "all"
-                )
+                need = self.printed if isinstance(node, nodes.Output) else "all"
+                yield from self._each(node.iter_child_nodes(), need)
 
     def _each(self, children: Iterable[nodes.Node], need: Need) -> Iterator[Use]:
         for child in children:

@@ -23,6 +23,7 @@ def changes_between(before: SweepRows, after: SweepRows, pairs: Iterable[tuple[i
             if old["prompt"] == new["prompt"]:  # A variable or an included file may have changed all the same.
                 old["prompt"], new["prompt"] = (row.prompt for row in rows)
             if old["examples"] == new["examples"] and rows[0].examples != rows[1].examples:
+                # A new prompt explains new messages, so then only their answers are news.
                 part = 1 if old["prompt"] != new["prompt"] or rows[0].examples[::2] == rows[1].examples[::2] else 0
                 name = "examples' answers" if part else "examples' messages"
                 old[name], new[name] = ("\n".join(row.examples[part::2]) for row in rows)
@@ -63,7 +64,6 @@ def _as_written(run: SweepRows, row: SweepRow) -> dict[str, Any]:
     if PROMPT in columns and (at := row.inputs.variant_key[columns.index(PROMPT)]) < len(source.get("prompts", [])):
         template = template.replace(ONLY_THE_PROMPT, source["prompts"][at])
     examples = f"{len(row.examples) // 2} {'nearest' if row.has_nearest else 'shared'}" if row.examples else None
-    written = {
-        name: "\n".join(source.get(key, [])) or None for name, key in (("check", "expect"), ("offsets", "offsets"))
-    }
+    check, offsets = ("\n".join(source.get(name, [])) or None for name in ("expect", "offsets"))
+    written = {"check": check, "offsets": offsets}
     return {"prompt": template, "examples": examples, "calibrate": "calibrate" in source or None, **written}
