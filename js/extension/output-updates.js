@@ -9,6 +9,8 @@ import { codeCells, placesIn } from "./cell-outputs.js";
  * @typedef {import("./cell-outputs.js").Place} Place
  */
 
+const WIDGET_TYPE = "application/vnd.jupyter.widget-view+json";
+
 /**
  * @param {Notebook} notebook
  * @param {any} content Of an update_display_data message.
@@ -34,7 +36,10 @@ function setOutput(cell, output, insert) {
     const shown = cell.outputs.get(index).data;
     // Usually JupyterLab has already made the change, and making it again would close the output's open panels.
     const differs = (/** @type {string} */ type) => JSON.stringify(shown[type]) !== JSON.stringify(output.data[type]);
-    if (Object.keys(output.data).some(differs)) cell.outputs.set(index, output);
+    if (!Object.keys(output.data).some(differs)) return;
+    // JupyterLab would put a new widget in the old one's renderer, which hides itself when the old one closes.
+    if (WIDGET_TYPE in output.data) cell.outputs.set(index, { ...output, data: { "text/plain": "" } });
+    cell.outputs.set(index, output);
   } else if (insert && cell.executionState !== "running") {
     // The page was reloaded before this run was saved, so any outputs that the cell has are an earlier run's.
     if (!ids.some((other) => other && runOf(other) === runOf(id))) {
