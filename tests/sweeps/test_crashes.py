@@ -68,7 +68,8 @@ def test_a_server_is_never_asked_again_for_a_row_that_had_finished(start):
             finished |= reported
         assert not mn.runs().ended.any()
         with pytest.warns(UserWarning, match="did not finish"):
-            assert len(mn.Sweep.load(1)) >= 20
+            # A reply is written before its check runs and its grades just after, so the last few may lack those.
+            assert len(mn.Sweep.load(mn.runs().index[0])) >= 40
         server.bodies.clear()
         reused, replies = result_of(start(300, model="m", base_url=server.url))
     assert replies == [f"q{n}" for n in range(300)] and 80 <= len(finished) <= reused == 300 - len(server.bodies)
