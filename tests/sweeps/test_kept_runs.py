@@ -19,7 +19,7 @@ from mlx_notebook.api.sweep import SweepWarning, rows_of
 from mlx_notebook.backends.recording import environment
 from mlx_notebook.chat.runtime import default_runtime as runtime
 from mlx_notebook.protocol.backend import ModelIdentity
-from mlx_notebook.store.runs import database
+from mlx_notebook.store.runs import database, run_store
 
 FOLDER, FILE = Path(".mlx_notebook"), Path(".mlx_notebook/runs.sqlite")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "runs-v1.sqlite"
@@ -71,6 +71,15 @@ def test_any_kept_run_gives_its_rows_and_checks_run_afresh(engine):
     again = sweep(["q2", "q3", "q1", "q4"], "{{ n }}", expect=lambda reply, row: reply.text == "q2")
     assert (again.pass_rate, texts(again), asked(engine)) == (0.25, ["q2", "q3", "q1", "q4"], ["q3", "q4"])
     assert rows_of(again).reused == 2 and [token.text for token in again[0].tokens] == ["q2"]
+
+
+def test_a_row_is_reused_as_soon_as_its_reply_can_be_read(engine, monkeypatch):
+    monkeypatch.setattr(run_store.RunStore, "_flush_soon", lambda self: None)
+    engine.manual = True
+    unfinished = sweep([1, 2])
+    engine.calls[0].finish("early")
+    engine.manual, engine.calls = False, []
+    assert unfinished[0].text == "early" and texts(sweep([1, 3])) == ["early", "q3"]
 
 
 @pytest.mark.parametrize("change", [{"seed": 1, "temp": 1}, {"system": "s"}, {"max_tokens": 5}, {"fresh": True}])

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import secrets
 import sqlite3
 import time
@@ -12,6 +13,7 @@ from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple, cast
+from weakref import WeakValueDictionary
 
 from mlx_notebook.filesystem.model_folders import signature
 from mlx_notebook.interrupts import StateLock
@@ -31,6 +33,8 @@ from mlx_notebook.worker import Worker
 WRITE_AFTER_SECONDS = 0.05
 ROWS_BETWEEN_EVICTIONS = 20_000
 _OF_A_SERVER = ModelIdentity("", prints_date=False)  # A request's key names its server and its model.
+_begun: WeakValueDictionary[str, "RunStore"] = WeakValueDictionary()  # this process's runs, by token
+os.register_at_fork(after_in_child=_begun.clear)
 
 
 class Keeping(NamedTuple):
@@ -70,6 +74,10 @@ class RunStore:
         self.sharer = Sharer(lambda *item: self._add("shared", item))
 
     def begin(self, sweep: str, today: date, outline: dict[str, Any]) -> None:
+        # A reply can be read before its result is written, and this run must find it all the same.
+        for other in _begun.copy().values():
+            other.flush()
+        _begun[self.token] = self
         if self._keeping:
             with self._keeping_if_possible():
                 self._kept = run = kept.KeptRun(*self._keeping, sweep, self.token, today, self._is_fresh)
