@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
-from support.hub_models import COMMITS, SMOL, SMOL_360M, model_folder
+from support.hub_models import COMMITS, GRANITE, SMOL, SMOL_1_7B, SMOL_360M, model_folder
 
 from benchmarks.common import require
 
-MODELS = {"135M": SMOL, "360M": SMOL_360M}
+MODELS = {"granite-4.0-350m": GRANITE, "SmolLM2-135M": SMOL, "SmolLM2-360M": SMOL_360M, "SmolLM2-1.7B": SMOL_1_7B}
 GGUF_TYPES = {16: "f16", 8: "Q8_0", 4: "Q4_0"}
 GROUP_SIZE = 64
 
@@ -59,6 +59,7 @@ def weightless(model: str) -> Path:
 
         shutil.copytree(for_us(model, 16), destination, ignore=shutil.ignore_patterns("*.safetensors"))
         config = json.loads((destination / "config.json").read_bytes())
+        config = {key: config[key] for key in ("vocab_size", "eos_token_id", "rms_norm_eps")} | {"model_type": "llama"}
         config |= {"hidden_size": 64, "intermediate_size": 64}
         config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
         (destination / "config.json").write_text(json.dumps(config))

@@ -1,9 +1,9 @@
 """Finding llama-server's best setting for a workload, without running a loser to its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.peer_servers import PATIENCE, Setting
+from benchmarks.peer_servers import PATIENCE, PeerFailedError, Setting
 
 # A setting that takes at most this many times the best may yet win on another run, or on a larger model.
 CLOSE = 1.1
@@ -16,23 +16,28 @@ class Trial:
     setting: Setting
     seconds: dict[str, float]
     peak_memory: int
+    peer: str = ""
 
 
-def search(settings: list[Setting], attempt: Callable[[Setting, float], Trial], abandon: bool) -> list[Trial]:
+def search(
+    settings: list[Setting], attempt: Callable[[Setting, float], Trial], abandon: bool, rivals: Sequence[Trial] = ()
+) -> list[Trial]:
     """Try each setting in turn, and return the trials that finished.
 
     `attempt` is given a limit in seconds, at which it raises TimeoutError. With `abandon`, which suits a workload
-    of one measure, that limit is just above the best time so far.
+    of one measure, that limit is just above the best time so far, which may be among another peer's `rivals`.
     """
     trials: list[Trial] = []
     for setting in settings:
-        times = [took for trial in trials for took in trial.seconds.values()]
+        times = [took for trial in (*rivals, *trials) for took in trial.seconds.values()]
         limit = CLOSE * min(times) if abandon and times else PATIENCE
         try:
             trials.append(attempt(setting, limit))
             outcome = ", ".join(f"{measure.lower()} {took:.3f} s" for measure, took in trials[-1].seconds.items())
         except TimeoutError:
             outcome = f"abandoned after {limit:.3f} s"
+        except PeerFailedError as error:
+            outcome = f"FAILED, as {error}"
         print(f"      {setting}: {outcome}", flush=True)
     return trials
 

@@ -2,9 +2,9 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +24,26 @@ CLIENTS = 8
 SLOT_TOKENS = 2048
 PATIENCE = 900.0
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class PeerFailedError(Exception):
+    """A peer could not run a model. That costs only its place in that model's row."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A build of llama.cpp, or of one of its forks."""
+
+    name: str
+    program: str
+    flags: str = ""
+
+    @classmethod
+    def at(cls, program: str) -> "Peer":
+        usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+        if "--run-time-repack" in usage:
+            return cls("ik_llama.cpp", program, "-rtr --jinja")
+        return cls("llama.cpp", program, "--spec-type none")
 
 
 @dataclass(frozen=True)
@@ -46,8 +66,11 @@ class Server:
         request = urllib.request.Request(f"{self.url}/v1/chat/completions", body, {"Content-Type": "application/json"})
         if (left := deadline - time.perf_counter()) <= 0:
             raise TimeoutError
-        with _opener.open(request, timeout=left) as response:
-            return json.load(response)
+        try:
+            with _opener.open(request, timeout=left) as response:
+                return json.load(response)
+        except (urllib.error.URLError, ConnectionError) as error:
+            raise PeerFailedError(str(error)) from None
 
     def timed(self, prompts: list[Messages], ours: Timed, limit: float, temp: float = 0) -> Timed:
         """Time the prompts, each answered in as many tokens as our engine's reply had, for at most `limit` seconds."""
@@ -67,18 +90,18 @@ class Server:
 
 
 @contextmanager
-def serving(program: str, gguf: Path, threads: int, setting: Setting) -> Iterator[Server]:
+def serving(peer: Peer, gguf: Path, threads: int, setting: Setting) -> Iterator[Server]:
     """A new server that has given one short reply. It is killed afterwards, with any work that it still has."""
     port = free_port()
-    flags = f"{setting} -c {setting.slots * SLOT_TOKENS} -t {threads} --spec-type none --host 127.0.0.1 --port {port}"
+    flags = f"{setting} -c {setting.slots * SLOT_TOKENS} -t {threads} {peer.flags} --host 127.0.0.1 --port {port}"
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([program, "-m", gguf, *flags.split()], stdout=log, stderr=log) as process,
+        subprocess.Popen([peer.program, "-m", gguf, *flags.split()], stdout=log, stderr=log) as process,
     ):
         try:
             server = Server(f"http://127.0.0.1:{port}", process.pid)
             if not _comes_up(server, process):
-                sys.exit(f"  llama-server did not start:\n{Path(log.name).read_text(errors='replace')[-2000:]}")
+                raise PeerFailedError(f"it did not start: {Path(log.name).read_text(errors='replace')[-300:]}")
             server.complete(workloads.WARM_UP, time.perf_counter() + PATIENCE, max_tokens=2, temperature=0.7)
             yield server
         finally:

@@ -1,4 +1,4 @@
-"""The reference workloads beside llama-server, at 16, 8 and 4 bits, with memory and bandwidth."""
+"""The reference workloads beside the quickest of some builds of llama-server, with memory and bandwidth."""
 
 import argparse
 import shutil
@@ -10,13 +10,15 @@ from benchmarks import converted, ours, peer_servers
 from benchmarks.bandwidth import read_bandwidth
 from benchmarks.common import cores, peak_memory, report, require, warn_if_busy
 from benchmarks.converted import GGUF_TYPES, file_bytes
-from benchmarks.options import option_parser
+from benchmarks.options import chosen_models, option_parser
 from benchmarks.our_process import Loaded, Workload, our_process
 from benchmarks.peer_search import Trial, best, contenders, search
-from benchmarks.peer_servers import Server, Setting, serving
+from benchmarks.peer_servers import Peer, Server, Setting, serving
 from benchmarks.workloads import BURST, COLD, FOLLOW_UP, ONE_STREAM, SWEEP, Sizes, Timed
 
-TARGETS = {COLD: 1.5, FOLLOW_UP: 1.5, ONE_STREAM: 1.25, BURST: 1.5, SWEEP: 3}
+TARGETS = {COLD: 1.5, FOLLOW_UP: 1.5, ONE_STREAM: 1.25, BURST: 1.75, SWEEP: 3.5}
+# The smallest model comes first, since later ones try only the settings that did well on it.
+USUAL = [*(("SmolLM2-135M", bits) for bits in GGUF_TYPES), ("granite-4.0-350m", 4), ("SmolLM2-1.7B", 4)]
 # These are multiples of the checkpoint's size. Loading may hold a tensor twice while it repacks it.
 WEIGHTS_TARGET, LOADING_TARGET = 1.5, 2
 ONE_SLOT = [Setting(1, "off"), Setting(1, "on")]
@@ -53,10 +55,15 @@ class Row:
     bits: int
     ours: dict[str, Timed] = field(default_factory=dict)
     theirs: dict[str, Trial] = field(default_factory=dict)
+    peak_memory: int = 0  # ours
+
+    @property
+    def their_peak_memory(self) -> int:
+        return max(trial.peak_memory for trial in self.theirs.values())
 
     @property
     def title(self) -> str:
-        return f"{self.model}, {self.bits} bits, against {GGUF_TYPES[self.bits]}"
+        return f"{self.model}, {self.bits} bits"
 
     def ratio(self, measure: str) -> float:
         return self.theirs[measure].seconds[measure] / self.ours[measure].seconds
@@ -66,26 +73,25 @@ class Comparison:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.threads = options, len(cores())
         if not options.ours_only:
-            self.server, self.quantize = (_find(name, options.llama) for name in ("llama-server", "llama-quantize"))
-            print(f"  The peer is {self.server}")
+            folders = options.llama or [None]
+            self.peers = [Peer.at(_find("llama-server", folder)) for folder in folders]
+            self.quantize = _find("llama-quantize", folders[0])
+            print("".join(f"  {peer.name} is {peer.program}\n" for peer in self.peers), end="")
         self.bandwidth = read_bandwidth(self.threads)
         print(f"  {self.threads} threads, which read memory at {self.bandwidth / 1e9:.1f} GB a second", flush=True)
-        # For each precision and workload, the settings that are worth trying on the next model.
-        self.contenders: dict[tuple[int, str], list[Setting]] = {}
+        # For each peer, precision and workload, the settings that are worth trying on the next model.
+        self.contenders: dict[tuple[Peer, int, str], list[Setting]] = {}
 
     def measure(self, model: str, bits: int) -> Row:
         row = Row(model, bits)
         print(f"\n  {row.title}", flush=True)
         warn_if_busy()
-        our_peak = self._time_ours(row)
+        row.peak_memory = self._time_ours(row)
         if self.options.ours_only:
             return row
         warn_if_busy()
         for name in self.options.workloads:
             self._time_theirs(row, name)
-        their_peak = max(trial.peak_memory for trial in row.theirs.values())
-        detail = f"{our_peak / 1e6:,.0f} MB and {their_peak / 1e6:,.0f} MB"
-        report("Peak memory / llama-server's at its best settings", our_peak / their_peak, detail)
         return row
 
     def _time_ours(self, row: Row) -> int:
@@ -109,25 +115,33 @@ class Comparison:
         return peak
 
     def _time_theirs(self, row: Row, name: str) -> None:
-        contest, gguf = CONTESTS[name], converted.for_llama_cpp(row.model, row.bits, self.quantize)
-
-        def attempt(setting: Setting, limit: float) -> Trial:
-            with serving(self.server, gguf, self.threads, setting) as server:
-                times = contest.theirs(server, self.options.sizes, row.ours, limit)
-                return Trial(setting, {key: timed.seconds for key, timed in times.items()}, peak_memory(server.pid))
-
-        settings = self.contenders.get((row.bits, name), contest.settings)
-        if self.options.every_setting:
-            settings = list(dict.fromkeys(settings + ONE_SLOT + EIGHT_SLOTS))
-        # The chat is never abandoned, as a slower cold prompt may still lead to a faster follow-up.
-        trials = search(settings, attempt, abandon=name != "chat")
-        require(bool(trials), f"llama-server finished the {name} workload at no setting.")
-        trials += search(contenders(trials)[:1] * (contest.runs - 1), attempt, abandon=False)
-        self.contenders[row.bits, name] = contenders(trials)
+        trials: list[Trial] = []
+        for peer in self.peers:
+            trials += self._time_peer(peer, row, name, rivals=trials)
+        require(bool(trials), f"No peer finished the {name} workload at any setting.")
         for measure in trials[0].seconds:
             row.theirs[measure] = winner = best(trials, measure)
             detail = f"{row.ours[measure].seconds:.3f} s and {winner.seconds[measure]:.3f} s ({winner.setting})"
-            report(f"{measure}, against llama-server", row.ratio(measure), detail, at_least=TARGETS[measure])
+            report(f"{measure}, against {winner.peer}", row.ratio(measure), detail, at_least=TARGETS[measure])
+
+    def _time_peer(self, peer: Peer, row: Row, name: str, rivals: list[Trial]) -> list[Trial]:
+        contest, gguf = CONTESTS[name], converted.for_llama_cpp(row.model, row.bits, self.quantize)
+
+        def attempt(setting: Setting, limit: float) -> Trial:
+            with serving(peer, gguf, self.threads, setting) as server:
+                times = contest.theirs(server, self.options.sizes, row.ours, limit)
+                seconds = {key: timed.seconds for key, timed in times.items()}
+                return Trial(setting, seconds, peak_memory(server.pid), peer.name)
+
+        print(f"    {peer.name}, {name}", flush=True)
+        settings = self.contenders.get((peer, row.bits, name), contest.settings)
+        if self.options.every_setting:
+            settings = list(dict.fromkeys(settings + ONE_SLOT + EIGHT_SLOTS))
+        # The chat is never abandoned, as a slower cold prompt may still lead to a faster follow-up.
+        trials = search(settings, attempt, abandon=name != "chat", rivals=rivals)
+        trials += search(contenders(trials)[:1] * (contest.runs - 1), attempt, abandon=False)
+        self.contenders[peer, row.bits, name] = contenders(trials) or settings
+        return trials
 
 
 def _find(program: str, folder: str | None) -> str:
@@ -163,22 +177,31 @@ def table(rows: list[Row]) -> str:
         marked = f"{ratio:.2f}" if ratio >= TARGETS[measure] else f"**{ratio:.2f}**"
         return f"{marked} ({row.ours[measure].seconds:.3g} s, {row.theirs[measure].seconds[measure]:.3g} s)"
 
+    def memory(row: Row) -> str:
+        peaks = [row.peak_memory, *([row.their_peak_memory] if row.theirs else [])]
+        return " and ".join(f"{peak / 1e6:,.0f}" for peak in peaks)
+
     measures = [measure for measure in TARGETS if measure in rows[0].ours]
     lines = [
-        ["SmolLM2", *measures],
-        ["---"] * (len(measures) + 1),
-        *([row.title, *(cell(row, measure) for measure in measures)] for row in rows),
+        ["Model", *measures, "Peak MB"],
+        ["---"] * (len(measures) + 2),
+        *([row.title, *(cell(row, measure) for measure in measures), memory(row)] for row in rows),
     ]
     if rows[0].theirs:
-        lines.append(["Target", *(f"{TARGETS[measure]:g}" for measure in measures)])
+        lines.append(["Target", *(f"{TARGETS[measure]:g}" for measure in measures), ""])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main(arguments: list[str]) -> None:
-    parser = option_parser("peers", __doc__, models=list(converted.MODELS), bits=list(GGUF_TYPES))
+    parser = option_parser("peers", __doc__)
     parser.add_argument("--workloads", nargs="+", choices=CONTESTS, default=list(CONTESTS), help="default: all")
     parser.add_argument("--ours-only", action="store_true", help="time mlx_notebook alone")
-    parser.add_argument("--llama", metavar="FOLDER", help="where llama-server and llama-quantize are; default: PATH")
+    parser.add_argument(
+        "--llama",
+        nargs="+",
+        metavar="FOLDER",
+        help="where each peer's llama-server is, and the first's llama-quantize; default: PATH",
+    )
     parser.add_argument(
         "--every-setting",
         action="store_true",
@@ -186,5 +209,5 @@ def main(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     comparison = Comparison(options)
-    rows = [comparison.measure(model, bits) for model in options.models for bits in options.bits]
+    rows = [comparison.measure(model, bits) for model, bits in chosen_models(options, USUAL)]
     print(f"\n{table(rows)}")

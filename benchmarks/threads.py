@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks import converted, ours
 from benchmarks.common import cores, report, warn_if_busy
-from benchmarks.options import option_parser
+from benchmarks.options import chosen_models, option_parser
 from benchmarks.our_process import OurProcess, our_process
 from benchmarks.workloads import COLD, ONE_STREAM, Sizes
 
@@ -57,11 +57,13 @@ def sharing(model: Path, sizes: Sizes) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    options = option_parser("threads", __doc__, models=["135M"], bits=[4]).parse_args(arguments)
-    for model in options.models:
-        for bits in options.bits:
-            print(f"\n  {model}, {bits} bits", flush=True)
-            folder = converted.for_us(model, bits)
-            warn_if_busy()
-            scaling(folder, options.sizes)
-            sharing(folder, options.sizes)
+    options = option_parser(
+        "threads",
+        __doc__,
+    ).parse_args(arguments)
+    for model, bits in chosen_models(options, [("SmolLM2-135M", 4)]):
+        print(f"\n  {model}, {bits} bits", flush=True)
+        folder = converted.for_us(model, bits)
+        warn_if_busy()
+        scaling(folder, options.sizes)
+        sharing(folder, options.sizes)

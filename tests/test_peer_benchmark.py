@@ -16,7 +16,7 @@ import pytest
 from benchmarks import common, converted, peers, threads
 from benchmarks.our_process import our_process
 from benchmarks.peer_search import Trial, best, contenders, search
-from benchmarks.peer_servers import PATIENCE, Server, Setting
+from benchmarks.peer_servers import PATIENCE, Peer, PeerFailedError, Server, Setting
 from benchmarks.workloads import BURST, COLD, FOLLOW_UP, SMALL, SWEEP, WARM_UP, Timed
 
 A, B, C, D = (Setting(slots, attention) for slots in (1, 8) for attention in ("off", "on"))
@@ -76,6 +76,16 @@ def test_the_search_abandons_only_what_cannot_win(abandon, limits, finished):
     assert contenders(trials) == [C, D]
 
 
+def test_a_peer_that_fails_loses_only_that_setting_and_a_rivals_time_is_the_limit():
+    def attempt(setting, limit):
+        if setting == A:
+            raise PeerFailedError("it crashed")
+        return Trial(setting, {BURST: limit}, 0)
+
+    (trial,) = search([A, B], attempt, abandon=True, rivals=[Trial(C, {BURST: 10}, 0)])
+    assert (trial.setting, trial.seconds[BURST]) == (B, pytest.approx(11))
+
+
 def test_a_setting_that_wins_only_the_follow_up_stays_in_the_contest():
     times = {A: (5, 0.2), B: (9, 0.1), C: (9, 0.2)}
     trials = [Trial(setting, {COLD: cold, FOLLOW_UP: warm}, 0) for setting, (cold, warm) in times.items()]
@@ -94,9 +104,10 @@ def test_a_later_model_skips_the_settings_that_lost(monkeypatch, every_setting, 
     monkeypatch.setattr(peers, "serving", lambda *given: nullcontext(Namespace(setting=given[-1], pid=0)))
     for name, result in {"cores": [0], "read_bandwidth": 1e9, "peak_memory": 1, "_find": "program"}.items():
         monkeypatch.setattr(peers, name, Mock(return_value=result))
+    monkeypatch.setattr(Peer, "at", lambda program: Peer("llama.cpp", program))
     monkeypatch.setattr(converted, "for_llama_cpp", lambda *given: "model.gguf")
     comparison = peers.Comparison(Namespace(ours_only=False, llama=None, sizes=SMALL, every_setting=every_setting))
-    for model in converted.MODELS:
+    for model in ("small", "large"):
         tried.clear()
         row = peers.Row(model, 4, {BURST: Timed(2, [], [])})
         comparison._time_theirs(row, "burst")
@@ -120,15 +131,15 @@ def test_our_process_has_its_own_threads_and_cores_and_no_disk_cache(tiny, tmp_p
 
 def test_our_times_alone_are_not_shown_beside_targets_for_ratios():
     row = peers.Row("135M", 4, {BURST: Timed(2, [], [])})
-    assert peers.table([row]).splitlines()[2:] == ["| 135M, 4 bits, against Q4_0 | 2 s |"]
+    assert peers.table([row]).splitlines()[2:] == ["| 135M, 4 bits | 2 s | 0 |"]
 
 
 def test_the_table_marks_each_miss():
-    theirs = Trial(A, {BURST: 4.0, SWEEP: 5.0}, 0)
+    theirs = Trial(A, {BURST: 4.0, SWEEP: 5.0}, 7e6)
     row = peers.Row("135M", 4, {BURST: Timed(2, [], []), SWEEP: Timed(2, [], [])}, {BURST: theirs, SWEEP: theirs})
     assert peers.table([row]).splitlines()[2:] == [
-        "| 135M, 4 bits, against Q4_0 | 2.00 (2 s, 4 s) | **2.50** (2 s, 5 s) |",
-        "| Target | 1.5 | 3 |",
+        "| 135M, 4 bits | 2.00 (2 s, 4 s) | **2.50** (2 s, 5 s) | 0 and 7 |",
+        "| Target | 1.75 | 3.5 |  |",
     ]
 
 
@@ -140,7 +151,7 @@ def test_a_failed_conversion_is_not_kept(tmp_path, monkeypatch):
     quantize.write_text('#!/bin/sh\necho half > "$3"\necho disk full >&2\nexit 1\n')
     quantize.chmod(0o700)
     with pytest.raises(SystemExit, match="disk full"):
-        converted.for_llama_cpp("135M", 8, str(quantize))
+        converted.for_llama_cpp("SmolLM2-135M", 8, str(quantize))
     assert [path.name for path in tmp_path.glob("cache/*/*")] == ["f16.gguf"]
 
 

@@ -11,6 +11,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 COMMITS = {
@@ -18,6 +19,7 @@ COMMITS = {
     SMOL_VLM: "d039ab0d4b9311b617e8ffec1d06c8464364aeb3",
     SMOL: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     SMOL_360M: "a10cc1512eabd3dde888204e902eca88bddb4951",
+    SMOL_1_7B: "31b70e2e869a7173562077fd711b654946d38674",
 }
 FILES = ["*.json", "model*.safetensors", "*.txt", "*.jinja"]
 
