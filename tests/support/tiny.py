@@ -7,7 +7,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import load_adapters, load_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -81,3 +82,16 @@ def reference(folder):
     network, _ = load_model(Path(folder))
     network.set_dtype(mx.float32)
     return network
+
+
+def write_adapter(folder, model, seed):
+    folder.mkdir(exist_ok=True)
+    network, lora = reference(model), {"rank": 4, "scale": 4.0, "dropout": 0.0}
+    linear_to_lora_layers(network, 2, lora)
+    mx.random.seed(seed)
+    trained = {
+        name: mx.random.normal(w.shape) * 0.1 for name, w in tree_flatten(network.parameters()) if "lora" in name
+    }
+    mx.save_safetensors(str(folder / "adapters.safetensors"), trained)
+    (folder / "adapter_config.json").write_text(json.dumps({"num_layers": 2, "lora_parameters": lora}))
+    return load_adapters(reference(model), str(folder))

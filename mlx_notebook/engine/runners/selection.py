@@ -2,8 +2,8 @@
 
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.cpu.kernels import NoKernels, native_kernels
+from mlx_notebook.engine.runners.fused.packing import UnsupportedError
 from mlx_notebook.engine.runners.fused.runner import FusedRunner
-from mlx_notebook.engine.runners.fused.support import UnsupportedError
 from mlx_notebook.engine.runners.mlx_lm.runner import MlxLmRunner
 from mlx_notebook.engine.runners.protocol import Runner
 

@@ -7,15 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.by_hand import ByHand, ids, request_for
+from support.fused import on_linux_cpus
 from support.seeded_weights import PROMPT, REPLY, token_ids, write_seeded_weights
 from support.tiny import write_tokenizer
 
 from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.engine.runners.fused.families import FAMILIES
 from mlx_notebook.protocol.request import Expected
 
 LINES = (Path(__file__).parents[2] / "fixtures" / "families" / "references.jsonl").read_text().splitlines()
 CASES = {case["case"]: case for case in map(json.loads, LINES)}
-FUSED = [name for name in CASES if name.split()[0] in ("llama", "mistral", "qwen2", "qwen3", "smollm3")]
+FUSED = [name for name in CASES if CASES[name]["new"]["model_type"] in FAMILIES and name != "granitemoehybrid"]
 LEAVING = "phi3 leaving its original context"
 
 
@@ -50,15 +52,18 @@ def test_a_family_alone_and_in_a_batch(tmp_path, name, style, on_mlx_lm):
     assert_is_right(feed, name)
 
 
+@on_linux_cpus
+@pytest.mark.parametrize("style", ["old", "new"])
 @pytest.mark.parametrize("name", FUSED)
-def test_a_family_on_the_runner_that_it_is_given(tmp_path, name):
+def test_a_family_on_the_fused_runner(tmp_path, name, style):
     engine = ByHand()
-    feed = send(engine, write_case(tmp_path, name))
+    feed = send(engine, write_case(tmp_path, name, style))
     engine.run()
     assert_is_right(feed, name)
+    assert engine.scheduler.status().models[0].runner == "fused"
 
 
-def test_longrope_never_reuses_keys_that_were_made_at_the_other_frequencies(tmp_path):
+def test_longrope_never_reuses_keys_that_were_made_at_the_other_frequencies(tmp_path, each_runner):
     engine, folder = ByHand(), write_case(tmp_path, LEAVING)
     feeds = [send(engine, folder, PROMPT * 2), send(engine, folder), send(engine, folder, PROMPT[:20])]
     engine.run()
@@ -68,7 +73,7 @@ def test_longrope_never_reuses_keys_that_were_made_at_the_other_frequencies(tmp_
     assert_is_right(feeds[3], LEAVING)
 
 
-def test_a_reply_that_leaves_longropes_original_context_verifies(tmp_path):
+def test_a_reply_that_leaves_longropes_original_context_verifies(tmp_path, each_runner):
     engine, recorded = ByHand(), Expected(tuple(token_ids(PROMPT)), tuple(token_ids(REPLY)), tolerance=0.0)
     feed = send(engine, write_case(tmp_path, LEAVING), expected=recorded)
     engine.run()

@@ -5,10 +5,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
-from mlx_lm.tuner.utils import linear_to_lora_layers
-from mlx_lm.utils import load_adapters
 from support.by_hand import ByHand, files_of, ids, text
-from support.tiny import FAMILIES, LLAMA, SLIDING, assert_matches_cold, reference, write_model
+from support.tiny import FAMILIES, LLAMA, SLIDING, assert_matches_cold, reference, write_adapter, write_model
 
 import mlx_notebook as mn
 from mlx_notebook.console.wording import status_report
@@ -18,7 +16,7 @@ WORDS = {"regex": "[a-z]{40}", "max_tokens": 12}
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
-def test_reuse_on_a_follow_up_after_undo_and_in_a_fork(family, family_model):
+def test_reuse_on_a_follow_up_after_undo_and_in_a_fork(family, family_model, each_runner):
     folder = family_model(family)
     session = mn.Session(folder, system="A system prompt that is longer than the window.")
     first = session.send("First question", **WORDS)
@@ -38,7 +36,7 @@ def test_reuse_on_a_follow_up_after_undo_and_in_a_fork(family, family_model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
-def test_requests_that_arrive_together_prefill_their_prefix_once(family, family_model):
+def test_requests_that_arrive_together_prefill_their_prefix_once(family, family_model, each_runner):
     engine, shared = ByHand(), "A long shared document. " * 8
     feeds = [engine.send(family_model(family), f"{shared}{index}?", max_tokens=6) for index in range(5)]
     engine.step(5)
@@ -49,7 +47,7 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(family, family_
         assert_matches_cold(reference(family_model(family)), feed.prompt_ids, feed.tokens)
 
 
-def test_a_sliding_cache_is_trimmed_below_its_window(tmp_path):
+def test_a_sliding_cache_is_trimmed_below_its_window(tmp_path, each_runner):
     folder, engine = write_model(tmp_path, SLIDING | {"sliding_window": 200}), ByHand()
     engine.ask(folder, "x" * 50 + "y" * 50, max_tokens=3)
     branch = engine.ask(folder, "x" * 50 + "z" * 170, max_tokens=8)
@@ -81,19 +79,6 @@ def test_quantised_weights_load(tmp_path):
     Path(folder, "config.json").write_text(json.dumps(config))
     reply = mn.Session(folder).send("Hello", **WORDS)
     assert_matches_cold(network, reply.prompt_ids, reply.tokens)
-
-
-def write_adapter(folder, model, seed):
-    folder.mkdir(exist_ok=True)
-    network, lora = reference(model), {"rank": 4, "scale": 4.0, "dropout": 0.0}
-    linear_to_lora_layers(network, 2, lora)
-    mx.random.seed(seed)
-    trained = {
-        name: mx.random.normal(w.shape) * 0.1 for name, w in tree_flatten(network.parameters()) if "lora" in name
-    }
-    mx.save_safetensors(str(folder / "adapters.safetensors"), trained)
-    (folder / "adapter_config.json").write_text(json.dumps({"num_layers": 2, "lora_parameters": lora}))
-    return load_adapters(reference(model), str(folder))
 
 
 def test_different_weights_never_share_a_cache(tiny, tmp_path):
@@ -155,7 +140,7 @@ def test_a_models_own_kind_of_cache_is_reused_and_its_growth_is_counted(tmp_path
     assert runner.cache_bytes(10) < sum(layer.nbytes for layer in layers) <= runner.cache_bytes(2000)
 
 
-def test_a_checkpoint_keeps_only_the_window(tmp_path):
+def test_a_checkpoint_keeps_only_the_window(tmp_path, on_mlx_lm):
     folder, engine = write_model(tmp_path, SLIDING), ByHand()
     engine.ask(folder, "x" * 200, max_tokens=1)
     again = engine.ask(folder, "x" * 200, **WORDS)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.by_hand import write_bfloat16_model
 from support.fused import on_linux_cpus
 from support.kernels import run_python
-from support.tiny import SLIDING, write_model
+from support.tiny import CONFIGS, SLIDING, write_model
 
 import mlx_notebook as mn
 from mlx_notebook.engine.loading.device import Device, device
@@ -45,7 +45,7 @@ a, b = mx.random.normal((2, 512)), mx.random.normal((300, 512))
 def state():
     return mx.sigmoid, mx.fast.scaled_dot_product_attention, (a @ b.T).tolist()
 before = state()
-for folder in {tiny!r}, {write_model(tmp_path, SLIDING)!r}, None, {str(tmp_path)!r}:
+for folder in {tiny!r}, {write_model(tmp_path, CONFIGS["gpt_oss"])!r}, None, {str(tmp_path)!r}:
     mn.Session(folder).send("Hi", max_tokens=2).text if folder else mn.unload()
     print(sum(now != then for now, then in zip(state(), before)), end=" ")
 """

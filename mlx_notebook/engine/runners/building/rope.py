@@ -44,6 +44,9 @@ class Rope(nn.Module):
         with np.errstate(divide="ignore"):
             self._periods = mx.array(1 / self.frequencies, mx.float32)
 
+    def turns_as(self, other: "Rope") -> bool:
+        return (self.dims, self.traditional, self._settings) == (other.dims, other.traditional, other._settings)
+
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         if self.gain != 1:
             x = x.at[..., : self.dims].multiply(self.gain)

@@ -1,15 +1,16 @@
-"""A model as the native pass runs it: packed weights, and the call that adds tokens to caches. It needs only NumPy."""
+"""A model as the native pass runs it: packed weights, and the call that adds tokens to caches."""
 
 import ctypes
 import math
 from array import array
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlx_notebook.engine.runners.building.rope import Rope
 from mlx_notebook.engine.runners.fused import structs
-from mlx_notebook.engine.runners.fused.pages import PagedCache, PageShape
+from mlx_notebook.engine.runners.fused.pages import CacheShape, PagedCache
 
 # Longer passes are no faster, since their activations no longer fit the processor's caches.
 PASS_TOKENS = 192
@@ -22,15 +23,31 @@ class CacheSpan(NamedTuple):
 
 
 class Network:
-    def __init__(self, library: ctypes.CDLL, model: structs.Model, memory: list[np.ndarray]) -> None:
-        """`memory` holds every array that `model` points into."""
+    def __init__(
+        self, library: ctypes.CDLL, model: structs.Model, memory: list[Any], ropes: list[Rope], precision: str
+    ) -> None:
+        """`memory` holds all that `model` points into, apart from its ropes."""
+        self._library, self._model, self._memory, self._ropes = library, model, memory, ropes
+        self._set_ropes(is_long=False)
         if not library.is_consistent(model):
             raise ValueError("the sizes of its layers do not agree")
         self.vocabulary_size: int = model.logits.outputs
-        self.weight_bytes = sum(part.nbytes for part in memory)
-        self.page_shape = PageShape(model.layer_count * model.kv_heads, model.head_size)
-        self._library, self._model, self._memory = library, model, memory
+        self.weight_bytes = sum(part.nbytes for part in memory if isinstance(part, np.ndarray))
+        self.precision = precision
+        self.shape = CacheShape(model.attention_count * model.kv_heads, model.head_size, library.state_floats(model))
         self._workspace = np.empty(0, np.uint8)
+
+    def use_long_rope(self, is_long: bool) -> None:
+        """Choose between longrope's two sets of frequencies, for the passes that follow."""
+        if is_long != self._has_long_rope:
+            self._set_ropes(is_long)
+
+    def _set_ropes(self, is_long: bool) -> None:
+        self._has_long_rope, self._frequencies = is_long, []
+        for index, rope in enumerate(self._ropes):
+            rope.use_long_factors(is_long)
+            self._frequencies.append(table := rope.frequencies.astype(np.float32))
+            self._model.ropes[index] = structs.Rope(table.ctypes.data, len(table), rope.gain, rope.traditional)
 
     def run(self, inputs: list[CacheSpan]) -> list[np.ndarray]:
         """Add each span's tokens to its cache, and return its float32 logits, shaped (logit_count, vocabulary)."""
@@ -50,7 +67,7 @@ class Network:
         spans, tokens, pages = (structs.Span * len(inputs))(), array("i"), array("Q")
         for index, (cache, ids, logit_count) in enumerate(inputs):
             cache.make_room(len(ids))
-            spans[index] = structs.Span(cache.length, len(ids), logit_count, len(cache.pages))
+            spans[index] = structs.Span(cache.length, len(ids), logit_count, len(cache.pages), cache.state_address)
             tokens.extend(ids)
             pages.extend([page.address for page in cache.pages])
         arguments = structs.PassArguments(
@@ -61,7 +78,8 @@ class Network:
             spans=spans,
             token_ids=tokens.buffer_info()[0],
             pages=pages.buffer_info()[0],
-            page_floats=self.page_shape.floats,
+            page_floats=self.shape.page_floats,
+            state_floats=self.shape.state_floats,
             logits=logits.ctypes.data,
         )
         if (needed := self._library.workspace_bytes(self._model, arguments)) > self._workspace.nbytes:

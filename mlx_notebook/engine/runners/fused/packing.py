@@ -1,144 +1,117 @@
-"""Moving the weights of one of mlx-lm's networks into the native pass's panels, in the precision that they have.
+"""Moving the weights of mlx-lm's modules into the native pass's panels, in the precision that they have.
 
-mlx-lm has read the config and checked the checkpoint's names and shapes, but has loaded nothing yet. Each array is
-read, packed and freed in turn, so that loading needs little more memory than the result.
+mlx-lm has read the config and checked the checkpoint's names and shapes, but has loaded nothing yet. Each matrix is
+first only described. Then each array is read, packed and freed in turn, so that loading needs little more memory than
+the result.
 """
 
 import ctypes
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.smollm3 import NoPE
+from mlx_lm.tuner.lora import LoRALinear
 
-from mlx_notebook.engine.runners.building.rope import Rope
 from mlx_notebook.engine.runners.fused import structs
-from mlx_notebook.engine.runners.fused.network import Network
-from mlx_notebook.engine.runners.fused.support import UnsupportedError
+
+Rows: TypeAlias = slice | mx.array  # some of a matrix's outputs
+ALL_ROWS = slice(None)
+# Small matrices share allocations, which the system can then back with huge pages. An unused end costs no memory.
+SLAB_BYTES = 64 * 2**20
+_ARRAY_NAMES = ("weight", "scales", "biases")
 
 
-def pack(library: ctypes.CDLL, source: Any) -> Network:
-    """Raises UnsupportedError before any matrix is read. Otherwise `source` is left without its weights."""
-    packer, decoder, sizes = _Packer(library), source.model, source.args
-    projections = [_projections(block) for block in decoder.layers]
-    # The embeddings are the largest array, so they are read while the rest of the memory is still untouched.
-    packer.plan([decoder.embed_tokens, *(each for linears in projections for each in linears), source.get("lm_head")])
-    attention = decoder.layers[0].self_attn
-    head_size = packer.matrix(attention.q_proj).outputs // attention.n_heads
-    rope = _rope(packer, [block.self_attn.rope for block in decoder.layers], head_size)
-    packer.pack()
-    layers = [
-        structs.Layer(
-            *map(packer.matrix, linears),
-            packer.norm(block.input_layernorm),
-            packer.norm(block.post_attention_layernorm),
-            packer.norm(block.self_attn.get("q_norm")),
-            packer.norm(block.self_attn.get("k_norm")),
-            has_rope=not isinstance(block.self_attn.rope, NoPE),
-        )
-        for block, linears in zip(decoder.layers, projections, strict=True)
-    ]
-    model = structs.Model(
-        layer_count=len(layers),
-        width=sizes.hidden_size,
-        mlp_width=sizes.intermediate_size,
-        heads=attention.n_heads,
-        kv_heads=attention.n_kv_heads,
-        head_size=head_size,
-        norm_epsilon=sizes.rms_norm_eps,
-        attention_scale=attention.scale,
-        rope=rope,
-        embeddings=packer.matrix(decoder.embed_tokens),
-        logits=packer.matrix(source.get("lm_head", decoder.embed_tokens)),
-        final_norm=packer.norm(decoder.norm),
-        layers=(structs.Layer * len(layers))(*layers),
-    )
-    return Network(library, model, packer.memory)
+class UnsupportedError(Exception):
+    """The fused runner cannot run this model. The message names what it lacks, to follow "does not implement"."""
 
 
-def precision(source: Any) -> str:
-    """How the layers' weights are stored, such as "bfloat16" or "4-bit"."""
-    modules = [module for block in source.model.layers for module in _projections(block)]
-    names = {f"{module.bits}-bit" if "scales" in module else _type_name(module.weight) for module in modules}
-    return " and ".join(sorted(names))
+class Packer:
+    """It takes each array that it is shown out of its module, so that whatever is left over can be noticed."""
 
-
-def _projections(block: Any) -> list[Any]:
-    """A layer's linear layers, in the order of the fields of `Layer`, which is the order in which they run."""
-    attention, mlp = block.self_attn, block.mlp
-    return [
-        *(attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj),
-        *(mlp.gate_proj, mlp.up_proj, mlp.down_proj),
-    ]
-
-
-class _Packer:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.memory: list[np.ndarray] = []
+        self.memory: list[Any] = []  # all that the structs point into
+        self.precisions: set[str] = set()  # of the matrices, such as "bfloat16" or "4-bit"
         self._library = library
-        self._planned: dict[int, tuple[Any, structs.Matrix]] = {}  # by the id of the module
-
-    def plan(self, modules: list[Any]) -> None:
-        """Check that the kernels have the format of each module that is not None."""
-        for module in modules:
-            if module is not None:
-                self._planned[id(module)] = module, self._describe(module)
+        self._slab = np.empty(0, np.uint8)  # what is left of the latest allocation
+        self._unread: list[tuple[structs.Matrix, list[mx.array]]] = []
 
     def matrix(self, module: Any) -> structs.Matrix:
-        return self._planned[id(module)][1]
+        return self.matrices(module, [ALL_ROWS])[0]
 
-    def pack(self) -> None:
-        """Pack the planned modules into one allocation, which the system can back with huge pages."""
-        sizes = [self._library.matrix_bytes(matrix) for _, matrix in self._planned.values()]
-        self.memory.append(panels := structs.aligned_zeros(sum(sizes)))
-        address = panels.ctypes.data
-        for (module, matrix), size in zip(self._planned.values(), sizes, strict=True):
-            matrix.panels = address
-            address += size
-            if "bias" in module:
-                matrix.bias = self.floats(module.bias, structs.padded(matrix.outputs))
-            self._pack_matrix(module, matrix)
-            mx.clear_cache()
+    def matrices(self, module: Any, parts: list[Rows]) -> list[structs.Matrix]:
+        """A matrix for each part of a linear layer's outputs. None may be used until `pack` has run."""
+        if type(module) is LoRALinear:
+            matrices, down = self.matrices(module.linear, parts), self._unquantised(module.pop("lora_a").T)
+            up = module.pop("lora_b").T
+            for matrix, rows in zip(matrices, parts, strict=True):
+                self.memory.append(adapter := structs.Adapter(down, self._unquantised(up[rows]), module.scale))
+                matrix.adapter = ctypes.addressof(adapter)
+            return matrices
+        bits, group_size = _quantisation(module)
+        self.precisions.add(f"{bits}-bit" if bits else _type_name(module.weight))
+        arrays, bias = [module.pop(name) for name in _ARRAY_NAMES if name in module], module.pop("bias", None)
+        matrices = [self._describe([array[rows] for array in arrays], bits, group_size) for rows in parts]
+        for matrix, rows in zip(matrices, parts, strict=True):
+            matrix.bias = None if bias is None else self.floats(bias[rows])
+        return matrices
 
-    def norm(self, module: Any) -> int | None:
-        return None if module is None else self.floats(module.weight, module.weight.size)
-
-    def floats(self, values: Any, size: int) -> int:
-        """The address of a float32 copy, padded with zeros to `size`."""
-        self.memory.append(copy := np.zeros(size, np.float32))
-        copy[: values.size] = values.astype(mx.float32) if isinstance(values, mx.array) else values
+    def floats(self, values: Any) -> int:
+        """The address of a float32 copy, whose rows are padded with zeros."""
+        self.memory.append(copy := np.zeros((*values.shape[:-1], structs.padded(values.shape[-1])), np.float32))
+        copy[..., : values.shape[-1]] = values.astype(mx.float32) if isinstance(values, mx.array) else values
         return copy.ctypes.data
 
-    def _describe(self, module: Any) -> structs.Matrix:
-        outputs, columns = module.weight.shape
-        if type(module) in (nn.Linear, nn.Embedding):
-            return structs.Matrix(outputs, columns, _float_type(module.weight))
-        if type(module) not in (nn.QuantizedLinear, nn.QuantizedEmbedding):
-            raise UnsupportedError(f"layers of type {type(module).__name__}")
-        if module.mode != "affine":
-            raise UnsupportedError(f"{module.mode} weights")
-        if module.scales.dtype != module.biases.dtype:
-            raise UnsupportedError("scales and biases of different types")
-        inputs = columns * 32 // module.bits
-        matrix = structs.Matrix(outputs, inputs, _float_type(module.scales), module.bits, module.group_size)
-        if not self._library.matrix_bytes(matrix):
-            raise UnsupportedError(f"{module.bits}-bit weights in groups of {module.group_size}")
+    def pack(self) -> None:
+        """Read the matrices, in the order in which they were described."""
+        self._unread.reverse()
+        while self._unread:
+            self._pack_matrix(*self._unread.pop())
+            mx.clear_cache()
+
+    def _unquantised(self, weight: mx.array) -> structs.Matrix:
+        return self._describe([weight], 0, 0)
+
+    def _describe(self, arrays: list[mx.array], bits: int, group_size: int) -> structs.Matrix:
+        outputs, columns = arrays[0].shape
+        matrix = structs.Matrix(outputs, columns * 32 // (bits or 32), _float_type(arrays[-1]), bits, group_size)
+        if not (size := self._library.matrix_bytes(matrix)):
+            raise UnsupportedError(f"{bits}-bit weights in groups of {group_size}")
+        matrix.panels = self._allocate(size)
+        self._unread.append((matrix, arrays))
         return matrix
 
-    def _pack_matrix(self, module: Any, matrix: structs.Matrix) -> None:
-        weights, scales, offsets = (_take_bytes(module, name) for name in ("weight", "scales", "biases"))
+    def _allocate(self, size: int) -> int:
+        if size > self._slab.size:
+            self._slab = structs.aligned_zeros(max(size, SLAB_BYTES))
+        panels, self._slab = self._slab[:size], self._slab[size:]
+        self.memory.append(panels)
+        return panels.ctypes.data
+
+    def _pack_matrix(self, matrix: structs.Matrix, arrays: list[mx.array]) -> None:
+        weights, *numbers = map(_bytes_of, arrays)
+        scales, offsets = numbers or [np.empty(0, np.uint8)] * 2
         if scales.nbytes != offsets.nbytes or not self._library.pack_matrix(
             matrix, weights.ctypes.data, weights.nbytes, scales.ctypes.data, offsets.ctypes.data, scales.nbytes
         ):
             raise ValueError(f"a {matrix.outputs} x {matrix.inputs} matrix has arrays of the wrong size")
 
 
-def _take_bytes(module: Any, name: str) -> np.ndarray:
-    """Read an array and take it out of its module. It is empty if the module has none of that name."""
-    if (values := module.pop(name, None)) is None:
-        return np.empty(0, np.uint8)
-    values = values.view(mx.uint8)
+def _quantisation(module: Any) -> tuple[int, int]:
+    """Its bits and its group size, which are both 0 for floats."""
+    if type(module) in (nn.Linear, nn.Embedding):
+        return 0, 0
+    if type(module) not in (nn.QuantizedLinear, nn.QuantizedEmbedding):
+        raise UnsupportedError(f"layers of type {type(module).__name__}")
+    if module.mode != "affine":
+        raise UnsupportedError(f"{module.mode} weights")
+    if module.scales.dtype != module.biases.dtype:
+        raise UnsupportedError("scales and biases of different types")
+    return module.bits, module.group_size
+
+
+def _bytes_of(values: mx.array) -> np.ndarray:
+    values = mx.contiguous(values).view(mx.uint8)
     mx.eval(values)
     return np.ascontiguousarray(values)
 
@@ -151,14 +124,3 @@ def _float_type(values: mx.array) -> int:
     if (name := _type_name(values)) not in structs.FLOAT_TYPES:
         raise UnsupportedError(f"{name} weights")
     return structs.FLOAT_TYPES.index(name)
-
-
-def _rope(packer: _Packer, ropes: list[Any], head_size: int) -> structs.Rope:
-    """The rotation that these families give to every layer that has one."""
-    if head_size % 2:
-        raise UnsupportedError("heads of an odd size")
-    if (rope := next((rope for rope in ropes if not isinstance(rope, NoPE)), None)) is None:
-        return structs.Rope(packer.floats(np.zeros(head_size // 2), head_size // 2), 1.0, False)
-    if not isinstance(rope, Rope):
-        raise UnsupportedError("a config that transformers cannot read")
-    return structs.Rope(packer.floats(rope.frequencies, head_size // 2), rope.gain, rope.traditional)

@@ -1,7 +1,8 @@
 """Keys and values in pages of 32 tokens, as the `RowCache` and `Block` that the store and the scheduler use.
 
 A full page never changes, so rows and the store share it and nothing is copied. Only the tokens on a page that is
-partly used are copied, and the store holds those without the page's empty room.
+partly used are copied, and the store holds those without the page's empty room. A hybrid model's row also has a
+state, which each pass changes in place, so that is always copied.
 """
 
 from dataclasses import dataclass
@@ -13,17 +14,21 @@ from mlx_notebook.engine.kv.row_cache import Arrays, Block, Snapshot
 from mlx_notebook.engine.runners.fused.structs import PAGE_TOKENS, aligned_zeros
 
 
-class PageShape(NamedTuple):
+class CacheShape(NamedTuple):
     heads: int  # the KV heads of all layers together
     head_size: int
+    state_floats: int
 
     @property
-    def floats(self) -> int:
+    def page_floats(self) -> int:
         return self.heads * 2 * PAGE_TOKENS * self.head_size
 
     def bytes_for(self, tokens: int) -> int:
         """The size of the pages that hold this many tokens."""
-        return -(-tokens // PAGE_TOKENS) * self.floats * 4
+        return -(-tokens // PAGE_TOKENS) * self.page_floats * 4
+
+    def row_bytes(self, tokens: int) -> int:
+        return self.bytes_for(tokens) + self.state_floats * 4
 
 
 @dataclass(eq=False, slots=True)
@@ -51,8 +56,8 @@ class Page(Piece):
 
     __slots__ = ("address",)
 
-    def __init__(self, shape: PageShape) -> None:
-        memory = aligned_zeros(shape.floats * 4).view(np.float32).reshape(shape.heads, 2, -1)
+    def __init__(self, shape: CacheShape) -> None:
+        memory = aligned_zeros(shape.page_floats * 4).view(np.float32).reshape(shape.heads, 2, -1)
         self.values = memory[:, 0].reshape(shape.heads, PAGE_TOKENS, shape.head_size)
         self.keys = memory[:, 1].reshape(shape.heads, shape.head_size, PAGE_TOKENS)
         self.address: int = memory.ctypes.data
@@ -97,7 +102,7 @@ class PagedBlock:
         }
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, shape: PageShape) -> "PagedBlock":
+    def from_arrays(cls, arrays: Arrays, shape: CacheShape) -> "PagedBlock":
         pieces = []
         for number in range(len(arrays) // 2):
             piece = Piece(arrays[f"keys.{number}"], arrays[f"values.{number}"])
@@ -109,13 +114,33 @@ class PagedBlock:
         return cls(pieces)
 
 
-class PagedCache:
-    is_sliceable = True
+@dataclass
+class State:
+    floats: np.ndarray
 
-    def __init__(self, shape: PageShape) -> None:
+    @property
+    def nbytes(self) -> int:
+        return self.floats.nbytes
+
+    def evaluate(self) -> None:
+        """Its copy was made at once."""
+
+    def to_arrays(self) -> Arrays:
+        return {"state": self.floats}
+
+
+def from_arrays(arrays: Arrays, shape: CacheShape) -> Snapshot:
+    return State(arrays["state"]) if "state" in arrays else PagedBlock.from_arrays(arrays, shape)
+
+
+class PagedCache:
+    def __init__(self, shape: CacheShape) -> None:
         self.length = 0
         self.pages: list[Page] = []
+        self.is_sliceable = not shape.state_floats
         self._shape = shape
+        self._state = aligned_zeros(shape.state_floats * 4).view(np.float32)
+        self.state_address: int = self._state.ctypes.data
 
     def make_room(self, count: int) -> None:
         """Add the pages that `count` more tokens need."""
@@ -125,6 +150,7 @@ class PagedCache:
     def fork(self) -> "PagedCache":
         """A cache of the same tokens, which can grow without changing this one."""
         other = PagedCache(self._shape)
+        other._state[:] = self._state
         for piece, start, end in _overlaps(list(self.pages), 0, self.length):
             other._append(piece.view(start, end))
         return other
@@ -132,11 +158,13 @@ class PagedCache:
     def copy_block(self, start: int, end: int) -> PagedBlock:
         return PagedBlock(list(self.pages)).cut(start, end)
 
-    def copy_state(self) -> None:
-        return None
+    def copy_state(self) -> State | None:
+        return None if self.is_sliceable else State(self._state.copy())
 
     def fill(self, blocks: list[tuple[Block, int]], state: Snapshot | None, upcoming: int) -> None:
         # The store's key names the runner, so these can only be blocks that this module made.
+        if state:
+            self._state[:] = cast(State, state).floats
         for block, count in blocks:
             for piece, start, end in _overlaps(cast(PagedBlock, block).pieces, 0, count):
                 self._append(piece.view(start, end))

@@ -3,15 +3,16 @@
 from typing import cast
 
 import numpy as np
+from mlx_lm.utils import load_adapters
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.kv.row_cache import Arrays
+from mlx_notebook.engine.kv.row_cache import Arrays, Snapshot
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.building.lazy_network import load_lazily
 from mlx_notebook.engine.runners.cpu.kernels import Kernels
-from mlx_notebook.engine.runners.fused import packing, structs, support
+from mlx_notebook.engine.runners.fused import families, pages, structs
 from mlx_notebook.engine.runners.fused.network import CacheSpan
-from mlx_notebook.engine.runners.fused.pages import PagedBlock, PagedCache, PageShape
+from mlx_notebook.engine.runners.fused.pages import CacheShape, PagedCache
 from mlx_notebook.engine.runners.protocol import MAX_GROUPED_TOKENS, Span
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.backend import ModelStatus
@@ -19,40 +20,36 @@ from mlx_notebook.protocol.backend import ModelStatus
 
 class FusedRunner:
     name = "fused"
-    trims = True
 
     def __init__(self, files: ModelFiles, kernels: Kernels) -> None:
         """Raises UnsupportedError, having read no weights, if the model has anything that is not implemented."""
+        family, source = families.family_of(files.config), load_lazily(files)
         if files.adapter:
-            raise support.UnsupportedError("adapters")
-        support.check_family(files.config)
-        source = load_lazily(files)
-        support.check_settings(files.meaning, source)
-        precision = packing.precision(source)
-        self._network = packing.pack(structs.declare(kernels.library), source)
+            load_adapters(source, str(files.adapter))
+        self._network = network = families.native_network(structs.declare(kernels.library), source, family)
         self.notices: list[str] = []
-        self.vocabulary_size = self._network.vocabulary_size
+        self.vocabulary_size, self.trims = network.vocabulary_size, not network.shape.state_floats
         reason = f"it implements this model; {kernels.form} on {plural(kernels.threads, 'thread')}"
-        weight_bytes = self._network.weight_bytes
-        self.status = ModelStatus(files.spec.name, weight_bytes, precision, True, "trimming", self.name, reason)
+        weights, reuse = (network.weight_bytes, network.precision), "trimming" if self.trims else "checkpoints"
+        self.status = ModelStatus(files.spec.name, *weights, True, reuse, self.name, reason)
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self._network.page_shape)
+        return PagedCache(self._network.shape)
 
-    def from_arrays(self, arrays: Arrays) -> PagedBlock:
-        return PagedBlock.from_arrays(arrays, self._network.page_shape)
+    def from_arrays(self, arrays: Arrays) -> Snapshot:
+        return pages.from_arrays(arrays, self._network.shape)
 
     def cache_bytes(self, tokens: int) -> int:
-        return self._network.page_shape.bytes_for(tokens)
+        return self._network.shape.row_bytes(tokens)
 
     def uncopied_bytes(self, tokens: int) -> int:
-        return self.cache_bytes(tokens - tokens % structs.PAGE_TOKENS)
+        return self._network.shape.bytes_for(tokens - tokens % structs.PAGE_TOKENS)
 
     def shared_bytes(self, rows: list[Row]) -> int:
-        return _shared_bytes(rows, self._network.page_shape)
+        return _shared_bytes(rows, self._network.shape)
 
     def new_batch(self) -> "PagedBatch":
-        return PagedBatch(self._network.page_shape)
+        return PagedBatch(self._network.shape)
 
     def prefill_group(self, first: Row, others: list[Row], room: int) -> list[Row]:
         if first.unfed > MAX_GROUPED_TOKENS:
@@ -65,10 +62,12 @@ class FusedRunner:
         return chosen if len(chosen) > 1 else []
 
     def forward(self, spans: list[Span]) -> list[np.ndarray]:
+        self._network.use_long_rope(spans[0].row.has_long_rope)
         inputs = [CacheSpan(_cache_of(span.row), span.tokens, span.logit_count) for span in spans]
         return self._network.run(inputs)
 
     def forward_branches(self, row: Row, branches: list[list[int]]) -> list[np.ndarray]:
+        self._network.use_long_rope(row.has_long_rope)
         return self._network.run([CacheSpan(_cache_of(row).fork(), branch, len(branch)) for branch in branches])
 
     def branch_bytes(self, shared: int, own: int) -> int:
@@ -78,7 +77,7 @@ class FusedRunner:
 class PagedBatch:
     """Each row keeps its own pages, so joining and leaving move nothing."""
 
-    def __init__(self, shape: PageShape) -> None:
+    def __init__(self, shape: CacheShape) -> None:
         self.rows: list[Row] = []
         self._shape = shape
 
@@ -86,7 +85,7 @@ class PagedBatch:
         return True
 
     def reserved_bytes(self, members: list[Row]) -> int:
-        return sum(self._shape.bytes_for(len(row.tokens)) for row in members) - _shared_bytes(members, self._shape)
+        return sum(self._shape.row_bytes(len(row.tokens)) for row in members) - _shared_bytes(members, self._shape)
 
     def add(self, joining: list[Row]) -> None:
         self.rows = self.rows + joining
@@ -99,6 +98,6 @@ def _cache_of(row: Row) -> PagedCache:
     return cast(PagedCache, row.cache)
 
 
-def _shared_bytes(rows: list[Row], shape: PageShape) -> int:
-    pages = [page for row in rows for page in _cache_of(row).pages]
-    return (len(pages) - len(set(pages))) * shape.bytes_for(structs.PAGE_TOKENS)
+def _shared_bytes(rows: list[Row], shape: CacheShape) -> int:
+    held = [page for row in rows for page in _cache_of(row).pages]
+    return (len(held) - len(set(held))) * shape.bytes_for(structs.PAGE_TOKENS)

@@ -1,6 +1,7 @@
 """The native pass's structs and functions. The headers in cpu/native/fused/ say what each field holds."""
 
 import ctypes
+import enum
 from ctypes import POINTER, c_bool, c_float, c_int, c_size_t, c_void_p
 
 import numpy as np
@@ -9,6 +10,11 @@ CHUNK = 32  # Rows of activations, biases and logits are padded to a multiple of
 PAGE_TOKENS = 32
 FLOAT_TYPES = ("float32", "float16", "bfloat16")  # in the order of FloatType
 CACHE_LINE = 64
+MAX_INPUTS, NO_ROPE = 4, -1
+
+
+class Kind(enum.IntEnum):
+    ATTENTION, SHORT_CONVOLUTION, DELTA_NET, SILU_MLP, GELU_MLP = range(5)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -16,34 +22,57 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = [*_fields(c_int, "outputs inputs type bits group_size"), *_fields(c_void_p, "panels bias")]
+    _fields_ = [*_fields(c_int, "outputs inputs type bits group_size"), *_fields(c_void_p, "panels bias adapter")]
 
 
-class Layer(ctypes.Structure):
+class Adapter(ctypes.Structure):
+    _fields_ = [*_fields(Matrix, "down up"), ("scale", c_float)]
+
+
+class AttentionSettings(ctypes.Structure):
+    _fields_ = [*_fields(c_void_p, "query_norm key_norm"), *_fields(c_int, "rope window")]
+
+
+class Convolution(ctypes.Structure):
+    _fields_ = [*_fields(c_int, "channels taps"), *_fields(c_void_p, "weights bias")]
+
+
+class DeltaNet(ctypes.Structure):
     _fields_ = [
-        *_fields(Matrix, "query key value output gate up down"),
-        *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
-        ("has_rope", c_int),
+        *_fields(c_int, "key_heads value_heads key_size value_size"),
+        *_fields(c_void_p, "log_decay_rates step_biases norm"),
+    ]
+
+
+class Sublayer(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int, "kind input_count"),
+        ("inputs", Matrix * MAX_INPUTS),
+        ("output", Matrix),
+        *_fields(c_void_p, "norm_before norm_after"),
+        ("attention", AttentionSettings),
+        ("convolution", Convolution),
+        ("delta_net", DeltaNet),
     ]
 
 
 class Rope(ctypes.Structure):
-    _fields_ = [("frequencies", c_void_p), ("gain", c_float), ("interleaved", c_int)]
+    _fields_ = [("frequencies", c_void_p), ("pairs", c_int), ("gain", c_float), ("interleaved", c_int)]
 
 
 class Model(ctypes.Structure):
     _fields_ = [
-        *_fields(c_int, "layer_count width mlp_width heads kv_heads head_size"),
-        *_fields(c_float, "norm_epsilon attention_scale"),
-        ("rope", Rope),
+        *_fields(c_int, "sublayer_count attention_count rope_count width heads kv_heads head_size"),
+        *_fields(c_float, "norm_epsilon attention_scale embedding_scale sublayer_scale logit_scale"),
         *_fields(Matrix, "embeddings logits"),
         ("final_norm", c_void_p),
-        ("layers", POINTER(Layer)),
+        ("ropes", POINTER(Rope)),
+        ("sublayers", POINTER(Sublayer)),
     ]
 
 
 class Span(ctypes.Structure):
-    _fields_ = _fields(c_int, "past count logit_count page_count")
+    _fields_ = [*_fields(c_int, "past count logit_count page_count"), ("state", c_void_p)]
 
 
 class PassArguments(ctypes.Structure):
@@ -51,7 +80,7 @@ class PassArguments(ctypes.Structure):
         *_fields(c_int, "span_count token_count page_count logit_count"),
         ("spans", POINTER(Span)),
         *_fields(c_void_p, "token_ids pages"),
-        ("page_floats", c_size_t),
+        *_fields(c_size_t, "page_floats state_floats"),
         *_fields(c_void_p, "logits workspace"),
         ("workspace_bytes", c_size_t),
     ]
@@ -63,6 +92,7 @@ def declare(library: ctypes.CDLL) -> ctypes.CDLL:
         "matrix_bytes": (c_size_t, [POINTER(Matrix)]),
         "pack_matrix": (c_bool, [POINTER(Matrix), c_void_p, c_size_t, c_void_p, c_void_p, c_size_t]),
         "is_consistent": (c_bool, [POINTER(Model)]),
+        "state_floats": (c_size_t, [POINTER(Model)]),
         "workspace_bytes": (c_size_t, [POINTER(Model), POINTER(PassArguments)]),
         "forward": (c_bool, [POINTER(Model), POINTER(PassArguments)]),
     }

@@ -13,13 +13,14 @@
 int start_pool(int wanted);
 bool pack_matrix(const Matrix *, const char *, size_t, const char *, const char *, size_t);
 bool is_consistent(const Model *);
+size_t state_floats(const Model *);
 size_t workspace_bytes(const Model *, const PassArguments *);
 bool forward(const Model *, const PassArguments *);
 float log_sum_exp(const float *values, int count);
 
 #define CHECK(condition) do if (!(condition)) { fprintf(stderr, "line %d: %s\n", __LINE__, #condition); exit(1); } while (0)
 
-enum { VOCABULARY = 75, LAYERS = 2, TOKENS = 110, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS) };
+enum { VOCABULARY = 75, SUBLAYERS = 7, TOKENS = 110, PAGES = CEIL_DIV(TOKENS, PAGE_TOKENS) };
 
 typedef struct {
   int width, mlp_width, heads, kv_heads, head_size;
@@ -52,7 +53,7 @@ static void *random_numbers(size_t count, FloatType type, int exponent) {
 static float *random_floats(size_t count) { return random_numbers(count, FLOAT32, -1); }
 
 static Matrix random_matrix(const Case *sizes, int outputs, int inputs) {
-  Matrix matrix = {outputs, inputs, sizes->type, sizes->bits, sizes->group_size, NULL, random_floats(padded(outputs))};
+  Matrix matrix = {outputs, inputs, sizes->type, sizes->bits, sizes->group_size, NULL, random_floats(padded(outputs)), NULL};
   matrix.panels = malloc(matrix_bytes(&matrix));
   size_t count = (size_t)outputs * inputs, number = float_bytes(matrix.type);
   size_t groups = matrix.bits ? count / matrix.group_size : 0, bytes = matrix.bits ? count * matrix.bits / 8 : count * number;
@@ -64,24 +65,55 @@ static Matrix random_matrix(const Case *sizes, int outputs, int inputs) {
   return matrix;
 }
 
+/* Each call has a statement of its own, since C leaves the order of an initialiser's calls open. */
+static void fill_sublayer(Sublayer *sublayer, const Case *sizes, Kind kind, int count, const int *outputs, int mixed) {
+  sublayer->kind = kind;
+  sublayer->input_count = count;
+  for (int i = 0; i < count; i++) sublayer->inputs[i] = random_matrix(sizes, outputs[i], sizes->width);
+  sublayer->output = random_matrix(sizes, sizes->width, mixed);
+  sublayer->norm_before = random_floats(sizes->width);
+  if (kind == GELU_MLP) sublayer->norm_after = random_floats(sizes->width);
+  if (kind != SHORT_CONVOLUTION && kind != DELTA_NET) return;
+  sublayer->convolution = (Convolution){outputs[0], 1 + sizes->kv_heads + sizes->bits / 4, NULL, NULL};
+  sublayer->convolution.weights = random_floats(sublayer->convolution.taps * padded(outputs[0]));
+  sublayer->convolution.bias = random_floats(padded(outputs[0]));
+}
+
+static void add_adapter(Matrix *matrix, int rank) {
+  Adapter *adapter = malloc(sizeof(Adapter));
+  adapter->down = random_matrix(&(Case){.type = FLOAT32}, rank, matrix->inputs);
+  adapter->up = random_matrix(&(Case){.type = FLOAT16}, matrix->outputs, rank);
+  adapter->scale = 0.5f;
+  matrix->adapter = adapter;
+}
+
+/* It has each kind of sublayer. */
 static Model random_model(const Case *sizes) {
   const int width = sizes->width, size = sizes->head_size, queries = sizes->heads * size, keys = sizes->kv_heads * size;
-  Layer *layers = calloc(LAYERS, sizeof(Layer));
-  /* Each call has a statement of its own, since C leaves the order of an initialiser's calls open. */
-  for (Layer *layer = layers; layer < layers + LAYERS; layer++) {
-    layer->query = random_matrix(sizes, queries, width);
-    layer->key = random_matrix(sizes, keys, width);
-    layer->value = random_matrix(sizes, keys, width);
-    layer->output = random_matrix(sizes, width, queries);
-    layer->gate = random_matrix(sizes, sizes->mlp_width, width);
-    layer->up = random_matrix(sizes, sizes->mlp_width, width);
-    layer->down = random_matrix(sizes, width, sizes->mlp_width);
-    layer->attention_norm = layer->mlp_norm = random_floats(width);
-    layer->query_norm = layer->key_norm = random_floats(size);
-    layer->has_rope = true;
-  }
-  Model model = {LAYERS, width, sizes->mlp_width, sizes->heads, sizes->kv_heads, size, 1e-5f, 0.3f, .layers = layers};
-  model.rope = (Rope){random_floats(size / 2), 1.1f, sizes->type == FLOAT16};
+  const int mlp = sizes->mlp_width, heads = sizes->heads, channels = 2 * sizes->kv_heads * 5 + queries;
+  Sublayer *all = calloc(SUBLAYERS, sizeof(Sublayer));
+  fill_sublayer(&all[0], sizes, ATTENTION, 4, (int[]){queries, keys, keys, queries}, queries);
+  fill_sublayer(&all[1], sizes, SILU_MLP, 2, (int[]){mlp, mlp}, mlp);
+  fill_sublayer(&all[2], sizes, SHORT_CONVOLUTION, 3, (int[]){width, width, width}, width);
+  fill_sublayer(&all[3], sizes, GELU_MLP, 2, (int[]){mlp, mlp}, mlp);
+  /* Either of these two can be the last that later tokens depend on. */
+  Sublayer *windowed = &all[sizes->bits ? 4 : 5], *delta = &all[sizes->bits ? 5 : 4];
+  fill_sublayer(windowed, sizes, ATTENTION, 3, (int[]){queries, keys, keys}, queries);
+  fill_sublayer(delta, sizes, DELTA_NET, 4, (int[]){channels, queries, heads, heads}, queries);
+  fill_sublayer(&all[6], sizes, SILU_MLP, 2, (int[]){mlp, mlp}, mlp);
+  all[0].attention.query_norm = all[0].attention.key_norm = random_floats(size);
+  windowed->attention = (AttentionSettings){NULL, NULL, 1, 37};
+  delta->delta_net = (DeltaNet){sizes->kv_heads, heads, 5, size, NULL, NULL, NULL};
+  delta->delta_net.log_decay_rates = delta->delta_net.step_biases = random_floats(heads);
+  delta->delta_net.norm = random_floats(size);
+  add_adapter(&all[0].inputs[1], 3);
+  add_adapter(&all[1].output, 200);
+
+  Rope *ropes = malloc(2 * sizeof(Rope));
+  ropes[0] = (Rope){random_floats(size / 2), size / 2, 1.1f, sizes->type == FLOAT16};
+  ropes[1] = (Rope){random_floats(size / 4), size / 4, 1, false};
+  Model model = {SUBLAYERS, 2, 2, width, heads, sizes->kv_heads, size, 1e-5f, 0.3f, 2, 0.7f, 0.5f,
+                 .ropes = ropes, .sublayers = all};
   model.embeddings = model.logits = random_matrix(sizes, VOCABULARY, width);
   model.final_norm = random_floats(width);
   return model;
@@ -92,18 +124,20 @@ static float *run(const Model *model, const int *tokens, int rows, int chunk) {
   const size_t row_bytes = padded(VOCABULARY) * sizeof(float);
   float *all = malloc(TOKENS * row_bytes), **pages = malloc(rows * PAGES * sizeof(float *));
   for (int i = 0; i < rows * PAGES; i++) pages[i] = calloc(page_floats(model), sizeof(float));
+  float **states = malloc(rows * sizeof(float *));
+  for (int row = 0; row < rows; row++) states[row] = calloc(state_floats(model), sizeof(float));
   for (int past = 0, count; past < TOKENS; past += count) {
     count = MIN(chunk, TOKENS - past);
     Span *spans = malloc(rows * sizeof(Span));
     int *ids = malloc(rows * count * sizeof(int));
     for (int row = 0; row < rows; row++) {
-      spans[row] = (Span){past, count, row == rows - 1 ? count : 0, PAGES};
+      spans[row] = (Span){past, count, row == rows - 1 ? count : 0, PAGES, states[row]};
       memcpy(ids + row * count, tokens + past, count * sizeof(int));
       /* Once their first page is full, the rows share it. */
       if (past >= PAGE_TOKENS) pages[row * PAGES] = pages[0];
     }
     PassArguments request = {rows, rows * count, rows * PAGES, count, spans, ids, pages, page_floats(model),
-                       malloc(count * row_bytes), NULL, 0};
+                             state_floats(model), malloc(count * row_bytes), NULL, 0};
     CHECK(!forward(model, &request));
     request.workspace = malloc(request.workspace_bytes = workspace_bytes(model, &request));
     CHECK(forward(model, &request));

@@ -17,6 +17,7 @@ from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
 pytestmark = on_linux_cpus
 MODELS = [("llama", "bfloat16"), ("qwen2", "8-bit"), ("qwen3", "4-bit")]
+MODELS += [("gemma3_text", "bfloat16"), ("lfm2", "8-bit"), ("qwen3_5", "4-bit")]
 DOCUMENT = "".join(np.random.default_rng(0).choice(list("abcdefgh "), 400))
 PROMPTS = st.builds(lambda shared, end: DOCUMENT[:shared] + end, st.integers(0, 400), st.text("xyz", max_size=40))
 OPTIONS = st.sampled_from(
@@ -49,7 +50,7 @@ def result(feed):
     return feed.tokens, feed.ending.scores
 
 
-@settings(max_examples=40)
+@settings(max_examples=50)
 @given(requests=st.lists(st.tuples(PROMPTS, OPTIONS), min_size=2, max_size=5), data=st.data())
 def test_tokens_and_log_probabilities_are_equal_to_the_last_bit(folders, builds, requests, data):
     folder = data.draw(st.sampled_from(folders))

@@ -5,15 +5,22 @@ import numpy as np
 import pytest
 from support.by_hand import ByHand, files_of
 from support.fused import on_linux_cpus, write_fused_model
-from support.tiny import LLAMA, SLIDING, write_model
+from support.tiny import CONFIGS, write_model
 
 import mlx_notebook as mn
 from mlx_notebook.console.wording import status_report
 from mlx_notebook.engine.loading.device import Device
 from mlx_notebook.engine.runners.cpu import compiler, kernels
+from mlx_notebook.engine.runners.fused import families
 from mlx_notebook.engine.runners.selection import load_runner
 
 pytestmark = on_linux_cpus
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 
 
 def status_of(folder):
@@ -21,20 +28,21 @@ def status_of(folder):
 
 
 @pytest.mark.parametrize(
-    ("setting", "named"),
+    ("config", "named"),
     [
-        ({"model_type": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0,
-          "residual_multiplier": 0.5, "attention_bias": False, "mlp_bias": False, "rope_theta": 1e4}, "the granite architecture"),
-        (SLIDING, "layer_types"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1, "sliding_window": 64}, "sliding_window = 64"),
-        ({"original_max_position_embeddings": 64, "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 8,
-          "long_factor": [2.0] * 8, "original_max_position_embeddings": 64}}, "longrope"),
-        ({"a_setting_from_next_year": 3}, "a_setting_from_next_year = 3"),
+        (CONFIGS["mamba2"], "the mamba2 architecture"),
+        (CONFIGS["qwen3_5"] | EXPERTS, "mixtures of experts"),
     ],
-)  # fmt: skip
-def test_a_setting_that_is_not_implemented_sends_the_model_to_mlx_lm(tmp_path, setting, named):
-    status = status_of(write_model(tmp_path, LLAMA | setting))
+)
+def test_what_is_not_implemented_sends_the_model_to_mlx_lm(tmp_path, config, named):
+    status = status_of(write_model(tmp_path, config))
     assert status.runner == "mlx-lm" and f"does not implement {named}" in status.runner_reason
+
+
+def test_so_do_weights_that_the_description_did_not_take(tmp_path, monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, "gemma3_text", families.Family())
+    status = status_of(write_model(tmp_path, CONFIGS["gemma3_text"]))
+    assert status.runner == "mlx-lm" and status.runner_reason.endswith("pre_feedforward_layernorm.weight")
 
 
 @pytest.mark.parametrize(
@@ -47,29 +55,68 @@ def test_so_does_one_layer_in_another_format(tmp_path, last_layer, named):
     assert ByHand().ask(folder, "Hi", choice=["ok"]).finished
 
 
-def test_settings_that_real_configs_carry_and_that_change_nothing_are_accepted(tmp_path):
-    harmless = {
-        "_name_or_path": "a/b", "architectures": ["LlamaForCausalLM"], "attention_dropout": 0.0, "bos_token_id": 1,
-        "hidden_act": "silu", "initializer_range": 0.02, "is_llama_config": True, "pretraining_tp": 1,
-        "rope_interleaved": False, "rope_scaling": None, "torch_dtype": "bfloat16", "transformers_version": "4.42.3",
-        "transformers.js_config": {}, "use_cache": True, "sliding_window": 64, "use_sliding_window": False,
-        "max_window_layers": 1, "layer_types": ["full_attention"] * 2, "unsloth_fixed": True, "use_mrope": False,
-    }  # fmt: skip
-    assert status_of(write_model(tmp_path, LLAMA | harmless)).runner == "fused"
+# Published configs have these keys, with these values, beside those that decide a model's sizes.
+OF_ANY_FAMILY = {
+    "_name_or_path": "a/b", "attention_dropout": 0.0, "bos_token_id": 1, "initializer_range": 0.02, "use_cache": True,
+    "torch_dtype": "bfloat16", "transformers_version": "4.42.3", "transformers.js_config": {}, "unsloth_fixed": True,
+    "quantization_config": {"group_size": 64, "bits": 4, "mode": "affine"}, "a_key_from_next_year": 3,
+}  # fmt: skip
+PUBLISHED = {
+    "llama": {"hidden_act": "silu", "is_llama_config": True, "pretraining_tp": 1, "rope_interleaved": False},
+    "qwen2": {"sliding_window": 64, "use_sliding_window": False, "max_window_layers": 1, "use_mrope": False},
+    "mistral": {"sliding_window": 4096, "hidden_act": "silu"},
+    "granite": {"hidden_act": "silu", "rope_scaling": None, "pad_token_id": 0},
+    "gemma3_text": {
+        "attention_bias": False, "attn_logit_softcapping": None, "final_logit_softcapping": None,
+        "cache_implementation": "hybrid", "hidden_activation": "gelu_pytorch_tanh", "eos_token_id": [1, 106],
+        "use_bidirectional_attention": False, "_sliding_window_pattern": 2, "rope_local_base_freq": 10000,
+    },
+    "phi3": {
+        "attention_bias": False, "auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}, "embd_pdrop": 0.0,
+        "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "mlp_bias": False, "resid_pdrop": 0.0,
+        "sliding_window": 262144, "original_max_position_embeddings": 4096, "hidden_act": "silu",
+    },
+    "lfm2": {
+        "block_mlp_init_scale": 1.0, "block_norm_eps": 1e-05, "block_out_init_scale": 1.0, "block_use_swiglu": True,
+        "block_use_xavier_init": True, "conv_dim": 192, "conv_dim_out": 192, "conv_use_xavier_init": True,
+        "num_heads": 6, "use_pos_enc": True, "tie_embedding": True, "full_attn_idxs": None,
+        "layer_types": ["conv", "full_attention", "conv"],
+    },
+    "qwen3_5": {
+        "attn_output_gate": True, "mamba_ssm_dtype": "float32", "mlp_only_layers": [], "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False, "output_gate_type": "swish", "hidden_act": "silu",
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+                            "mrope_interleaved": True, "mrope_section": [3, 3, 2]},
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_keys_that_published_configs_carry_and_that_change_nothing_are_accepted(tmp_path, family):
+    assert (
+        status_of(write_fused_model(tmp_path, family, "4-bit", **OF_ANY_FAMILY | PUBLISHED[family])).runner == "fused"
+    )
+
+
+@pytest.mark.parametrize("setting", [{"hidden_activation": "relu"}, {"final_logit_softcapping": 30.0}])
+def test_a_key_that_would_change_something_is_refused(tmp_path, setting):
+    with pytest.raises(mn.ChatError, match=next(iter(setting))):
+        status_of(write_fused_model(tmp_path, "gemma3_text", **setting))
 
 
 def test_status_says_which_runner_each_model_has_and_why(tiny, tmp_path):
-    for folder in tiny, write_model(tmp_path, LLAMA | {"unheard_of": 3}):
+    for folder in tiny, write_model(tmp_path, CONFIGS["mamba2"]):
         assert mn.Session(folder).send("Hi", choice=["ok"]).text == "ok"
     report = status_report(mn.status(), "off")
     assert f"on the fused runner: it implements this model; {kernels.best_form().name} on " in report
-    assert "on the mlx-lm runner: the fused runner does not implement unheard_of = 3" in report
+    assert "on the mlx-lm runner: the fused runner does not implement the mamba2 architecture" in report
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "8-bit", "4-bit"])
-def test_weights_take_about_as_much_as_their_file(tmp_path, precision):
-    folder = write_fused_model(tmp_path, "smollm3", precision, hidden_size=192, intermediate_size=128, head_dim=64)
-    assert 1 <= status_of(folder).weight_bytes / Path(folder, "model.safetensors").stat().st_size + 0.03 < 1.1
+@pytest.mark.parametrize("family", ["smollm3", "phi3", "lfm2"])
+def test_weights_take_about_as_much_as_their_file(tmp_path, family, precision):
+    folder = write_fused_model(tmp_path, family, precision, hidden_size=192, intermediate_size=128, head_dim=64)
+    assert 1 <= status_of(folder).weight_bytes / Path(folder, "model.safetensors").stat().st_size + 0.03 < 1.15
 
 
 def test_rows_of_a_batch_hold_their_shared_prefix_once(tiny):

@@ -64,9 +64,12 @@ static void multiply(const Chunk *a, int rows, const float *b, int b_stride, int
   }
 }
 
-/* How many of a page's tokens a token may see. It is not positive if the page is past the token. */
-static int visible_in(const Token *token, int page) {
-  return MIN(token->position + 1 - page * PAGE_TOKENS, PAGE_TOKENS);
+/* The places in a page that a token may see. If `end` is not past `first`, it sees none. */
+typedef struct { int first, end; } Visible;
+
+static Visible visible_in(const Attention *attention, const Token *token, int page) {
+  const int end = token->position + 1 - page * PAGE_TOKENS;
+  return (Visible){attention->window ? MAX(end - attention->window, 0) : 0, MIN(end, PAGE_TOKENS)};
 }
 
 /* The part of a bundle that reads one page together. */
@@ -77,9 +80,10 @@ typedef struct {
   const float *values, *keys;
 } Visit;
 
-typedef void Visitor(const Model *model, const Bundle *bundle, const Visit *visit);
+typedef void Visitor(const Attention *attention, const Bundle *bundle, const Visit *visit);
 
-static void score_page(const Model *model, const Bundle *bundle, const Visit *visit) {
+static void score_page(const Attention *attention, const Bundle *bundle, const Visit *visit) {
+  const Model *model = attention->model;
   Chunk *scores = bundle->scores + (size_t)visit->page_index * bundle->rows + visit->first_row;
   for (int feature = 0; feature < model->head_size; feature += CHUNK) {
     const Chunk *queries = bundle->queries + feature / CHUNK * bundle->rows + visit->first_row;
@@ -88,8 +92,10 @@ static void score_page(const Model *model, const Bundle *bundle, const Visit *vi
   }
   const Token *token = visit->tokens;
   for (int row = 0, group = heads_in_group(model); row < visit->rows; token++) {
+    const Visible visible = visible_in(attention, token, visit->page_index);
     for (int end = row + group; row < end; row++) {
-      for (int i = visible_in(token, visit->page_index); i < PAGE_TOKENS; i++) scores[row][i] = -INFINITY;
+      for (int i = 0; i < visible.first; i++) scores[row][i] = -INFINITY;
+      for (int i = visible.end; i < PAGE_TOKENS; i++) scores[row][i] = -INFINITY;
       float *max_scores = bundle->max_scores[visit->first_row + row];
       UNROLLED for (int i = 0; i < CHUNK; i += LANES)
         store(max_scores + i, maximum(load(scores[row] + i), load(max_scores + i)));
@@ -97,7 +103,8 @@ static void score_page(const Model *model, const Bundle *bundle, const Visit *vi
   }
 }
 
-static void mix_page(const Model *model, const Bundle *bundle, const Visit *visit) {
+static void mix_page(const Attention *attention, const Bundle *bundle, const Visit *visit) {
+  const Model *model = attention->model;
   Chunk *weights = bundle->scores + (size_t)visit->page_index * bundle->rows + visit->first_row;
   for (int row = 0; row < visit->rows; row++) {
     float max_score = bundle->max_scores[visit->first_row + row][0];
@@ -122,16 +129,19 @@ static void walk_pages(const Attention *attention, int kv_head, const Token *tok
   int last_position = 0;
   for (int i = 0; i < count; i++) last_position = MAX(last_position, tokens[i].position);
   for (int index = 0; index <= last_position / PAGE_TOKENS; index++) {
-    for (int first = 0, end = 1; first < count; first = end++) {
-      int visible = visible_in(&tokens[first], index);
-      if (visible <= 0) continue;
+    for (int first = 0, end; first < count; first = MAX(end, first + 1)) {
+      int visible = 0;
+      for (end = first; end < count; end++) {
+        const Visible seen = visible_in(attention, &tokens[end], index);
+        if (seen.end <= seen.first || tokens[end].pages[index] != tokens[first].pages[index]) break;
+        visible = MAX(visible, seen.end);
+      }
+      if (!visible) continue;
       float *page = tokens[first].pages[index];
-      for (; end < count && visible_in(&tokens[end], index) > 0 && tokens[end].pages[index] == page; end++)
-        visible = MAX(visible, visible_in(&tokens[end], index));
       Visit visit = {tokens + first, first * group, (end - first) * group, index, visible,
                      values_in(page, model, attention->layer, kv_head),
                      keys_in(page, model, attention->layer, kv_head)};
-      visitor(model, bundle, &visit);
+      visitor(attention, bundle, &visit);
     }
   }
 }

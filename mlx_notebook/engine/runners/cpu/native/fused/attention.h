@@ -4,7 +4,9 @@
 
 typedef struct {
   const Model *model;
-  int layer, token_count;
+  int layer; /* among the attention sublayers */
+  int window; /* as in AttentionSettings */
+  int token_count;
   int longest; /* No token's position is as great. */
   const Token *tokens; /* Their own keys and values are already in their pages. */
   const float *queries; /* (token_count, padded(heads * head_size)) */

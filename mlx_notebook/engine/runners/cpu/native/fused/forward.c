@@ -1,4 +1,4 @@
-/* The forward pass of a llama-shaped decoder, over any mix of rows' tokens.
+/* The forward pass of a decoder, over any mix of rows' tokens.
  *
  * A token's results depend only on its own row: every float sum has one order, which neither the other tokens, nor the
  * threads, nor the width of a vector can change. That needs -ffp-contract=off, or the compiler would fuse as it liked.
@@ -8,23 +8,17 @@
 #include "linear.h"
 #include "pass.h"
 #include "pointwise.h"
-
-/* A token's row of an array whose rows hold `size` numbers. */
-static float *row_of(float *array, int token, int size) { return array + token * padded(size); }
-
-typedef struct {
-  const Pass *pass;
-  const int *token_ids;
-} Embedding;
+#include "recurrence.h"
 
 static void embed_token(const void *job, int token, int thread) {
-  const Embedding *embedding = job;
-  const Pass *pass = embedding->pass;
+  const Pass *pass = job;
   const Model *model = pass->model;
   float *residual = row_of(pass->residual, token, model->width);
   memset(residual, 0, padded(model->width) * sizeof(float));
-  unpack_row(&model->embeddings, embedding->token_ids[token], residual);
-  rope_rotation(model, pass->tokens[token].position, pass->rotations + (size_t)token * model->head_size);
+  unpack_row(&model->embeddings, pass->arguments->token_ids[token], residual);
+  for (int i = 0; i < model->width; i++) residual[i] *= model->embedding_scale;
+  for (int rope = 0; rope < model->rope_count; rope++)
+    rope_rotation(&model->ropes[rope], pass->tokens[token].position, rotation_of(pass, token, rope));
 }
 
 typedef struct {
@@ -46,13 +40,21 @@ static void norm_and_project(const Pass *pass, const float *weights, const Proje
   project(projections, count, pass->normed, pass->token_count, pass->scratch);
 }
 
-/* Give each of a token's query or key heads its norm and its rotation, where the layer has them. */
+static void project_inputs(const Pass *pass) {
+  const Sublayer *sublayer = pass->sublayer;
+  Projection projections[MAX_INPUTS];
+  for (int i = 0; i < sublayer->input_count; i++)
+    projections[i] = (Projection){&sublayer->inputs[i], pass->inputs[i], 1, false};
+  norm_and_project(pass, sublayer->norm_before, projections, sublayer->input_count);
+}
+
+/* Give each of a token's query or key heads its norm and its rotation, where the sublayer has them. */
 static void finish_heads(const Pass *pass, int token, float *heads, int count, const float *norm) {
   const Model *model = pass->model;
-  const int size = model->head_size;
+  const int size = model->head_size, rope = pass->sublayer->attention.rope;
   for (float *head = heads; head < heads + count * size; head += size) {
     if (norm) rms_norm(head, norm, size, model->norm_epsilon, head);
-    if (model->layers[pass->layer].has_rope) apply_rope(model, pass->rotations + (size_t)token * size, head);
+    if (rope != NO_ROPE) apply_rope(&model->ropes[rope], rotation_of(pass, token, rope), head);
   }
 }
 
@@ -60,78 +62,106 @@ static void finish_heads(const Pass *pass, int token, float *heads, int count, c
 static void cache_token(const void *job, int token, int thread) {
   const Pass *pass = job;
   const Model *model = pass->model;
-  const Layer *layer = &model->layers[pass->layer];
   const int size = model->head_size, position = pass->tokens[token].position, place = position % PAGE_TOKENS;
-  float *keys = row_of(pass->keys, token, model->kv_heads * size);
-  float *values = row_of(pass->values, token, model->kv_heads * size);
-  finish_heads(pass, token, row_of(pass->queries, token, model->heads * size), model->heads, layer->query_norm);
-  finish_heads(pass, token, keys, model->kv_heads, layer->key_norm);
+  float *keys = input_of(pass, 1, token), *values = input_of(pass, 2, token);
+  finish_heads(pass, token, input_of(pass, 0, token), model->heads, pass->sublayer->attention.query_norm);
+  finish_heads(pass, token, keys, model->kv_heads, pass->sublayer->attention.key_norm);
   float *page = pass->tokens[token].pages[position / PAGE_TOKENS];
   for (int head = 0; head < model->kv_heads; head++) {
-    float *cached_keys = keys_in(page, model, pass->layer, head);
+    float *cached_keys = keys_in(page, model, pass->attention_layer, head);
     for (int i = 0; i < size; i++) cached_keys[i * PAGE_TOKENS + place] = keys[head * size + i];
-    memcpy(values_in(page, model, pass->layer, head) + place * size, values + head * size, size * sizeof(float));
+    memcpy(values_in(page, model, pass->attention_layer, head) + place * size, values + head * size,
+           size * sizeof(float));
   }
 }
 
-static void gate_token(const void *job, int token, int thread) {
+static void gate_attended_token(const void *job, int token, int thread) {
   const Pass *pass = job;
-  const int size = pass->model->mlp_width;
-  swiglu(row_of(pass->gate, token, size), row_of(pass->up, token, size), size);
+  sigmoid_gate(input_of(pass, 3, token), mixed_of(pass, token), pass->sublayer->output.inputs);
 }
 
-static void fill_cache(const Pass *pass) {
-  const Layer *layer = &pass->model->layers[pass->layer];
-  const Projection projections[] = {
-      {&layer->query, pass->queries, false}, {&layer->key, pass->keys, false}, {&layer->value, pass->values, false}};
-  norm_and_project(pass, layer->attention_norm, projections, 3);
-  parallel_for(pass->token_count, cache_token, pass);
+static void attend(const Pass *pass) {
+  attend_to_pages(&(Attention){pass->model, pass->attention_layer, pass->sublayer->attention.window, pass->token_count,
+                               pass->longest, pass->tokens, pass->inputs[0], pass->mixed, pass->scratch});
+  if (pass->sublayer->input_count > 3) parallel_for(pass->token_count, gate_attended_token, pass);
 }
 
-static void add_attention(const Pass *pass) {
-  const Layer *layer = &pass->model->layers[pass->layer];
-  attend_to_pages(&(Attention){pass->model, pass->layer, pass->token_count, pass->longest, pass->tokens, pass->queries,
-                               pass->attended, pass->scratch});
-  project(&(Projection){&layer->output, pass->residual, true}, 1, pass->attended, pass->token_count, pass->scratch);
+static void activate_token(const void *job, int token, int thread) {
+  const Pass *pass = job;
+  (pass->sublayer->kind == GELU_MLP ? geglu : swiglu)(input_of(pass, 0, token), input_of(pass, 1, token),
+                                                      pass->sublayer->output.inputs, mixed_of(pass, token));
 }
 
-static void add_mlp(const Pass *pass) {
-  const Layer *layer = &pass->model->layers[pass->layer];
-  const Projection projections[] = {{&layer->gate, pass->gate, false}, {&layer->up, pass->up, false}};
-  norm_and_project(pass, layer->mlp_norm, projections, 2);
-  parallel_for(pass->token_count, gate_token, pass);
-  project(&(Projection){&layer->down, pass->residual, true}, 1, pass->gate, pass->token_count, pass->scratch);
+static void add_normed_token(const void *job, int token, int thread) {
+  const Pass *pass = job;
+  const Model *model = pass->model;
+  float *output = row_of(pass->normed, token, model->width), *residual = row_of(pass->residual, token, model->width);
+  rms_norm(output, pass->sublayer->norm_after, model->width, model->norm_epsilon, output);
+  for (int i = 0; i < model->width; i++) residual[i] += output[i] * model->sublayer_scale;
+}
+
+static void add_output(const Pass *pass) {
+  const Matrix *matrix = &pass->sublayer->output;
+  if (pass->sublayer->norm_after) {
+    project(&(Projection){matrix, pass->normed, 1, false}, 1, pass->mixed, pass->token_count, pass->scratch);
+    parallel_for(pass->token_count, add_normed_token, pass);
+  } else {
+    const Projection added = {matrix, pass->residual, pass->model->sublayer_scale, true};
+    project(&added, 1, pass->mixed, pass->token_count, pass->scratch);
+  }
+}
+
+static void move_row(float *array, int to, int from, int size) {
+  memmove(row_of(array, to, size), row_of(array, from, size), padded(size) * sizeof(float));
 }
 
 /* Go on with only the tokens that need logits. */
-static void keep_wanted_tokens(Pass *pass, const PassArguments *arguments) {
-  const int width = pass->model->width, queries = pass->model->heads * pass->model->head_size;
+static void keep_wanted_tokens(Pass *pass) {
+  const Sublayer *sublayer = pass->sublayer;
+  const Span *spans = pass->arguments->spans;
   int kept = 0, end = 0;
-  for (const Span *span = arguments->spans; span < arguments->spans + arguments->span_count; span++) {
+  for (const Span *span = spans; span < spans + pass->arguments->span_count; span++) {
     end += span->count;
     for (int token = end - span->logit_count; token < end; token++, kept++) {
       pass->tokens[kept] = pass->tokens[token];
-      memmove(row_of(pass->residual, kept, width), row_of(pass->residual, token, width), width * sizeof(float));
-      memmove(row_of(pass->queries, kept, queries), row_of(pass->queries, token, queries), queries * sizeof(float));
+      move_row(pass->residual, kept, token, pass->model->width);
+      move_row(pass->mixed, kept, token, sublayer->output.inputs);
+      for (int i = 0; i < sublayer->input_count; i++)
+        move_row(pass->inputs[i], kept, token, sublayer->inputs[i].outputs);
     }
   }
   pass->token_count = kept;
 }
 
-/* Add the spans' tokens to their pages, and write the logits that they ask for. The model must be consistent.
- * Returns false, having changed nothing, if an argument is not valid or the workspace is too small. */
+static bool is_mlp(const Sublayer *sublayer) { return sublayer->kind == SILU_MLP || sublayer->kind == GELU_MLP; }
+
+/* Add the spans' tokens to their pages and states, and write the logits that they ask for. The model must be
+ * consistent. Returns false, having changed nothing, if an argument is not valid or the workspace is too small. */
 EXPORT bool forward(const Model *model, const PassArguments *arguments) {
   Pass pass;
   if (!begin_pass(model, arguments, &pass)) return false;
-  parallel_for(pass.token_count, embed_token, &(Embedding){&pass, arguments->token_ids});
-  for (pass.layer = 0; pass.layer < model->layer_count; pass.layer++) {
-    fill_cache(&pass);
-    /* No key or value depends on the rest of the last layer. */
-    if (pass.layer == model->layer_count - 1) keep_wanted_tokens(&pass, arguments);
+  const Sublayer *end = model->sublayers + model->sublayer_count, *last_to_remember = end - 1;
+  while (is_mlp(last_to_remember)) last_to_remember--;
+
+  parallel_for(pass.token_count, embed_token, &pass);
+  for (pass.sublayer = model->sublayers; pass.sublayer < end; pass.sublayer++) {
+    const Kind kind = pass.sublayer->kind;
+    project_inputs(&pass);
+    if (kind == ATTENTION) parallel_for(pass.token_count, cache_token, &pass);
+    else if (kind == SHORT_CONVOLUTION) run_short_convolution(&pass);
+    else if (kind == DELTA_NET) run_delta_net(&pass);
+    else parallel_for(pass.token_count, activate_token, &pass);
+
+    /* No later token depends on the rest of the pass. */
+    if (pass.sublayer == last_to_remember) keep_wanted_tokens(&pass);
     if (pass.token_count == 0) return true;
-    add_attention(&pass);
-    add_mlp(&pass);
+
+    if (kind == ATTENTION) attend(&pass);
+    add_output(&pass);
+    pass.attention_layer += kind == ATTENTION;
+    pass.state_start += state_floats_of(pass.sublayer);
   }
-  norm_and_project(&pass, model->final_norm, &(Projection){&model->logits, arguments->logits, false}, 1);
+  const Projection logits = {&model->logits, arguments->logits, model->logit_scale, false};
+  norm_and_project(&pass, model->final_norm, &logits, 1);
   return true;
 }

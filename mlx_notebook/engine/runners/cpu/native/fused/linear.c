@@ -25,8 +25,19 @@ static Rounding *tile_roundings(const Job *job, int tile) {
   return (Rounding *)((int16_t *)tile_inputs(job, tile) + padded(job->inputs) * QUANTISED_TILE_ROWS);
 }
 
-size_t projection_scratch_bytes(int rows, int inputs) {
-  return CEIL_DIV(rows, QUANTISED_TILE_ROWS) * tile_bytes(inputs);
+static size_t product_scratch_bytes(const Matrix *matrix, int rows) {
+  return CEIL_DIV(rows, QUANTISED_TILE_ROWS) * tile_bytes(matrix->inputs);
+}
+
+/* What passes between an adapter's two matrices comes first in the scratch. */
+static size_t low_rank_bytes(const Adapter *adapter, int rows) {
+  return rows * padded(adapter->down.outputs) * sizeof(float);
+}
+
+size_t projection_scratch_bytes(const Matrix *matrix, int rows) {
+  const Adapter *adapter = matrix->adapter;
+  size_t bytes = product_scratch_bytes(matrix, rows);
+  return adapter ? low_rank_bytes(adapter, rows) + MAX(bytes, product_scratch_bytes(&adapter->up, rows)) : bytes;
 }
 
 static int rows_in_tile(const Job *job, int tile) { return MIN(job->tile_rows, job->rows - tile * job->tile_rows); }
@@ -51,6 +62,7 @@ static void write_tile(const Projection *projection, int first_row, int rows, in
     EACH_VECTOR(v) {
       floats result = sums[r][v];
       if (matrix->bias) result += load(matrix->bias + panel * PANEL + v * LANES);
+      result *= projection->scale;
       if (projection->adds) result += load(output + v * LANES);
       store(output + v * LANES, result);
     }
@@ -80,7 +92,7 @@ static void multiply_block(const void *data, int index, int thread) {
   }
 }
 
-void project(const Projection *projections, int count, const float *input, int rows, void *scratch) {
+static void multiply(const Projection *projections, int count, const float *input, int rows, void *scratch) {
   const Matrix *first = projections->matrix;
   Job job = {projections, input, rows, first->inputs, first->group_size, .scratch = scratch};
   job.tile_rows = even_part(rows, first->bits ? QUANTISED_TILE_ROWS : TILE_ROWS);
@@ -93,5 +105,16 @@ void project(const Projection *projections, int count, const float *input, int r
 
   parallel_for(rows, lay_out_row, &job);
   parallel_for(CEIL_DIV(job.tiles, job.block_tiles) * job.panels, multiply_block, &job);
-  if (alike < count) project(projections + alike, count - alike, input, rows, scratch);
+  if (alike < count) multiply(projections + alike, count - alike, input, rows, scratch);
+}
+
+void project(const Projection *projections, int count, const float *input, int rows, void *scratch) {
+  multiply(projections, count, input, rows, scratch);
+  for (const Projection *each = projections; each < projections + count; each++) {
+    const Adapter *adapter = each->matrix->adapter;
+    if (!adapter) continue;
+    char *rest = (char *)scratch + low_rank_bytes(adapter, rows);
+    multiply(&(Projection){&adapter->down, scratch, 1, false}, 1, input, rows, rest);
+    multiply(&(Projection){&adapter->up, each->output, each->scale * adapter->scale, true}, 1, scratch, rows, rest);
+  }
 }

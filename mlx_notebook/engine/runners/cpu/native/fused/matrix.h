@@ -22,14 +22,23 @@ static inline size_t padded(int size) { return ROUND_UP((size_t)size, CHUNK); }
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } FloatType;
 
-/* It must match Matrix in fused/structs.py. */
+typedef struct Adapter Adapter;
+
+/* It and Adapter must match fused/structs.py. */
 typedef struct {
   int outputs, inputs;
   FloatType type; /* of the weights, or of the scales and offsets if it is quantised */
   int bits, group_size; /* both 0 unless it is quantised */
   char *panels;
   const float *bias; /* (padded(outputs)), or NULL */
+  const Adapter *adapter; /* or NULL */
 } Matrix;
+
+/* A LoRA adapter adds scale * up(down(input)) to a matrix's result, so the matrix itself stays as it was stored. */
+struct Adapter {
+  Matrix down, up;
+  float scale;
+};
 
 KERNEL size_t float_bytes(FloatType type) { return type == FLOAT32 ? 4 : 2; }
 

@@ -25,18 +25,35 @@ void rms_norm(const float *input, const float *weights, int size, float epsilon,
   for (int i = 0; i < size; i++) output[i] = input[i] * scale * weights[i];
 }
 
-void swiglu(float *gate, const float *up, int size) {
-  for (int i = 0; i < size; i += LANES) store(gate + i, load(gate + i) * sigmoid_of(load(gate + i)) * load(up + i));
+void set_length(float *values, int size, float length) {
+  float scale = length / sqrtf(sum_of_squares(values, size) + 1e-6f);
+  for (int i = 0; i < size; i++) values[i] *= scale;
 }
 
-void rope_rotation(const Model *model, int position, float *rotation) {
-  const int pairs = model->head_size / 2;
+void swiglu(const float *gate, const float *up, int size, float *output) {
+  for (int i = 0; i < size; i += LANES) store(output + i, load(gate + i) * sigmoid_of(load(gate + i)) * load(up + i));
+}
+
+/* This is the GELU's tanh form, since (1 + tanh(u)) / 2 is sigmoid(2u). */
+void geglu(const float *gate, const float *up, int size, float *output) {
+  for (int i = 0; i < size; i += LANES) {
+    floats x = load(gate + i), twice_u = (x + 0.044715f * x * x * x) * 1.59576912f;
+    store(output + i, x * sigmoid_of(twice_u) * load(up + i));
+  }
+}
+
+void sigmoid_gate(const float *gate, float *values, int size) {
+  for (int i = 0; i < size; i += LANES) store(values + i, load(values + i) * sigmoid_of(load(gate + i)));
+}
+
+void rope_rotation(const Rope *rope, int position, float *rotation) {
+  const int pairs = rope->pairs;
   for (int i = 0; i < pairs; i++) {
     /* The angle is a float, as in MLX. Its cosine is taken in double precision, so that the last bit in which maths
      * libraries differ is rounded away. */
-    float angle = position * model->rope.frequencies[i];
-    rotation[i] = cos(angle) * model->rope.gain;
-    rotation[pairs + i] = sin(angle) * model->rope.gain;
+    float angle = position * rope->frequencies[i];
+    rotation[i] = cos(angle) * rope->gain;
+    rotation[pairs + i] = sin(angle) * rope->gain;
   }
 }
 
@@ -49,8 +66,7 @@ KERNEL void rotate(float *firsts, float *seconds, int stride, const float *rotat
   }
 }
 
-void apply_rope(const Model *model, const float *rotation, float *head) {
-  const int pairs = model->head_size / 2;
-  if (model->rope.interleaved) rotate(head, head + 1, 2, rotation, pairs);
-  else rotate(head, head + pairs, 1, rotation, pairs);
+void apply_rope(const Rope *rope, const float *rotation, float *head) {
+  if (rope->interleaved) rotate(head, head + 1, 2, rotation, rope->pairs);
+  else rotate(head, head + rope->pairs, 1, rotation, rope->pairs);
 }

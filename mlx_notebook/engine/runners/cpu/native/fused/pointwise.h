@@ -5,11 +5,18 @@
 /* output = input / its root mean square * weights. Each is (size), and `output` may be `input`. */
 void rms_norm(const float *input, const float *weights, int size, float epsilon, float *output);
 
-/* gate = silu(gate) * up. Both are (padded(size)). */
-void swiglu(float *gate, const float *up, int size);
+/* Scale (size) values to about this Euclidean length. Values that are all zero stay so. */
+void set_length(float *values, int size, float length);
 
-/* Write a position's rotation: (head_size / 2) cosines, and then as many sines. */
-void rope_rotation(const Model *model, int position, float *rotation);
+/* output = silu(gate) * up, and output = gelu(gate) * up. Each is (padded(size)), and `output` may be `up`. */
+void swiglu(const float *gate, const float *up, int size, float *output);
+void geglu(const float *gate, const float *up, int size, float *output);
 
-/* Turn one head's (head_size) features. */
-void apply_rope(const Model *model, const float *rotation, float *head);
+/* values *= sigmoid(gate). Both are (padded(size)). */
+void sigmoid_gate(const float *gate, float *values, int size);
+
+/* Write a position's rotation: a cosine for each pair, and then as many sines. */
+void rope_rotation(const Rope *rope, int position, float *rotation);
+
+/* Turn one head's features. */
+void apply_rope(const Rope *rope, const float *rotation, float *head);
