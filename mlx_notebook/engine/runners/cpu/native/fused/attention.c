@@ -57,8 +57,12 @@ KERNEL void multiply_tile(const Chunk *a, const float *b, int b_stride, int dept
   }
 }
 
-static void multiply(const Chunk *a, int rows, const float *b, int b_stride, int depth, Chunk *c, bool adds) {
-  for (int first = 0, tile_rows = even_part(rows, TILE_ROWS); first < rows; first += tile_rows) {
+/* Meanwhile it prefetches `ahead_floats` floats at `ahead`, since the processor cannot foresee the next page. */
+static void multiply(const Chunk *a, int rows, const float *b, int b_stride, int depth, Chunk *c, bool adds,
+                     const float *ahead, int ahead_floats) {
+  const int tile_rows = even_part(rows, TILE_ROWS), share = CEIL_DIV(ahead_floats, CEIL_DIV(rows, tile_rows));
+  for (int first = 0; first < rows; first += tile_rows, ahead += share) {
+    for (int i = 0; i < share; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(ahead + i);
 #define MULTIPLY(count) multiply_tile(a + first, b, b_stride, depth, c + first, adds, count)
     WITH_CONSTANT_ROWS(MIN(tile_rows, rows - first), TILE_ROWS, MULTIPLY)
   }
@@ -77,7 +81,7 @@ typedef struct {
   const Token *tokens;
   int first_row, rows;
   int page_index, visible; /* which page it is in their rows, and the most of its tokens that any of them sees */
-  const float *values, *keys;
+  const float *values, *keys, *next_values, *next_keys;
 } Visit;
 
 typedef void Visitor(const Attention *attention, const Bundle *bundle, const Visit *visit);
@@ -88,7 +92,8 @@ static void score_page(const Attention *attention, const Bundle *bundle, const V
   for (int feature = 0; feature < model->head_size; feature += CHUNK) {
     const Chunk *queries = bundle->queries + feature / CHUNK * bundle->rows + visit->first_row;
     const int depth = MIN(CHUNK, model->head_size - feature);
-    multiply(queries, visit->rows, visit->keys + feature * PAGE_TOKENS, PAGE_TOKENS, depth, scores, feature > 0);
+    multiply(queries, visit->rows, visit->keys + feature * PAGE_TOKENS, PAGE_TOKENS, depth, scores, feature > 0,
+             visit->next_keys + feature * PAGE_TOKENS, depth * PAGE_TOKENS);
   }
   const Token *token = visit->tokens;
   for (int row = 0, group = heads_in_group(model); row < visit->rows; token++) {
@@ -117,7 +122,8 @@ static void mix_page(const Attention *attention, const Bundle *bundle, const Vis
   }
   for (int feature = 0; feature < model->head_size; feature += CHUNK) {
     Chunk *weighted_values = bundle->weighted_values + feature / CHUNK * bundle->rows + visit->first_row;
-    multiply(weights, visit->rows, visit->values + feature, model->head_size, visit->visible, weighted_values, true);
+    multiply(weights, visit->rows, visit->values + feature, model->head_size, visit->visible, weighted_values, true,
+             visit->next_values + feature * PAGE_TOKENS, CHUNK * PAGE_TOKENS);
   }
 }
 
@@ -138,9 +144,12 @@ static void walk_pages(const Attention *attention, int kv_head, const Token *tok
       }
       if (!visible) continue;
       float *page = tokens[first].pages[index];
+      float *next = tokens[first].pages[MIN(index + 1, tokens[first].position / PAGE_TOKENS)];
       Visit visit = {tokens + first, first * group, (end - first) * group, index, visible,
                      values_in(page, model, attention->layer, kv_head),
-                     keys_in(page, model, attention->layer, kv_head)};
+                     keys_in(page, model, attention->layer, kv_head),
+                     values_in(next, model, attention->layer, kv_head),
+                     keys_in(next, model, attention->layer, kv_head)};
       visitor(attention, bundle, &visit);
     }
   }

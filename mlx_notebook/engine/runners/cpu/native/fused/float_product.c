@@ -1,7 +1,8 @@
 /* Products with float32, float16 and bfloat16 weights, which are widened in registers. */
 #include "products.h"
 
-void lay_out_floats(const float *row, int inputs, float *tile) {
+void lay_out_floats(const float *row, int inputs, char *laid_out, int place) {
+  float *tile = (float *)laid_out + place * CHUNK;
   int first = 0;
   for (; first + CHUNK <= inputs; first += CHUNK, tile += TILE_ROWS * CHUNK)
     memcpy(tile, row + first, CHUNK * sizeof(float));
@@ -11,16 +12,16 @@ void lay_out_floats(const float *row, int inputs, float *tile) {
   }
 }
 
-KERNEL void multiply(const TileProduct *product, Sums result, int rows, FloatType type) {
+KERNEL void multiply(const BlockProduct *product, int tile, Sums result, int rows, FloatType type) {
   enum { UNROLL = 4 };
   const int numbers_bytes = PANEL * float_bytes(type);
   const char *weights = product->panel, *end = weights + panel_bytes(product->matrix);
-  uintptr_t ahead = product->ahead;
+  Prefetch ahead = prefetch_of(product, tile);
   Sums sums;
   EACH_ROW(r, rows) EACH_VECTOR(v) sums[r][v] = splat(0);
-  for (const float *chunk = product->inputs; weights < end; chunk += TILE_ROWS * CHUNK) {
+  for (const float *chunk = (const float *)tile_of(product, tile); weights < end; chunk += TILE_ROWS * CHUNK) {
     _Pragma("GCC unroll 1") for (const float *inputs = chunk; inputs < chunk + CHUNK; inputs += UNROLL) {
-      ahead = prefetch_for(UNROLL * numbers_bytes, ahead, product->ahead_step);
+      prefetch_for(UNROLL * numbers_bytes, &ahead);
       UNROLLED for (int i = 0; i < UNROLL; i++, weights += numbers_bytes)
         add_terms(sums, rows, inputs + i, weights, type);
     }
@@ -28,13 +29,14 @@ KERNEL void multiply(const TileProduct *product, Sums result, int rows, FloatTyp
   EACH_ROW(r, rows) EACH_VECTOR(v) result[r][v] = sums[r][v];
 }
 
-KERNEL void multiply_any_type(const TileProduct *product, Sums result, int rows) {
-  if (product->matrix->type == BFLOAT16) multiply(product, result, rows, BFLOAT16);
-  else if (product->matrix->type == FLOAT16) multiply(product, result, rows, FLOAT16);
-  else multiply(product, result, rows, FLOAT32);
+KERNEL void multiply_any_type(const BlockProduct *product, int tile, Sums result, int rows) {
+  if (product->matrix->type == BFLOAT16) multiply(product, tile, result, rows, BFLOAT16);
+  else if (product->matrix->type == FLOAT16) multiply(product, tile, result, rows, FLOAT16);
+  else multiply(product, tile, result, rows, FLOAT32);
 }
 
-void float_product(const TileProduct *product, Sums result) {
-#define MULTIPLY(rows) multiply_any_type(product, result, rows)
-  WITH_CONSTANT_ROWS(product->rows, TILE_ROWS, MULTIPLY)
+void float_product(const BlockProduct *product, Sums *results) {
+#define MULTIPLY(rows) multiply_any_type(product, tile, results[tile], rows)
+  for (int tile = 0; tile < tile_count(product); tile++)
+    WITH_CONSTANT_ROWS(rows_in_tile(product, tile), TILE_ROWS, MULTIPLY)
 }

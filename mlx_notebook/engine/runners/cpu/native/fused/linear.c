@@ -6,8 +6,8 @@
 
 /* A block's inputs stay in the second-level cache while the panels go by. */
 enum { BLOCK_ROWS = 96 };
-/* With one tile of rows a product is bound by memory, and prefetches this far ahead of what it reads. */
-enum { PREFETCH_BYTES = 2048 };
+/* Tiles are cut evenly, so each has at least half the rows that it could. */
+enum { BLOCK_TILES = 2 * BLOCK_ROWS / QUANTISED_TILE_ROWS };
 
 typedef struct {
   const Projection *projections;
@@ -17,13 +17,6 @@ typedef struct {
   int panels; /* of all the projections together */
   char *scratch;
 } Job;
-
-/* A tile's laid-out inputs, which its roundings follow if it has any. */
-static size_t tile_bytes(int inputs) { return padded(inputs) * TILE_ROWS * sizeof(float); }
-static char *tile_inputs(const Job *job, int tile) { return job->scratch + tile * tile_bytes(job->inputs); }
-static Rounding *tile_roundings(const Job *job, int tile) {
-  return (Rounding *)((int16_t *)tile_inputs(job, tile) + padded(job->inputs) * QUANTISED_TILE_ROWS);
-}
 
 static size_t product_scratch_bytes(const Matrix *matrix, int rows) {
   return CEIL_DIV(rows, QUANTISED_TILE_ROWS) * tile_bytes(matrix->inputs);
@@ -40,19 +33,14 @@ size_t projection_scratch_bytes(const Matrix *matrix, int rows) {
   return adapter ? low_rank_bytes(adapter, rows) + MAX(bytes, product_scratch_bytes(&adapter->up, rows)) : bytes;
 }
 
-static int rows_in_tile(const Job *job, int tile) { return MIN(job->tile_rows, job->rows - tile * job->tile_rows); }
 static int panel_count(const Projection *projection) { return padded(projection->matrix->outputs) / PANEL; }
 
 static void lay_out_row(const void *data, int row, int thread) {
   const Job *job = data;
   const float *input = job->input + row * padded(job->inputs);
-  int tile = row / job->tile_rows, place = row % job->tile_rows;
-  if (job->group_size) {
-    int16_t *rounded = (int16_t *)tile_inputs(job, tile) + place * CHUNK;
-    lay_out_rounded(input, job->inputs, job->group_size, rounded, tile_roundings(job, tile) + place);
-  } else {
-    lay_out_floats(input, job->inputs, (float *)tile_inputs(job, tile) + place * CHUNK);
-  }
+  char *tile = job->scratch + row / job->tile_rows * tile_bytes(job->inputs);
+  if (job->group_size) lay_out_rounded(input, job->inputs, job->group_size, tile, row % job->tile_rows);
+  else lay_out_floats(input, job->inputs, tile, row % job->tile_rows);
 }
 
 static void write_tile(const Projection *projection, int first_row, int rows, int panel, Sums sums) {
@@ -74,28 +62,22 @@ static void multiply_block(const void *data, int index, int thread) {
   const Projection *projection = job->projections;
   int panel = index % job->panels;
   while (panel >= panel_count(projection)) panel -= panel_count(projection++);
-  int first = index / job->panels * job->block_tiles, tiles = MIN(job->block_tiles, job->tiles - first);
+  const int first_tile = index / job->panels * job->block_tiles, first_row = first_tile * job->tile_rows;
 
   const Matrix *matrix = projection->matrix;
-  const size_t bytes = panel_bytes(matrix);
-  TileProduct product = {.matrix = matrix, .panel = matrix->panels + panel * bytes};
-  product.ahead_step = CEIL_DIV(CACHE_LINE, tiles);
-  for (int tile = first; tile < first + tiles; tile++) {
-    product.rows = rows_in_tile(job, tile);
-    product.inputs = tile_inputs(job, tile);
-    product.roundings = tile_roundings(job, tile);
-    /* Several tiles each prefetch a share of the next panel, so that memory is read all the while that they compute. */
-    product.ahead = (uintptr_t)product.panel + (tiles == 1 ? PREFETCH_BYTES : bytes + bytes * (tile - first) / tiles);
-    Sums sums;
-    (matrix->bits ? quantised_product : float_product)(&product, sums);
-    write_tile(projection, tile * job->tile_rows, product.rows, panel, sums);
-  }
+  const BlockProduct product = {matrix, matrix->panels + panel * panel_bytes(matrix),
+                                job->scratch + first_tile * tile_bytes(job->inputs),
+                                MIN(job->block_tiles * job->tile_rows, job->rows - first_row), job->tile_rows};
+  Sums sums[BLOCK_TILES];
+  (matrix->bits ? quantised_product : float_product)(&product, sums);
+  for (int tile = 0; tile < tile_count(&product); tile++)
+    write_tile(projection, first_row + tile * job->tile_rows, rows_in_tile(&product, tile), panel, sums[tile]);
 }
 
 static void multiply(const Projection *projections, int count, const float *input, int rows, void *scratch) {
   const Matrix *first = projections->matrix;
   Job job = {projections, input, rows, first->inputs, first->group_size, .scratch = scratch};
-  job.tile_rows = even_part(rows, first->bits ? QUANTISED_TILE_ROWS : TILE_ROWS);
+  job.tile_rows = even_part(rows, first->bits ? quantised_tile_rows(rows) : TILE_ROWS);
   job.tiles = CEIL_DIV(rows, job.tile_rows);
   job.block_tiles = even_part(job.tiles, BLOCK_ROWS / job.tile_rows);
   /* Projections share a job for as long as they want their input rounded in the same way. */
