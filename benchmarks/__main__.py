@@ -11,6 +11,7 @@ from support.hub_models import SMOL, model_folder, pinned_hub
 
 DEFAULT = [
     "engine",
+    "device",
     "drafts",
     "disk",
     "images",

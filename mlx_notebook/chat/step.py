@@ -10,7 +10,7 @@ from mlx_notebook.chat.replies.loops import LoopWatch
 from mlx_notebook.protocol.backend import Backend
 from mlx_notebook.protocol.events import Delta, Event, Finished, Notice
 from mlx_notebook.protocol.key import request_key
-from mlx_notebook.protocol.messages import Message, Reasoning
+from mlx_notebook.protocol.messages import Message
 from mlx_notebook.protocol.request import Request
 
 
@@ -49,9 +49,8 @@ class Step:
     @property
     def _said(self) -> Message:
         feed = self.feed
-        thinking, spacing = "".join(feed.thinking), feed.ending.spacing if isinstance(feed.ending, Finished) else ()
-        reasoning = Reasoning(thinking, spacing) if thinking or spacing else None
-        return Message.of("assistant", "".join(feed.text), reasoning)
+        spacing = feed.ending.spacing if isinstance(feed.ending, Finished) else ()
+        return Message.answer("".join(feed.text), "".join(feed.thinking), spacing)
 
     def send(self, backend: Backend, feed: Feed, draft: tuple[int, ...], notify: Callable[[str], None]) -> None:
         """Submit the request, with `draft` as a guess at its reply. `feed` gets the events, and `notify` notices."""

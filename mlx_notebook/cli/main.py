@@ -46,6 +46,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--port", metavar="N", default=0, help="by default, any that is free")
     serve.add_argument("-m", "--model", metavar="ID", help="a model or a folder to offer, beside those downloaded")
+
+    about = "Check the engine on this machine, and print its versions and speeds. Nothing is sent anywhere."
+    report = commands.add_parser("report", help="check this machine", description=about, allow_abbrev=False)
+    report.add_argument("-m", "--model", metavar="ID", help="by default, this device's default model")
     return parser
 
 
@@ -86,6 +90,10 @@ def main(argv: list[str] | None = None) -> int:
 
             serve(arguments.port, arguments.model)
             return 0
+        if arguments.command == "report":
+            from mlx_notebook.cli.report import report
+
+            return report(arguments.model)
         from mlx_notebook.cli.terminal_chat import TerminalChat
 
         return TerminalChat(

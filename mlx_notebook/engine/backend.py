@@ -3,8 +3,11 @@
 Callers' threads import this module, so it must not import mlx_lm, transformers or NumPy, which are slow to load.
 """
 
+import functools
+from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from mlx_notebook.engine.loading.device import device
@@ -14,8 +17,10 @@ from mlx_notebook.filesystem.model_folders import is_named, local_folder, signat
 from mlx_notebook.interrupts import StateLock
 from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, EngineSettings, Feature, ModelIdentity, Status
 from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
-from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Progress
+from mlx_notebook.protocol.events import Called, Cancelled, Delta, Ending, Event, Failed, Finished, Progress
+from mlx_notebook.protocol.messages import Message
 from mlx_notebook.protocol.request import MAX_QUEUE, ModelSpec, Request
+from mlx_notebook.protocol.result import Result
 from mlx_notebook.worker import Worker
 
 if TYPE_CHECKING:
@@ -26,6 +31,7 @@ GPU_MODEL = "mlx-community/Llama-3.2-3B-Instruct-4bit"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CLOSED = "The engine was closed. Send the request again."
 CLOSE_SECONDS = 10  # how long closing waits for a model's thread, which may be hashing its files
+FOLLOW_UPS_PREPARED = 4  # for at most this many of the latest replies
 
 
 @dataclass(eq=False)
@@ -36,6 +42,11 @@ class _OpenRequest:
     listener: Emit
     model: ModelThread
     row: "Row | None" = None
+    said: list[Delta | Called] = field(default_factory=list)  # kept only if it may be followed up
+
+    @property
+    def may_be_followed_up(self) -> bool:
+        return self.request.options.task == "chat" and not (self.request.background or self.request.expected)
 
 
 class Engine:
@@ -50,6 +61,7 @@ class Engine:
         self._workers: list[Worker] = []  # of all models, including unloaded ones that have yet to end
         self._engine_thread: EngineThread | None = None  # started with the first prepared request
         self._events = Worker("events")  # calls the listeners, so that a slow one never delays a pass
+        self._answered: deque[tuple[ModelThread, Request, Message]] = deque(maxlen=FOLLOW_UPS_PREPARED)
         self._closed = False
 
     @property
@@ -134,6 +146,7 @@ class Engine:
             named = [self._models.pop(key) for key in keys]
             for model in named:
                 model.stop()
+            self._answered.clear()
             for opened in [opened for opened in self._open if is_named(opened.request.model, name)]:
                 self._cancel(opened, note)
             thread = self._engine_thread
@@ -219,12 +232,38 @@ class Engine:
                 if opened in self._open:
                     if self._engine_thread is None:
                         self._load_kernels()
-                        self._engine_thread = EngineThread(self._settings)
+                        self._engine_thread = EngineThread(self._settings, self._prepare_follow_ups)
                     opened.row = row
                     self._engine_thread.post(lambda scheduler: scheduler.add(row))
         except BaseException as error:
             # A panic in the tokenizer's Rust code is not an Exception, and would otherwise end the model's thread.
             self._emit(opened, Failed(as_chat_error(error, "Preparing the prompt")))
+
+    def _prepare_follow_ups(self) -> None:
+        with self._lock:
+            while self._answered and not self._open:
+                model, request, answer = self._answered.pop()
+                if not model.stopping:
+                    model.post(functools.partial(self._prepare_follow_up, model, request, answer))
+
+    def _prepare_follow_up(self, model: ModelThread, request: Request, answer: Message) -> None:
+        """On the model's thread. A follow-up that would be refused needs nothing computed."""
+        from mlx_notebook.engine.decoding.prepared_request import prepare_follow_up
+        from mlx_notebook.engine.decoding.row import Row
+
+        if self._engine_thread and not model.stopping:
+            with suppress(ChatError):
+                files = model.files.result()
+                row = Row(files, prepare_follow_up(files, request, answer), lambda event: None)
+                self._engine_thread.post(lambda scheduler: scheduler.ahead.rows.append(row))
+
+    def _note_answer(self, opened: _OpenRequest, event: Event) -> None:
+        if isinstance(event, Delta | Called):
+            opened.said.append(event)
+        # The results of a reply's calls are sent at once, so there is no pause to use.
+        elif isinstance(event, Finished) and not (result := Result.from_events(opened.said, event)).calls:
+            answer = Message.answer(result.text, result.thinking, event.spacing)
+            self._answered.append((opened.model, opened.request, answer))
 
     def _load_kernels(self) -> str:
         """Load any native kernels if that is yet to be done, and name the device. It needs the lock."""
@@ -242,6 +281,8 @@ class Engine:
         """Queue an event for the request's listener, unless the request has had its ending."""
         with self._lock:
             if opened in self._open:
+                if opened.may_be_followed_up:
+                    self._note_answer(opened, event)
                 if isinstance(event, Ending):
                     del self._open[opened]
                     opened.row = None

@@ -62,6 +62,11 @@ class Message:
     def of(role: str, text: str, reasoning: Reasoning | None = None) -> "Message":
         return Message(role, (reasoning, Text(text)) if reasoning else (Text(text),))
 
+    @staticmethod
+    def answer(text: str, thinking: str, spacing: tuple[str, ...]) -> "Message":
+        """A reply as the history holds it."""
+        return Message.of("assistant", text, Reasoning(thinking, spacing) if thinking or spacing else None)
+
     @property
     def reasoning(self) -> Reasoning | None:
         return next((part for part in self.parts if isinstance(part, Reasoning)), None)

@@ -124,4 +124,8 @@ def make_model_want(monkeypatch, script):
         wanted = script[min(position, len(script) - 1)]
         return (logits + 1000 * (library_of(logits).arange(logits.size) == wanted)).argmax()
 
-    monkeypatch.setattr(Sampler, "choose", choose)
+    def on_device(samplers, logits, positions):
+        return mx.stack([choose(None, *each) for each in zip(logits, positions, strict=True)])
+
+    monkeypatch.setattr(Sampler, "choose", lambda *given: int(choose(*given)))
+    monkeypatch.setattr("mlx_notebook.engine.decoding.row.choose_on_device", on_device)

@@ -1,6 +1,6 @@
 """Turning a request into tokens and into what decoding will need, or refusing it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llguidance import LLMatcher
 
@@ -8,6 +8,7 @@ from mlx_notebook.engine.decoding.call_constraint import CallConstraint
 from mlx_notebook.engine.decoding.constraints import Announcements, Constraint
 from mlx_notebook.engine.decoding.scoring import Scoring
 from mlx_notebook.engine.decoding.verification import check_prompt
+from mlx_notebook.engine.kv.prefixes import common_prefix
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.text.candidates import candidates, way_to_answer, without_reasoning
 from mlx_notebook.engine.text.detokenizer import PROMPT_END_TOKENS, Detokenizer
@@ -16,7 +17,8 @@ from mlx_notebook.engine.text.sight import PlacedImage, blind_error
 from mlx_notebook.engine.text.tools.splitter import CallSplitter
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.events import Event, Finished, Started
-from mlx_notebook.protocol.request import Cause, Request
+from mlx_notebook.protocol.messages import Message
+from mlx_notebook.protocol.request import Cause, Options, Request
 
 
 @dataclass
@@ -61,6 +63,18 @@ def prepare(files: ModelFiles, request: Request) -> PreparedRequest:
             prepared.end_stand_ins = dict.fromkeys(files.vocabulary.end_ids - {after_answer}, after_answer)
     if request.expected:
         check_prompt(files.vocabulary, request.expected.prompt_ids, prepared.prompt)
+    return prepared
+
+
+def prepare_follow_up(files: ModelFiles, request: Request, answer: Message) -> PreparedRequest:
+    """A request whose prompt, but for its last token, is the start of any follow-up's. It raises as `prepare` does."""
+    options = Options(template_args=request.options.template_args)
+    one, other = (
+        replace(request, messages=(*request.messages, answer, Message.of("user", text)), options=options)
+        for text in "AB"
+    )
+    prepared = prepare(files, one)
+    prepared.prompt = prepared.prompt[: common_prefix(prepared.prompt, files.template.prompt(other)) + 1]
     return prepared
 
 

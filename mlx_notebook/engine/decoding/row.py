@@ -13,7 +13,7 @@ from mlx_notebook.engine.decoding.drafts import Drafter
 from mlx_notebook.engine.decoding.log_probabilities import Choice, DeviceChoices, check_finite, host_choice
 from mlx_notebook.engine.decoding.logits import Logits
 from mlx_notebook.engine.decoding.prepared_request import PreparedRequest
-from mlx_notebook.engine.decoding.sampling import Sampler
+from mlx_notebook.engine.decoding.sampling import Sampler, choose_on_device
 from mlx_notebook.engine.decoding.scoring import Scoring
 from mlx_notebook.engine.kv.row_cache import RowCache
 from mlx_notebook.engine.loading.model_files import ModelFiles
@@ -157,16 +157,16 @@ class Row:
 
         From host logits, the tokens are reported at once. The device's are only queued, all together, until `settle`.
         """
-        queued = []
+        queued: list[tuple[Row, mx.array, mx.array]] = []
         for row, vector in zip(rows, logits, strict=True):
-            row._draw(vector)
-            if row._drawn_id is not None and not row.ending:
-                queued.append((row, vector, row._drawn_id))
+            row._draw(vector, queued)
         if queued:
-            drawing, vectors, ids = zip(*queued, strict=True)
-            choices = DeviceChoices(mx.stack(list(vectors)), mx.stack(list(ids)))
+            drawing, vectors, restricted = map(list, zip(*queued, strict=True))
+            samplers, positions = [row._sampler for row in drawing], [row.generated for row in drawing]
+            ids = choose_on_device(samplers, mx.stack(restricted), positions)
+            choices = DeviceChoices(mx.stack(vectors), ids)
             for index, row in enumerate(drawing):
-                row._drawn_in = choices, index
+                row._drawn_id, row._drawn_in = ids[index], (choices, index)
 
     def settle(self) -> None:
         """Wait for the token that the device is choosing, if there is one, and report it.
@@ -184,7 +184,7 @@ class Row:
         id = expected.token_ids[position]
         check_finite(float(logits.max()))
         restricted = cast(np.ndarray, self._restrict(logits, id if id < logits.size else None, expected.tolerance))
-        preferred = int(self._sampler.choose(restricted, position))
+        preferred = self._sampler.choose(restricted, position)
         if preferred != id:
             margin = verification.margin(self._sampler, restricted, position, id)
             if margin > expected.tolerance:
@@ -218,12 +218,12 @@ class Row:
         self.cache = self._drawn_id = self._drawn_in = self.leader = None
 
     @fails_alone
-    def _draw(self, logits: Logits) -> None:
-        id = self._sampler.choose(self._restrict(logits), self.generated)
+    def _draw(self, logits: Logits, queued: list[tuple["Row", Logits, Logits]]) -> None:
+        restricted = self._restrict(logits)
         if isinstance(logits, np.ndarray):
-            self._accept(host_choice(logits, int(id)))
+            self._accept(host_choice(logits, self._sampler.choose(cast(np.ndarray, restricted), self.generated)))
         else:
-            self._drawn_id = id
+            queued.append((self, logits, restricted))
 
     def _restrict(self, logits: Logits, recorded: int | None = None, tolerance: float = 0.0) -> Logits:
         if isinstance(constraint := self.prepared.constraint, CallConstraint):

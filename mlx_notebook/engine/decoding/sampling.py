@@ -5,50 +5,71 @@ recorded or drafted token can be checked at any position.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_notebook.engine.decoding.log_probabilities import check_finite
 from mlx_notebook.engine.decoding.logits import Logits, library_of, log_sum_exp
-from mlx_notebook.engine.decoding.noise import Noise, gumbel
+from mlx_notebook.engine.decoding.noise import LEAST, MOST, MOST_ORDINARY, Contenders, Noise, gumbel
 from mlx_notebook.protocol.request import Options
 
 PENALTY_WINDOW = 20  # the number of last tokens that the repetition penalty covers, as in mlx-lm
-# One token in 256 has bits this high. The noise of the others lies between -2.82 and 5.55, which is its spread.
-LUCKY_BITS, ORDINARY_SPREAD = 0xFF000000, 8.4
 
 
-def cutoff(logits: Logits, options: Options) -> Any:
+def cutoff(logits: np.ndarray, options: Options) -> float:
     """The lowest logit that passes top-k, top-p and min-p."""
-    xp = library_of(logits)
     lowest = logits.max() + math.log(options.min_p) if options.min_p else -math.inf
     if 0 < options.top_k < logits.size:
-        lowest = xp.maximum(lowest, xp.partition(logits, logits.size - options.top_k)[-options.top_k])
+        lowest = max(lowest, np.partition(logits, logits.size - options.top_k)[-options.top_k])
     if options.top_p < 1:
-        lowest = xp.maximum(lowest, _top_p_cutoff(logits, options.top_p))
+        # All the tokens below this floor have less than 1 - top_p between them, so only the rest need sorting.
+        total = log_sum_exp(logits)
+        floor = min(total + math.log((1 - options.top_p) / logits.size), logits.max())
+        ranked = np.sort(logits[logits >= floor]).astype(np.float64)[::-1]
+        needed = (np.cumsum(np.exp(ranked - total)) < options.top_p).sum()
+        lowest = max(lowest, ranked[min(needed, ranked.size - 1)])
     return lowest
 
 
-def _top_p_cutoff(logits: Logits, top_p: float) -> Any:
-    xp = library_of(logits)
-    total: Any
-    if isinstance(logits, np.ndarray):
-        # All the tokens below this floor have less than 1 - top_p between them, so only the rest need sorting.
-        total = log_sum_exp(logits)
-        floor = min(total + math.log((1 - top_p) / logits.size), logits.max())
-        ranked: Any = np.sort(logits[logits >= floor]).astype(np.float64)[::-1]
-    else:
-        total, ranked = mx.logsumexp(logits), mx.sort(logits)[::-1]
-    needed = (xp.cumsum(xp.exp(ranked - total)) < top_p).sum()
-    return ranked[xp.minimum(needed, ranked.size - 1)]
+def cutoffs_on_device(logits: mx.array, options: Sequence[Options]) -> mx.array:
+    """The `cutoff` of each row of logits, as a column. One sort serves all the rows."""
+    size = logits.shape[1]
+    lowest = logits.max(axis=1, keepdims=True) + mx.log(_column([each.min_p for each in options]))
+    if not any(each.top_k or each.top_p < 1 for each in options):
+        return lowest
+    ranked = mx.sort(logits, axis=1)[:, ::-1]
+    # With no top-p, rounding must not be what ends the sum.
+    top_p = _column([each.top_p if each.top_p < 1 else math.inf for each in options])
+    needed = (mx.cumsum(mx.softmax(ranked, axis=1), axis=1) < top_p).sum(axis=1, keepdims=True)
+    last = mx.minimum(needed, _column([min(each.top_k or size, size) - 1 for each in options]))
+    return mx.maximum(lowest, mx.take_along_axis(ranked, last, axis=1))
+
+
+def choose_on_device(samplers: Sequence["Sampler"], logits: mx.array, positions: Sequence[int]) -> mx.array:
+    """A token's id for each row of logits, lazily. The number of MLX's operations does not depend on the rows'."""
+    options = [sampler.options for sampler in samplers]
+    if not any(each.temp for each in options):
+        return logits.argmax(axis=1)
+    if any(sampler.filters for sampler in samplers):
+        logits = mx.where(logits >= cutoffs_on_device(logits, options), logits, -math.inf)
+    noises = [(sampler.source, position) for sampler, position in zip(samplers, positions, strict=True)]
+    # A greedy row may take any noise, since its temperature is 0. A sweep's rows often have the same.
+    different = list(dict.fromkeys(noise for noise, each in zip(noises, options, strict=True) if each.temp))
+    bits = np.stack([source.bits_and_prepare_next(position, logits.shape[1]) for source, position in different])
+    rows = mx.array([different.index(noise) if noise in different else 0 for noise in noises])
+    return (logits + _column([each.temp for each in options]) * gumbel(mx.array(bits))[rows]).argmax(axis=1)
+
+
+def _column(values: list[float] | list[int]) -> mx.array:
+    return mx.array(values)[:, None]
 
 
 class Sampler:
     def __init__(self, options: Options, turn: int) -> None:
         self.options = options
-        self._noise = Noise(options.seed, turn)
+        self.source = Noise(options.seed, turn)
         self.filters = options.temp > 0 and (options.top_k > 0 or options.top_p < 1 or options.min_p > 0)
 
     def restrict(self, logits: Logits, tokens: list[int], allowed: np.ndarray | None) -> Logits:
@@ -62,27 +83,19 @@ class Sampler:
 
     def noise(self, position: int, size: int) -> np.ndarray:
         """What is added to each logit at this position."""
-        return self.options.temp * gumbel(self._noise.bits(position, size))
+        return self.options.temp * gumbel(self.source.bits(position, size))
 
-    def choose(self, logits: Logits, position: int) -> Any:
-        """A token's id, as a scalar of the logits' own library. On the device it is lazy."""
+    def choose(self, logits: np.ndarray, position: int) -> int:
         if self.options.temp == 0:
-            return logits.argmax()
-        if isinstance(logits, np.ndarray):
-            ids, bits = self._contenders(logits, position)
-            # The last bits of a float32 logarithm depend on the processor. In float64 they are too small to decide.
-            return ids[(logits[ids] + self.options.temp * gumbel(bits, "float64")).argmax()]
-        if self.filters:
-            logits = mx.where(logits >= cutoff(logits, self.options), logits, -math.inf)
-        return (logits + self.options.temp * gumbel(mx.array(self._noise.bits(position, logits.size)))).argmax()
+            return int(logits.argmax())
+        ids, bits = self._contenders(logits, position)
+        # The last bits of a float32 logarithm depend on the processor. In float64 they are too small to decide.
+        return int(ids[(logits[ids] + self.options.temp * gumbel(bits, "float64")).argmax()])
 
-    def _contenders(self, logits: np.ndarray, position: int) -> tuple[np.ndarray, np.ndarray]:
+    def _contenders(self, logits: np.ndarray, position: int) -> Contenders:
         """The ids of the tokens that might be drawn, which are usually few, and the bits of their noise."""
         check_finite(top := float(logits.max()))
-        if self.filters:
-            ids = np.flatnonzero(logits >= np.float32(cutoff(logits, self.options)))
-            return ids, self._noise.bits_of(ids, position, logits.size)
-        # A token with ordinary noise can beat the likeliest only if its logit is near enough.
-        bits = self._noise.bits(position, logits.size)
-        ids = np.flatnonzero((bits >= LUCKY_BITS) | (logits >= top - self.options.temp * ORDINARY_SPREAD))
-        return ids, bits[ids]
+        temp, lowest = self.options.temp, cutoff(logits, self.options) if self.filters else -math.inf
+        # A token can beat the likeliest only if its logit is near enough, and nearer still unless it is lucky.
+        far, near = (top - temp * (most - LEAST) for most in (MOST, MOST_ORDINARY))
+        return self.source.contenders(position, logits, max(lowest, far), near)

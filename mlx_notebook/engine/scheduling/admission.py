@@ -33,8 +33,10 @@ class Admission:
     def admit(self, state: SchedulerState) -> None:
         """Move the rows that can start from `waiting` to `prefilling`, chats before sweeps' rows."""
         self._start_from_disk(state)
-        if not state.waiting:
+        if not (state.waiting and state.queue_needs_a_look):
             return
+        # Rows that only decode make no room, so the next look can wait until one of them leaves.
+        state.queue_needs_a_look = False
         limit, running = state.settings.max_batch, len(state.running) + bool(state.disk.read)
         # Sweeps leave one place free for a chat. Their rows enter in waves, since changing a batch may be costly.
         decoding = sum(row.background for batch in state.batches for row in batch.rows)
@@ -56,7 +58,9 @@ class Admission:
                         held_since = row.held_since if held_since is None else held_since
                 except Exception as error:
                     row.fail(error, "Starting the request", MEMORY_REMEDY)
+                state.queue_needs_a_look |= bool(row.ending)
                 running += row in state.prefilling or _is_reading(state, row)
+        state.queue_needs_a_look |= bool(state.prefilling or state.ready or state.disk.read or not state.batches)
 
     def fail_if_stalled(self, waiting: list[Row], busy: bool) -> bool:
         """Fail the newest waiting row if nothing has been able to run for too long. Returns whether it did."""
@@ -78,7 +82,8 @@ class Admission:
 
     def _try_start(self, state: SchedulerState, row: Row, alone: bool) -> bool:
         """Start a row unless it must wait. Returns False only if what it waits for is room in the budget."""
-        self._finish_passes()
+        if state.prefilling or row.files not in state.models:  # Only storing a leader and loading use the device.
+            self._finish_passes()
         model, store = self._model_for(state, row), state.store
         if model is None:
             return True
@@ -98,6 +103,7 @@ class Admission:
             return False
         if (shortfall := needed - device().free_bytes()) > store.nbytes:
             row.report(Progress("queue", f"{size(needed)} of free memory"))
+            state.queue_needs_a_look = True  # Another program may free some.
             return True
         if shortfall > 0:
             store.resize(store.nbytes - shortfall)
@@ -113,10 +119,12 @@ class Admission:
         """Start the row that was reading its prefix, if its read has ended. It has kept its place and its room."""
         if not (read := state.disk.read):
             return
-        self._finish_passes()
         if read.row.ending:
             state.disk.drop_read()
             return
+        if state.running and not read.reader.has_news:
+            return
+        self._finish_passes()
         if state.disk.collect(read, wait=0 if state.running else IDLE_READ_SECONDS):
             match = reuse.look_up(read.row, read.model, state.store)
             try:

@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 
 Command = Callable[[Scheduler], object]
 STALL_POLL_SECONDS = 0.25  # how often to try again while every row is waiting for free memory
+IDLE_SECONDS = 0.1  # A script, or Run All, sends its next request sooner than this.
 
 
 class EngineThread:
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, on_idle: Callable[[], None]) -> None:
+        """It calls `on_idle` whenever it has had nothing to do for a moment."""
+        self._on_idle = on_idle
         self._scheduler = Scheduler(settings)
         self.status = self._scheduler.status()  # It is immutable and replaced whole, so any thread may read it.
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -52,7 +55,7 @@ class EngineThread:
 
     def _run(self) -> None:
         try:
-            while (command := self._inbox.get()) and self._work(command):
+            while (command := self._next_command()) and self._work(command):
                 pass
         finally:
             self._has_ended = True
@@ -64,6 +67,14 @@ class EngineThread:
             mx.clear_cache()
             # The interpreter can abort at exit if a thread that has ended still has MLX streams.
             mx.clear_streams()
+
+    def _next_command(self) -> Command | None:
+        with suppress(queue.Empty):
+            return self._inbox.get(timeout=IDLE_SECONDS)
+        self._on_idle()
+        while self._inbox.empty() and self._guard(Scheduler.compute_ahead):
+            pass
+        return self._inbox.get()
 
     def _work(self, command: Command) -> bool:
         """Run a command, then step until no row is left. Returns False if told to close meanwhile."""

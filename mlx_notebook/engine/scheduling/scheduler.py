@@ -37,12 +37,14 @@ class Scheduler(SchedulerState):
         self._steps = 0
 
     def add(self, row: Row) -> None:
+        self.ahead.give_way(self.store)
         self.waiting.append(row)
+        self.queue_needs_a_look = True
 
     def cancel(self, row: Row, note: str = "") -> None:
         """End a row at the next step. What it has computed is kept."""
         if row.ending is None or row.ending is OUTGREW_SHORT_ROPE:
-            row.ending = Cancelled(note)
+            row.ending, self.queue_needs_a_look = Cancelled(note), True
 
     def step(self) -> bool:
         """Admit rows, spend a while on prompts, and decode each batch once. Returns False if nothing could run."""
@@ -66,6 +68,12 @@ class Scheduler(SchedulerState):
         if self._steps % STEPS_BETWEEN_CLEARING_BUFFERS == 0:
             mx.clear_cache()
         return busy
+
+    def compute_ahead(self) -> bool:
+        """While no row is waiting or running: do a little for a follow-up. Returns False if there is nothing to do."""
+        has_more = self.ahead.step(self.models, self.store, self.budget)
+        self.fit_store()
+        return has_more
 
     def unload(self, name: str | None, note: str) -> None:
         """Cancel the rows of the model with this name, or of all models, and free it at once."""
@@ -183,7 +191,7 @@ class Scheduler(SchedulerState):
 
     def _retire(self) -> None:
         """Take out every row that has an ending, store its cache, and tell its listener."""
-        if not any(row.ending for row in (*self.waiting, *self.running)):
+        if not any(row.ending for row in (*(self.waiting if self.queue_needs_a_look else ()), *self.running)):
             return
         self._finish_passes()
         ended = []
@@ -209,6 +217,7 @@ class Scheduler(SchedulerState):
             row.emit(row.ending or Cancelled(""))
 
     def _store_and_release(self, row: Row) -> None:
+        self.queue_needs_a_look = True
         if row.cache and not isinstance(row.ending, Failed):
             model = self.models[row.files]
             # A device reports an error only once, so after the store has met one the cache may hold anything.

@@ -7,6 +7,7 @@ from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.scheduling.batch import Batch
 from mlx_notebook.engine.scheduling.disk_cache import DiskCache
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
+from mlx_notebook.engine.scheduling.lookahead import Lookahead
 from mlx_notebook.protocol.backend import EngineSettings
 
 # Free memory must hold this many more tokens of each reply, and a share of its cache, which is copied as it grows.
@@ -22,6 +23,9 @@ class SchedulerState:
         self.prefilling: list[Row] = []
         self.ready: list[Row] = []
         self.batches: list[Batch] = []
+        # Whether a waiting row may be able to start or has ended. While not, a step spends no time on those rows.
+        self.queue_needs_a_look = False
+        self.ahead = Lookahead()
         self.store = KVStore(0)
         self.disk = DiskCache()
         self.configure(settings)
@@ -37,7 +41,7 @@ class SchedulerState:
         return [row for batch in self.batches for row in batch.rows if not row.ending]
 
     def configure(self, settings: EngineSettings) -> None:
-        self.settings = settings
+        self.settings, self.queue_needs_a_look = settings, True
         self.disk.limit = settings.disk_cache_bytes
         weights = sum(model.runner.status.weight_bytes for model in self.models.values())
         self.budget = device().default_cache_bytes(weights) if settings.cache_bytes is None else settings.cache_bytes
@@ -52,6 +56,7 @@ class SchedulerState:
     def free(self, files: ModelFiles) -> None:
         """Free a model that has no rows, and its stored KV unless the same weights are loaded under another name."""
         model = self.models.pop(files, None)
+        self.ahead.drop(files)
         if self.disk.read and self.disk.read.model is model:
             self.disk.drop_read()
         if model and all(other.weights != model.weights for other in self.models.values()):
@@ -63,7 +68,7 @@ class SchedulerState:
         reading = [self.disk.read.row] if self.disk.read else []
         unbatched = sum(self.row_bytes(row) for row in (*reading, *self.prefilling, *self.ready))
         shared = sum(model.runner.shared_bytes(self.unbatched_rows(files)) for files, model in self.models.items())
-        return unbatched - shared + sum(batch.reserved_bytes() for batch in self.batches)
+        return self.ahead.reserved_bytes + unbatched - shared + sum(batch.reserved_bytes() for batch in self.batches)
 
     def unbatched_rows(self, files: ModelFiles) -> list[Row]:
         """One model's rows that have a cache and are in no batch yet."""

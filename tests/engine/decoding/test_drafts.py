@@ -1,6 +1,6 @@
 import pytest
 from support.by_hand import ByHand, files_of, ids, make_model_want, text
-from support.tiny import SLIDING, assert_matches_cold, reference, write_model
+from support.tiny import assert_matches_cold, reference
 
 from mlx_notebook.engine.decoding.draft_credit import DraftCredit
 from mlx_notebook.engine.decoding.drafts import MIN_DRAFT
@@ -71,8 +71,8 @@ def test_drafts_that_have_stopped_are_tried_again_and_resume_if_they_pay():
     assert credit.allows_a_draft
 
 
-def test_a_cache_that_cannot_be_trimmed_is_never_drafted(tmp_path, passes):
-    folder = write_model(tmp_path, SLIDING)
+def test_a_cache_that_cannot_be_trimmed_is_never_drafted(family_model, passes):
+    folder = family_model("lfm2")
     plain = ids(ByHand().ask(folder, "Write", **OPTIONS))
     assert ids(ByHand().ask(folder, "Write", draft=plain, **OPTIONS)) == plain
     assert passes[-79:] == [(1, 1)] * 79

@@ -5,9 +5,10 @@ from mlx_lm import sample_utils
 from support.by_hand import ByHand, ids
 
 from mlx_notebook.engine.decoding.log_probabilities import DeviceChoices, host_choice
-from mlx_notebook.engine.decoding.noise import Noise, gumbel
-from mlx_notebook.engine.decoding.sampling import LUCKY_BITS, ORDINARY_SPREAD, Sampler, cutoff
+from mlx_notebook.engine.decoding.noise import LEAST, LUCKY_BITS, MOST, MOST_ORDINARY, Noise, _numpy_contenders, gumbel
+from mlx_notebook.engine.decoding.sampling import Sampler, choose_on_device, cutoff, cutoffs_on_device
 from mlx_notebook.engine.decoding.verification import margin
+from mlx_notebook.engine.runners.cpu.kernels import native_kernels
 from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.protocol.request import Options
 
@@ -22,15 +23,23 @@ def test_the_noise_never_changes():
 
 
 @pytest.mark.parametrize("seed", [0, 7, 2**63 - 1])
-def test_jumping_to_a_few_tokens_gives_their_bits(seed):
-    noise, ids = Noise(seed, turn=3), np.array([0, 1, 7, 8, 12_345, 50_000])
-    for position in (0, 9, 2):
-        assert noise.bits_of(ids, position, 50_001).tolist() == noise.bits(position, 50_001)[ids].tolist()
+def test_the_native_contenders_are_numpys(seed):
+    native_kernels()
+    noise, logits = Noise(seed, turn=3), np.random.default_rng(0).standard_normal(50_001).astype(np.float32)
+    for given in (0, logits, 0.5, 3), (9, logits, -np.inf, -np.inf):
+        found, expected = noise.contenders(*given), _numpy_contenders(noise, *given)
+        assert len(expected[0]) > 99 and [each.tolist() for each in found] == [each.tolist() for each in expected]
+
+
+def on_device(sampler, logits, position):
+    """Among other rows, with other options and noise."""
+    others = [Sampler(Options(), 1), Sampler(Options(temp=1, top_k=2, seed=9), 1)]
+    return choose_on_device([*others, sampler], mx.array(np.stack([logits] * 3)), [0, 5, position])[-1].item()
 
 
 def test_a_token_that_is_not_lucky_cannot_gain_the_whole_spread():
-    least, most = gumbel(np.array([0, LUCKY_BITS - 1], np.uint32))
-    assert most - least < ORDINARY_SPREAD
+    least, ordinary, most = gumbel(np.array([0, LUCKY_BITS - 1, 2**32 - 1], np.uint32), "float64")
+    assert least > LEAST and ordinary < MOST_ORDINARY and most < MOST
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_p": 1e-9}, {"top_p": 0.99}, *FILTERS])
@@ -40,9 +49,9 @@ def test_every_shortcut_draws_what_the_plain_formula_does(filters, temp, spread)
     for position in range(12):
         logits = (generator.standard_normal(12_001) * spread).astype(np.float32)
         logits[generator.random(logits.size) < position / 20] = -np.inf
-        kept = np.where(logits >= float(cutoff(mx.array(logits), sampler.options)), logits, -np.inf)
+        kept = np.where(logits >= cutoffs_on_device(mx.array(logits)[None], [sampler.options]).item(), logits, -np.inf)
         expected = (kept + sampler.noise(position, logits.size)).argmax()
-        assert sampler.choose(logits, position) == sampler.choose(mx.array(logits), position).item() == expected
+        assert sampler.choose(logits, position) == on_device(sampler, logits, position) == expected
 
 
 def test_a_lucky_token_wins_from_far_behind():
@@ -59,8 +68,8 @@ def test_sampling_from_invalid_numbers_is_an_error(filters):
 
 
 def test_draws_follow_the_tempered_distribution():
-    sampler, logits = Sampler(Options(temp=2.0), turn=1), mx.array([0.0, 2.0, 4.0])
-    counts = np.bincount([sampler.choose(logits, position).item() for position in range(3000)])
+    sampler, logits = Sampler(Options(temp=2.0), turn=1), np.array([0.0, 2.0, 4.0], np.float32)
+    counts = np.bincount([sampler.choose(logits, position) for position in range(3000)])
     np.testing.assert_allclose(counts / 3000, np.exp([0, 1, 2]) / np.exp([0, 1, 2]).sum(), atol=0.025)
 
 
@@ -70,8 +79,8 @@ def test_filters_keep_what_mlx_lm_keeps_on_the_host_and_on_the_device(filters):
     for name in ("top_p", "min_p", "top_k"):
         if name in filters:
             kept = getattr(sample_utils, f"apply_{name}")(kept, filters[name])
-    for xp in (np, mx):
-        lowest = float(cutoff(xp.array(LOGITS), Options(**filters)))
+    options = Options(**filters)
+    for lowest in cutoff(LOGITS, options), cutoffs_on_device(mx.array(LOGITS)[None], [options]).item():
         assert (lowest <= LOGITS).tolist() == (kept[0] > -mx.inf).tolist()
 
 
@@ -121,7 +130,7 @@ def test_a_margin_is_small_after_rounding_and_large_for_another_token(filters):
     for position in range(300):
         logits = (generator.standard_normal(200) * 3).astype(np.float32)
         rounded = logits + generator.uniform(-0.08, 0.08, 200).astype(np.float32)
-        margins.append(margin(sampler, logits, position, sampler.choose(mx.array(rounded), position).item()))
-        assert margin(sampler, logits, position, sampler.choose(mx.array(logits), position).item()) == 0
+        margins.append(margin(sampler, logits, position, on_device(sampler, rounded, position)))
+        assert margin(sampler, logits, position, on_device(sampler, logits, position)) == 0
         assert margin(sampler, logits, position, int(logits.argmin())) > 2
     assert 0 < max(margins) <= 0.17

@@ -92,7 +92,7 @@ def test_cancelling_between_passes_keeps_the_prompt_and_gives_no_answer(tiny, pa
 
 
 @pytest.mark.parametrize("branches", [0, 3, 9])
-def test_a_pass_keeps_within_the_budget(tmp_path, monkeypatch, branches):
+def test_a_pass_keeps_within_the_budget(tmp_path, monkeypatch, branches, on_mlx_lm):
     folder, engine, seen = write_model(tmp_path, SLIDING), ByHand(), []
     for number in range(24):
         engine.ask(folder, f"{number} to evict " * 30, max_tokens=1)

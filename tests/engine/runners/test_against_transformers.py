@@ -43,11 +43,13 @@ def assert_is_right(feed, name):
 
 @pytest.mark.parametrize("style", ["old", "new"])
 @pytest.mark.parametrize("name", CASES)
-def test_a_family_alone_and_in_a_batch(tmp_path, name, style, on_mlx_lm):
+def test_a_family_alone_and_in_a_batch(tmp_path, name, style, on_mlx_lm, monkeypatch):
+    for module in ("merging", "row_cache"):
+        monkeypatch.setattr(f"mlx_notebook.engine.runners.mlx_lm.{module}.MIN_SHARED_PREFIX", 16)
     engine, folder = ByHand(), write_case(tmp_path, name, style)
     feed = send(engine, folder)
     if style == "new":
-        send(engine, folder, "Another,-shorter-prompt")
+        send(engine, folder, PROMPT[:25] + "-but-shorter")
     engine.run()
     assert_is_right(feed, name)
 

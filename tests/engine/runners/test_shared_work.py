@@ -1,20 +1,22 @@
 """Rows under one long prompt hold it once, and read their short ends together."""
 
+import gc
+from contextlib import nullcontext
+from dataclasses import replace
+
 import mlx.core as mx
+import numpy as np
 import pytest
-from support.by_hand import ByHand
-from support.tiny import SLIDING, assert_matches_cold, reference, write_model
+from support.by_hand import ByHand, assert_scores_match_cold, ids
+from support.tiny import LLAMA, SLIDING, assert_matches_cold, reference, write_model
 
 from mlx_notebook.engine.kv import store as kv_store
-from mlx_notebook.engine.runners.cpu.operations import Operations
-from mlx_notebook.engine.runners.cpu.tuning import tuning
-from mlx_notebook.engine.runners.mlx_lm.layer_caches import SplitCache
+from mlx_notebook.engine.runners.mlx_lm import prefix_attention, runner
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
 
 pytestmark = pytest.mark.usefixtures("on_mlx_lm")
 DOCUMENT = "A long shared document. " * 25
 LETTERS = {"regex": "[a-z]{200}"}
-tuned = pytest.mark.skipif(not tuning().is_on, reason="only the tuned CPU path reads a prefix apart")
 
 
 def step_until_decoding(engine, feeds):
@@ -55,12 +57,11 @@ def test_a_sliding_window_is_never_padded(tmp_path, passes):
     assert_all_right(folder, feeds)
 
 
-@tuned
 @pytest.mark.parametrize("reads_the_parts", [True, False])
 @pytest.mark.slow
 def test_a_batch_holds_its_prefix_once_while_rows_come_and_go(tiny, monkeypatch, reads_the_parts):
     if not reads_the_parts:  # as with a model that changes its keys between the cache and attention
-        monkeypatch.setattr(Operations, "_attend_in_parts", lambda *_: None)
+        monkeypatch.setattr(runner, "prefixes_read_once", nullcontext)
     engine = ByHand()
     feeds = [engine.send(tiny, f"{DOCUMENT}{n}{'?' * n}", max_tokens=20 + 12 * n, **LETTERS) for n in range(6)]
     step_until_decoding(engine, feeds)
@@ -78,26 +79,56 @@ def test_a_batch_holds_its_prefix_once_while_rows_come_and_go(tiny, monkeypatch,
     assert_all_right(tiny, feeds)
 
 
-@tuned
-def test_no_row_of_a_sweep_reads_a_joined_copy_of_the_prefix(tiny, passes, monkeypatch):
-    split, poisoned = SplitCache.__init__, []
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_attention_after_a_prefix_is_mlxs_own_over_the_whole(monkeypatch, length, dtype):
+    monkeypatch.setattr(prefix_attention, "QUERIES_AT_ONCE", 30)
+    mx.random.seed(0)
+    queries = (3 * mx.random.normal((5, 6, length, 8))).astype(dtype)
+    prefix, own = (
+        [mx.random.normal((*shape, size)).astype(dtype) for size in (8, 4)] for shape in [(1, 2, 40), (5, 2, 9)]
+    )
+    mask = mx.random.uniform(shape=(5, 1, length, 49)) < 0.7
+    mask[0, ..., :40] = mask[1, ..., 40:] = False
+    whole = (each.astype(mx.float32) for each in (queries, *prefix_attention.join([prefix, own])))
+    expected = mx.fast.scaled_dot_product_attention(*whole, scale=0.3, mask=mask)
+    found = prefix_attention.attend_after_prefix(queries, prefix, own, 0.3, mask)
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found.astype(mx.float32), expected, atol=1e-5 if dtype == mx.float32 else 0.03)
 
-    def poison_the_joined_copy(cache, *parts):
-        split(cache, *parts)
-        cache.keys = cache.values = mx.full(cache.keys.shape, mx.nan)
-        poisoned.append(cache)
 
-    monkeypatch.setattr(SplitCache, "__init__", poison_the_joined_copy)
-    engine = ByHand()
+@pytest.mark.parametrize("options", [{"max_tokens": 4, **LETTERS}, {"among": ["yes", "no", "maybe"]}])
+@pytest.mark.slow
+def test_32_rows_on_a_long_prefix_peak_at_under_twice_one_rows_keys_and_values(tmp_path, monkeypatch, passes, options):
+    monkeypatch.setattr(LoadedModel, "chunk_size", lambda self, seconds: 128)
+    # One wide head in many layers makes keys and values outweigh a pass's working memory, as in a real model.
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    folder = write_model(tmp_path, LLAMA | sizes | {"head_dim": 64, "num_hidden_layers": 24})
+    engine, document = ByHand(max_batch=33), "A long shared document. " * 167
+    engine.ask(folder, "Load it", max_tokens=1)
+    gc.collect()
+    one_row, before = len(document) * 24 * 2 * 64 * 4, mx.get_active_memory()
+    engine.scheduler.configure(replace(engine.scheduler.settings, cache_bytes=6 * one_row))
+    mx.reset_peak_memory()
+    feeds = [engine.send(folder, f"{document}{n}?", background=True, **options) for n in range(32)]
+    engine.run()
+    assert "among" in options or max(rows for rows, _ in passes) >= 31
+    assert mx.get_peak_memory() - before < 2 * one_row
+    assert all(feed.finished for feed in feeds)
+
+
+def test_rows_and_labels_on_a_stored_prefix_are_right(tiny):
+    engine, labels = ByHand(), ["yes", "no", "maybe"]
     engine.ask(tiny, DOCUMENT, max_tokens=1)
     feeds = [engine.send(tiny, DOCUMENT + letter, background=True, max_tokens=3, **LETTERS) for letter in "ABCDEF"]
-    engine.run()
-    again = engine.ask(tiny, DOCUMENT + "C", max_tokens=3)
-    assert poisoned and again.cached_tokens == len(again.prompt_ids) - 1
-    assert_all_right(tiny, [*feeds, again])
+    scored = engine.ask(tiny, DOCUMENT + "?", among=labels)
+    alone = engine.ask(tiny, DOCUMENT + "C", background=True, max_tokens=9, draft=[*ids(feeds[2]), 0, 0], **LETTERS)
+    assert alone.cached_tokens == len(alone.prompt_ids) - 1
+    assert_all_right(tiny, [*feeds, alone])
+    assert_scores_match_cold(reference(tiny), tiny, scored, labels)
+    engine.scheduler.store.check()
 
 
-@tuned
 def test_a_chat_of_the_same_length_does_not_cost_a_sweep_its_prefix(tiny):
     engine = ByHand()
     feeds = [engine.send(tiny, "Another document. " * 30, max_tokens=60, **LETTERS)]

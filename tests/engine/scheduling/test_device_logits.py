@@ -1,5 +1,6 @@
 """The path that Metal and CUDA take, in which logits stay in MLX and a pass may fail after it has been queued."""
 
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -79,17 +80,65 @@ def test_drafts_scores_and_verification_work(tiny):
     assert verified.finished
 
 
-def test_a_step_waits_once_and_makes_one_seeds_noise_once_whatever_the_batch(tiny, gpu):
+def test_a_step_waits_once_and_makes_one_seeds_noise_once_whatever_the_batch(tiny, gpu, monkeypatch):
     engine = ByHand()
     for index in range(6):
         engine.send(tiny, f"Row {index}", temp=1, background=True, **LETTERS)
     engine.step(4)
     assert [len(batch.rows) for batch in engine.scheduler.batches] == [6]
     gpu.waits = 0
+    noise._ahead.drain()
     noise._all_bits.cache_clear()
+    monkeypatch.setattr(noise._ahead, "post", lambda *_: None)
     engine.step(3)
     # The row that computed the shared prefix is one token ahead of the others.
     assert (gpu.waits, noise._all_bits.cache_info().misses) == (3, 4)
+
+
+def test_a_step_sorts_once_and_finds_its_noise_made(tiny, monkeypatch):
+    engine, sorts, threads, sort, philox = ByHand(), [], [], mx.sort, np.random.Philox
+    for seed in range(6):
+        engine.send(tiny, "Hi", temp=1, top_p=0.9, seed=1000 + seed, **LETTERS)
+    engine.step(4)
+    noise._ahead.drain()
+    monkeypatch.setattr(mx, "sort", lambda logits, axis: sorts.append(len(logits)) or sort(logits, axis))
+    monkeypatch.setattr(
+        np.random, "Philox", lambda **state: threads.append(threading.current_thread()) or philox(**state)
+    )
+    engine.step()
+    noise._ahead.drain()
+    assert sorts == [6] and len(threads) == 6 and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("settings", [{"max_batch": 1}, {"cache_bytes": 250_000}])
+def test_rows_that_wait_cost_a_step_nothing(tiny, gpu, monkeypatch, settings):
+    engine = ByHand(drafts=False, **settings)
+    feeds = [engine.send(tiny, f"{index} {'x' * 40}", **LETTERS) for index in range(20)]
+    engine.step(4)
+    assert len(engine.scheduler.waiting) == 19
+    gpu.waits = 0
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.scheduler, "waiting", Unreadable(engine.scheduler.waiting))
+        engine.step(3)
+    assert gpu.waits == 3
+    feeds[-1].stop()
+    engine.step()
+    assert feeds[-1].ending and not feeds[0].ending
+    engine.run()
+    assert all(feed.finished for feed in feeds[:-1])
+
+
+class Unreadable(list):
+    __iter__ = None
+
+
+def test_copying_a_chunk_for_the_disk_waits_once(tiny, gpu):
+    engine = ByHand()
+    engine.send(tiny, "x" * 100, **LETTERS)
+    engine.step(3)
+    block = engine.scheduler.running[0].cache.copy_block(0, 64)
+    gpu.waits = 0
+    assert len(block.to_arrays()) == 5 and gpu.waits == 1
 
 
 WHAT_COMES_NEXT = {

@@ -139,7 +139,7 @@ def test_a_state_is_written_where_two_processes_prompts_part(family_model):
     check(folder, feeds[2], ON_DISK)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_sweep_writes_its_document_once_and_none_of_its_short_ends_and_reads_it_once(family, family_model, written):
     folder = family_model(family)
     for is_warm in (False, True):
@@ -242,6 +242,13 @@ def test_reuse_ends_before_a_damaged_entry_which_is_written_again(family, index,
     (disk / written[index]).write_bytes(data)
     check(folder, ask_anew(folder, prompt), left)
     check(folder, ask_anew(folder, prompt), ON_DISK)
+
+
+def test_one_run_mends_a_cache_whose_files_were_all_emptied(tiny, disk):
+    ask_anew(tiny, DOCUMENT)
+    for path in disk.glob("*.kv"):
+        path.write_bytes(b"")
+    assert [ask_anew(tiny, DOCUMENT).cached_tokens for _ in range(2)] == [0, ON_DISK]
 
 
 @pytest.mark.parametrize("fault", [errno.ENOSPC, errno.EROFS])

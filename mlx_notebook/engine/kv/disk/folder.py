@@ -58,6 +58,11 @@ class Folder:
             (self.path / name).unlink()
         return None
 
+    def discard(self, names: list[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                (self.path / name).unlink()
+
     def mark_used(self, names: list[str]) -> None:
         """Date a prompt's files so that its end is evicted first, since a chunk is useless without those before it."""
         now = time.time_ns()

@@ -22,6 +22,10 @@ class Reader:
         self._thread = threading.Thread(target=self._run, args=arguments, name="mlx_notebook disk reader", daemon=True)
         self._thread.start()
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._arrived) or not self._thread.is_alive() or time.monotonic() > self._deadline
+
     def take(self, wait: float) -> tuple[list[Entry], bool]:
         """The entries that have arrived since the last call, and whether they are the last. It waits up to `wait`."""
         self._thread.join(wait)
@@ -35,8 +39,12 @@ class Reader:
     def _run(self, folder: Folder, names: list[str], prompt_files: list[str]) -> None:
         # This comes first so that another process does not evict them during the read.
         folder.mark_used(prompt_files)
-        for name in names:
-            if self._is_stopped or not (entry := folder.read(name)):
+        for index, name in enumerate(names):
+            if self._is_stopped:
+                return
+            if not (entry := folder.read(name)):
+                # Whatever damaged this one may have damaged the rest. They are about to be computed again anyway.
+                folder.discard(names[index:])
                 return
             self._deadline += entry.seconds
             self._arrived.append(entry)

@@ -35,11 +35,10 @@ def _in_rows(array: np.ndarray) -> np.ndarray:
     return array if readable else array.copy()
 
 
-def attend(kernels: ctypes.CDLL, queries: np.ndarray, past: Pair, scale: float, mask: np.ndarray | str | None) -> Pair:
-    """The attention's output, and for each query its softmax's highest score and the reciprocal of its sum.
-
-    Both are shaped (batch, position, head, ...). Models transpose the output to that order next, which is then free.
-    """
+def attend(
+    kernels: ctypes.CDLL, queries: np.ndarray, past: Pair, scale: float, mask: np.ndarray | str | None
+) -> np.ndarray:
+    """The output is shaped (batch, position, head, feature). Models transpose it so next, which is then free."""
     queries, keys, values = map(_in_rows, (queries, *past))
     batch, heads, length, key_size = queries.shape
     _, kv_heads, context, value_size = values.shape
@@ -55,24 +54,4 @@ def attend(kernels: ctypes.CDLL, queries: np.ndarray, past: Pair, scale: float, 
     kernels.attend(ctypes.byref(job))
     if job.out_of_memory:
         raise MemoryError("no memory for attention scores")
-    return out, totals
-
-
-def attend_after_prefix(
-    kernels: ctypes.CDLL, queries: np.ndarray, prefix: Pair, own: Pair, scale: float, mask: np.ndarray
-) -> np.ndarray:
-    """Attention over a prefix that all rows share, followed by each row's own tokens.
-
-    All the queries read the prefix in one product, and the two results are mixed by their shares of the softmax.
-    The method is from Juravsky et al., "Hydragen", arXiv:2402.05099.
-    """
-    _, heads, _, size = queries.shape
-    as_one_row = queries.swapaxes(1, 2).reshape(1, -1, heads, size).swapaxes(1, 2)
-    near, near_totals = attend(kernels, queries, own, scale, mask)
-    far, far_totals = attend(kernels, as_one_row, prefix, scale, None)
-    far, far_totals = far.reshape(near.shape), far_totals.reshape(near_totals.shape)
-    log_odds = far_totals[..., :1] - near_totals[..., :1] + np.log(near_totals[..., 1:] / far_totals[..., 1:])
-    far -= near
-    far *= 0.5 + 0.5 * np.tanh(log_odds / 2)  # the prefix's share of the whole softmax
-    near += far
-    return near
+    return out

@@ -9,9 +9,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
 from mlx_notebook.engine.decoding.logits import use_log_sum_exp
+from mlx_notebook.engine.decoding.noise import LUCKY_BITS, Contenders, Noise, use_contenders
 from mlx_notebook.engine.loading.control_groups import core_quota
 from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.runners.cpu import compiler
@@ -46,7 +48,7 @@ def slow_notice(reason: str) -> str:
 def native_kernels() -> Kernels | NoKernels:
     """The process's one copy of the kernels. The first call may compile them.
 
-    That call also starts their threads, and has decoding use their log-sum-exp.
+    That call also starts their threads, and has decoding use them.
     """
     if not device().is_cpu or sys.platform != "linux":
         return NoKernels("the fused runner is for Linux CPUs")
@@ -57,10 +59,25 @@ def native_kernels() -> Kernels | NoKernels:
         kernels = load(find_library(form), form, thread_count())
     except OSError as error:
         return NoKernels(str(error), is_a_fault=True)
-    # This kind of function keeps the GIL. Getting it back could take a hundred times as long as the call.
-    native = ctypes.PYFUNCTYPE(ctypes.c_float, ctypes.c_void_p, ctypes.c_int)(("log_sum_exp", kernels.library))
-    use_log_sum_exp(lambda logits: native(logits.ctypes.data, logits.size))
+    _lend_to_decoding(kernels.library)
     return kernels
+
+
+def _lend_to_decoding(library: ctypes.CDLL) -> None:
+    # This kind of function keeps the GIL. Getting it back could take a hundred times as long as the call.
+    function, address, count = ctypes.PYFUNCTYPE, ctypes.c_void_p, ctypes.c_int
+    log_sum_exp = function(ctypes.c_float, address, count)(("log_sum_exp", library))
+    types = *[ctypes.c_uint64] * 3, address, count, ctypes.c_float, ctypes.c_float, ctypes.c_uint32, address, address
+    find = function(count, *types)(("find_contenders", library))
+
+    def contenders(noise: Noise, position: int, logits: np.ndarray, lowest: float, near: float) -> Contenders:
+        logits, (ids, bits) = np.ascontiguousarray(logits, np.float32), np.empty((2, logits.size), np.uint32)
+        given = noise.seed, noise.turn, position, logits.ctypes.data, logits.size, lowest, near, LUCKY_BITS
+        found = find(*given, ids.ctypes.data, bits.ctypes.data)
+        return ids[:found], bits[:found]
+
+    use_log_sum_exp(lambda logits: log_sum_exp(logits.ctypes.data, logits.size))
+    use_contenders(contenders)
 
 
 def device_name() -> str:

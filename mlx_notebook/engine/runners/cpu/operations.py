@@ -8,31 +8,20 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_notebook.engine.runners.cpu import attention
 
-KeysAndValues = tuple[mx.array, mx.array]
-
 # A stand-in has to wait for its inputs to be evaluated. For less work than this, that costs more than it saves.
 MIN_SCORES = 2048
 MIN_SIGMOIDS = 4096
 
 
-class _Joined(NamedTuple):
-    """The lazy keys and values that a model was last given, and the two parts that they would be joined from."""
-
-    whole: KeysAndValues
-    prefix: KeysAndValues
-    own: KeysAndValues
-
-
 class _ThreadState(threading.local):
     active = False
-    joined: _Joined | None = None
 
 
 def _evaluated(*arrays: Any) -> bool:
@@ -44,19 +33,6 @@ def _evaluated(*arrays: Any) -> bool:
         # that is really invalid is refused again when the pass is evaluated.
         return False
     return True
-
-
-def _to_numpy(pair: KeysAndValues) -> attention.Pair:
-    return np.asarray(pair[0]), np.asarray(pair[1])
-
-
-def after_prefix(prefix: KeysAndValues, own: KeysAndValues) -> KeysAndValues:
-    """A prefix that all rows share, followed by each row's own keys and values. The result is lazy."""
-    keys, values = (
-        mx.concatenate([mx.broadcast_to(first, (len(rest), *first.shape[1:])), rest], axis=2)
-        for first, rest in zip(prefix, own, strict=True)
-    )
-    return keys, values
 
 
 class Operations:
@@ -81,13 +57,7 @@ class Operations:
         try:
             yield
         finally:
-            self._local.active, self._local.joined = False, None
-
-    def after_prefix(self, prefix: KeysAndValues, own: KeysAndValues) -> KeysAndValues:
-        """As the function. If the model passes the result straight to attention, that reads the parts uncopied."""
-        keys, values = after_prefix(prefix, own)
-        self._local.joined = _Joined((keys, values), prefix, own)
-        return keys, values
+            self._local.active = False
 
     def _attention(self, q: Any, k: Any, v: Any, *, scale: float, mask: Any = None, **more: Any) -> Any:
         has_mask = isinstance(mask, mx.array)
@@ -99,25 +69,11 @@ class Operations:
             and q.shape[2] <= k.shape[2]
             and (not has_mask or mask.dtype == mx.bool_)
             and q.size // q.shape[3] * k.shape[2] >= MIN_SCORES
+            and _evaluated(q, k, v, mask)
         ):
-            out = self._attend_in_parts(q, k, v, scale, mask) if has_mask else None
-            if out is None and _evaluated(q, k, v, mask):
-                visible = np.asarray(mask) if has_mask else mask
-                out, _ = attention.attend(self._kernels, np.asarray(q), _to_numpy((k, v)), scale, visible)
-            if out is not None:
-                return mx.array(out).swapaxes(1, 2)
+            past, visible = (np.asarray(k), np.asarray(v)), np.asarray(mask) if has_mask else mask
+            return mx.array(attention.attend(self._kernels, np.asarray(q), past, scale, visible)).swapaxes(1, 2)
         return self._mlx_attention(q, k, v, scale=scale, mask=mask, **more)
-
-    def _attend_in_parts(self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array) -> Any:
-        """The attention's output if `k` and `v` came unchanged from `after_prefix`, and otherwise None."""
-        joined = self._local.joined
-        if not (joined and joined.whole[0] is k and joined.whole[1] is v and _evaluated(q, joined[1:], mask)):
-            return None
-        visible, length = np.asarray(mask), joined.prefix[0].shape[2]
-        if not visible[..., :length].all():
-            return None
-        prefix, own = _to_numpy(joined.prefix), _to_numpy(joined.own)
-        return attention.attend_after_prefix(self._kernels, np.asarray(q), prefix, own, scale, visible[..., length:])
 
     def _sigmoid(self, x: Any, /, **more: Any) -> Any:
         active = self._local.active and isinstance(x, mx.array)

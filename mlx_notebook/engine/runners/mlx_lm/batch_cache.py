@@ -25,8 +25,10 @@ class PaddedBatch:
         return max(lengths) <= 2 * min(lengths) + FREE_PADDING and self._keeps_its_prefix(members, row)
 
     def reserved_bytes(self, members: list[Row]) -> int:
-        longest, row_bytes = max((len(row.tokens) for row in members), default=0), self._traits.row_bytes
-        return len(members) * row_bytes(longest) - (len(members) - 1) * (row_bytes(self.shared) - row_bytes(0))
+        longest = max((len(row.tokens) for row in members), default=0)
+        # Until its first rows have been merged, it goes by the prefix that the first and the latest have in common.
+        shared = self.shared if len(self.rows) > 1 else self._shared_length(members[:1] + members[1:][-1:])
+        return len(members) * self._traits.row_bytes(longest) - (len(members) - 1) * self._traits.token_bytes(shared)
 
     def add(self, joining: list[Row]) -> None:
         rows = self.rows + joining
@@ -39,6 +41,7 @@ class PaddedBatch:
             self.shared = self._shared_length(rows)
             _give(rows, merging.merge(rows, self.shared))
         self.rows = rows
+        self._join_if_alone()
 
     def remove(self, leaving: list[Row]) -> None:
         staying = [row for row in self.rows if row not in leaving]
@@ -57,6 +60,12 @@ class PaddedBatch:
             evaluate(cache_of(staying[0]).layers)
         # This comes last so that, after a failure above, the scheduler still finds every row that it must end.
         self.rows = staying
+        self._join_if_alone()
+
+    def _join_if_alone(self) -> None:
+        # A sweep's row is seldom alone for long, and its prefix may be too large to hold twice.
+        if len(self.rows) == 1 and not self.rows[0].background:
+            cache_of(self.rows[0]).join()
 
     def _keeps_its_prefix(self, members: list[Row], row: Row) -> bool:
         """Whether a shared prefix, on either side, would still be held once if `row` joined.
@@ -77,4 +86,4 @@ class PaddedBatch:
 
 def _give(rows: list[Row], layers: LayerCaches) -> None:
     for row in rows:
-        cache_of(row).layers = layers
+        cache_of(row).layers, cache_of(row).borrowed = layers, {}

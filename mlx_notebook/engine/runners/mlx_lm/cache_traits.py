@@ -35,6 +35,9 @@ class CacheTraits:
         tokens += GROWTH
         return sum(fixed + each * min(tokens, most or tokens) for fixed, each, most in self._layer_sizes)
 
+    def token_bytes(self, tokens: int) -> int:
+        return self.row_bytes(tokens) - self.row_bytes(0)
+
     def _can_batch(self, layers: LayerCaches) -> bool:
         try:
             # A mask of the wrong shape still broadcasts when there are as many rows as heads, so try two sizes.

@@ -36,12 +36,13 @@ def choose_group(first: Row, others: list[Row], room: int) -> list[Row]:
 def run_group(spans: list[Span], run_network: Callable[[mx.array, LayerCaches], mx.array]) -> None:
     """Add each span's tokens to its row's cache, in one pass."""
     rows, width = [span.row for span in spans], max(span.length for span in spans)
-    merged = merging.merge(rows, merging.shared_length(rows))
+    merged = merging.merge(rows, shared := merging.shared_length(rows))
     run_network(mx.array([span.tokens + [0] * (width - span.length) for span in spans]), merged)
     evaluate(merged)
     for index, span in enumerate(spans):
         cache = cache_of(span.row)
         cache.layers = merging.extract(merged, index)
+        cache.borrowed = cache.borrowed if shared else {}
         cache.length += width
         cache.trim(width - span.length)
 

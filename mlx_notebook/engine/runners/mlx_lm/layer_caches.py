@@ -9,41 +9,82 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
+from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache
 
+from mlx_notebook.engine.runners.mlx_lm.prefix_attention import KeysAndValues, after_prefix, join
+
 LayerCaches = list[Any]  # what mlx-lm's networks take as `cache`
-KeysAndValues = tuple[mx.array, mx.array]
 
 GROWTH = KVCache.step  # the tokens of room that a cache adds when it is full
 SPARE = GROWTH // 4  # the tokens of room that we leave in a cache that we build, so that decoding need not copy it
+# Holding a shorter prefix once saves less than attending to it separately costs.
+MIN_SHARED_PREFIX = 128
 
 
 class SplitCache(KVCache):
-    """One layer of a row that has left a batch with a shared prefix.
+    """One layer of plain attention, which reads its first tokens where they lie, in the store or in another row.
 
-    Joining the prefix to the row's own tokens is lazy, and is computed only if the row goes on to run alone.
+    Several rows that have equally many tokens of their own can use one together.
     """
 
-    def __init__(self, prefix: KeysAndValues, own: KeysAndValues) -> None:
-        self.keys, self.values = (mx.concatenate(side, axis=2) for side in zip(prefix, own, strict=True))
-        self.offset = self.keys.shape[2]
-        self.parts = {0: prefix, prefix[0].shape[2]: own}  # by their first position
+    def __init__(self, prefix: list[KeysAndValues], own: list[KeysAndValues] | None = None) -> None:
+        self.prefix, self.own = prefix, own or []
+        self.offset = sum(keys.shape[2] for keys, _ in self.parts)
+        self._is_for_many = False
+
+    @classmethod
+    def for_branches(cls, layer: KVCache) -> "SplitCache":
+        cache = cls(parts_of(layer, 0, layer.offset))
+        cache._is_for_many = True
+        return cache
+
+    @property
+    def parts(self) -> list[KeysAndValues]:
+        return self.prefix + self.own
+
+    # These two are lazy, and are computed only for a network that looks into its cache.
+    keys = property(lambda self: join(self.parts)[0])
+    values = property(lambda self: join(self.parts)[1])
+
+    @property
+    def nbytes(self) -> int:
+        return byte_count(self.parts)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> KeysAndValues:
-        self.parts = {}
-        return super().update_and_fetch(keys, values)
+        self.own = [join([*self.own, (keys, values)])]
+        self.offset += keys.shape[2]
+        return after_prefix(self.prefix, self.own[0])
+
+    def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> Any:
+        if self._is_for_many:  # A prefix is read apart only under a mask that is an array.
+            return create_causal_mask(length, self.offset, window_size)
+        return super().make_mask(length, return_array=return_array, window_size=window_size)
+
+    def trim(self, count: int) -> int:
+        self.offset -= count
+        kept = parts_of(self, 0, self.offset)
+        self.prefix, self.own = kept[: len(self.prefix)], kept[len(self.prefix) :]
+        return count
 
 
 PLAIN = (KVCache, SplitCache)
 
 
+def parts_of(layer: Any, start: int, end: int) -> list[KeysAndValues]:
+    """Views of some tokens of a sliceable layer, in as many parts as they lie in."""
+    found, first = [], 0
+    for keys, values in layer.parts if isinstance(layer, SplitCache) else [(layer.keys, layer.values)]:
+        low, high = max(start - first, 0), min(end - first, size := keys.shape[2])
+        if low < high:
+            found.append((keys, values) if high - low == size else (keys[:, :, low:high], values[:, :, low:high]))
+        first += size
+    return found
+
+
 def view(layer: Any, start: int, end: int) -> KeysAndValues:
-    """Some tokens of a sliceable layer. A split cache's parts are joined only if the range crosses them."""
-    parts = layer.parts if isinstance(layer, SplitCache) else {}
-    for first, (keys, values) in parts.items():
-        if first <= start and end <= first + keys.shape[2]:
-            return keys[:, :, start - first : end - first], values[:, :, start - first : end - first]
-    return layer.keys[:, :, start:end], layer.values[:, :, start:end]
+    """The same as one part, which is a lazy copy if they lie in several."""
+    return join(parts_of(layer, start, end) or [(layer.keys[:, :, :0], layer.values[:, :, :0])])
 
 
 def copied(pair: KeysAndValues) -> KeysAndValues:
@@ -107,4 +148,4 @@ def byte_count(tree: Any) -> int:
 
 
 def evaluate(layers: LayerCaches) -> None:
-    mx.eval([layer.state for layer in flatten(layers)])
+    mx.eval([layer.parts if isinstance(layer, SplitCache) else layer.state for layer in flatten(layers)])

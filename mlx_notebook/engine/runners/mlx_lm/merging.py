@@ -8,50 +8,51 @@ from mlx_lm.models.cache import BatchKVCache, KVCache
 
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.prefixes import common_prefix
-from mlx_notebook.engine.runners.cpu.operations import Operations
-from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import (
+    MIN_SHARED_PREFIX,
     PLAIN,
     SPARE,
-    KeysAndValues,
     LayerCaches,
     SplitCache,
-    copied,
+    byte_count,
+    parts_of,
     view,
 )
+from mlx_notebook.engine.runners.mlx_lm.prefix_attention import KeysAndValues, after_prefix, join
 from mlx_notebook.engine.runners.mlx_lm.row_cache import cache_of
 
-# Holding a shorter prefix once saves less than attending to it separately costs.
-MIN_SHARED_PREFIX = 128
+# Each pass joins a prefix's parts, a layer at a time. If they are more than this, the batch keeps a joined copy.
+MAX_PARTS = 8
 
 
 class SharedPrefixCache(BatchKVCache):
     """One layer of a batch. The inherited keys and values hold only the tokens after the prefix."""
 
-    def __init__(self, left_padding: list[int], prefix: KeysAndValues, operations: Operations) -> None:
+    step = 16  # Those are few and so are quick to copy, while spare room for every row would outweigh the prefix.
+
+    def __init__(self, left_padding: list[int], prefix: list[KeysAndValues]) -> None:
         super().__init__(left_padding)
-        self.prefix = prefix
-        self._operations = operations
+        self.prefix = prefix if len(prefix) <= MAX_PARTS else [join(prefix)]
+        self._shared = sum(keys.shape[2] for keys, _ in prefix)
 
     def keys_and_values(self) -> KeysAndValues:
-        return self._operations.after_prefix(self.prefix, super().keys_and_values())
+        return after_prefix(self.prefix, super().keys_and_values())
 
     def make_mask(self, *args: Any, **kwargs: Any) -> mx.array:
         own = super().make_mask(*args, **kwargs)
-        return mx.concatenate([mx.ones((*own.shape[:-1], self.prefix[0].shape[2]), mx.bool_), own], axis=-1)
+        return mx.concatenate([mx.ones((*own.shape[:-1], self._shared), mx.bool_), own], axis=-1)
 
     def extract(self, index: int) -> KVCache:
-        return SplitCache(self.prefix, super().extract(index).keys_and_values())
+        return SplitCache(self.prefix, [super().extract(index).keys_and_values()])
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + sum(side.nbytes for side in self.prefix)
+        return super().nbytes + byte_count(self.prefix)
 
 
 def shared_length(rows: list[Row]) -> int:
     """How many leading tokens a merged cache of these rows would hold once, given plain attention in every layer."""
-    # Only the tuned CPU path has attention that reads a prefix apart from the rest.
-    if len(rows) < 2 or not tuning().is_on:
+    if len(rows) < 2:
         return 0
     length = min(min(common_prefix(rows[0].key_sequence, row.key_sequence), row.fed) for row in rows)
     return length if length >= MIN_SHARED_PREFIX else 0
@@ -74,13 +75,12 @@ def _merge_layer(rows: Sequence[Any], shared: int) -> Any:
     # mlx-lm's own merge leaves no spare room, so the first decode step after it would copy the whole batch again.
     longest = max(row.offset for row in rows)
     padding, width = [longest - row.offset for row in rows], longest - shared
-    merged = BatchKVCache(padding)
-    if shared and (operations := tuning().operations):
-        merged = SharedPrefixCache(padding, copied(view(first, 0, shared)), operations)
+    merged = SharedPrefixCache(padding, parts_of(first, 0, shared)) if shared else BatchKVCache(padding)
+    spare = min(SPARE, merged.step)
     ends = {at: view(row, shared, row.offset) for at, row in enumerate(rows) if row.offset > shared}
-    for index, side in enumerate(("keys", "values")):
-        _, heads, _, features = (sample := getattr(first, side)).shape
-        whole = mx.zeros((len(rows), heads, width + SPARE, features), sample.dtype)
+    for index, (side, sample) in enumerate(zip(("keys", "values"), view(first, 0, 1), strict=True)):
+        _, heads, _, features = sample.shape
+        whole = mx.zeros((len(rows), heads, width + spare, features), sample.dtype)
         for at, end in ends.items():
             whole[at : at + 1, :, padding[at] : width] = end[index]
         setattr(merged, side, whole)

@@ -13,13 +13,13 @@ STRUCTURE = "structure"  # the array that holds the nesting and the plain values
 
 def to_arrays(tree: Any) -> Arrays:
     """Copy a tree out of MLX. Raises TypeError if it holds an object that `from_arrays` could not rebuild."""
-    arrays: Arrays = {}
+    leaves: dict[str, mx.array] = {}
 
     def describe(node: Any) -> list[Any]:
         if isinstance(node, mx.array):
             # NumPy has no bfloat16, so those numbers travel as their bits.
-            is_bfloat16, name = node.dtype == mx.bfloat16, str(len(arrays))
-            arrays[name] = np.array(node.view(mx.uint16) if is_bfloat16 else node)
+            is_bfloat16, name = node.dtype == mx.bfloat16, str(len(leaves))
+            leaves[name] = node.view(mx.uint16) if is_bfloat16 else node
             return ["bfloat16" if is_bfloat16 else "array", name]
         if type(node) in (list, tuple):
             return [type(node).__name__, list(map(describe, node))]
@@ -30,7 +30,8 @@ def to_arrays(tree: Any) -> Arrays:
         raise TypeError(f"a cache holds a {type(node).__name__}, which cannot be written as arrays")
 
     structure = json.dumps(describe(tree)).encode()
-    return arrays | {STRUCTURE: np.frombuffer(structure, np.uint8)}
+    mx.eval(leaves)  # Converting each in turn would wait for the device each time.
+    return {name: np.array(leaf) for name, leaf in leaves.items()} | {STRUCTURE: np.frombuffer(structure, np.uint8)}
 
 
 def from_arrays(arrays: Arrays) -> Any:

@@ -1,5 +1,7 @@
 """The `Runner` that calls mlx-lm's networks."""
 
+from contextlib import nullcontext
+
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -13,7 +15,8 @@ from mlx_notebook.engine.runners.cpu.tuning import tuning
 from mlx_notebook.engine.runners.mlx_lm import forking, joint_prefill, numpy_trees
 from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
 from mlx_notebook.engine.runners.mlx_lm.cache_traits import CacheTraits
-from mlx_notebook.engine.runners.mlx_lm.layer_caches import LayerCaches, evaluate, flatten
+from mlx_notebook.engine.runners.mlx_lm.layer_caches import MIN_SHARED_PREFIX, LayerCaches, evaluate, flatten
+from mlx_notebook.engine.runners.mlx_lm.prefix_attention import prefixes_read_once
 from mlx_notebook.engine.runners.mlx_lm.row_cache import LayerBlock, MlxLmCache, cache_of
 from mlx_notebook.engine.runners.mlx_lm.vision import ImageReader
 from mlx_notebook.engine.runners.mlx_lm.weights import load_weights, precision, weight_bytes
@@ -36,7 +39,7 @@ class MlxLmRunner:
         self.status = ModelStatus(files.spec.name, *weights, traits.batches, traits.reuse, self.name, reason)
 
     def new_cache(self) -> MlxLmCache:
-        return MlxLmCache(list(make_prompt_cache(self._network)))
+        return MlxLmCache(list(make_prompt_cache(self._network)), self._traits.is_plain)
 
     def from_arrays(self, arrays: Arrays) -> LayerBlock:
         # A state is held just as a block is, and is never cut.
@@ -46,10 +49,12 @@ class MlxLmRunner:
         return self._traits.row_bytes(tokens)
 
     def uncopied_bytes(self, tokens: int) -> int:
-        return 0
+        return self._traits.token_bytes(tokens) if self._traits.is_plain and tokens >= MIN_SHARED_PREFIX else 0
 
     def shared_bytes(self, rows: list[Row]) -> int:
-        return 0
+        borrowed = [pair for row in rows for pair in cache_of(row).borrowed.items()]
+        most_of_each = dict(sorted(borrowed, key=lambda pair: pair[1]))
+        return self._traits.token_bytes(sum(count for _, count in borrowed) - sum(most_of_each.values()))
 
     def new_batch(self) -> PaddedBatch:
         return PaddedBatch(self._traits)
@@ -95,12 +100,11 @@ class MlxLmRunner:
         return results
 
     def branch_bytes(self, shared: int, own: int) -> int:
-        # Only the tuned CPU path has attention that reads a prefix apart from the rest, and so needs no copy of it.
-        return self._traits.row_bytes(own if self._traits.is_plain and tuning().is_on else shared + own)
+        return self._traits.token_bytes(own) if self._traits.is_plain else self._traits.row_bytes(shared + own)
 
     def run_network(self, tokens: mx.array, layers: LayerCaches) -> mx.array:
         """Lazy logits, shaped (row, position, vocabulary), for tokens shaped (row, position)."""
-        with tuning().fast_operations():
+        with tuning().fast_operations(), prefixes_read_once() if len(tokens) > 1 else nullcontext():
             return self._network(tokens, cache=layers)
 
     def _choose_rope(self, row: Row) -> None:
