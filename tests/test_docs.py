@@ -22,7 +22,7 @@ def test_the_reference_is_the_help():
 
 
 def test_every_public_name_is_documented(engine):
-    pages = "".join((REPOSITORY / "docs" / name).read_text() for name in ("python.md", "sweep-results.md"))
+    pages = "".join((REPOSITORY / "docs" / name).read_text() for name in ("python.md", "sweeps.md"))
     session = mn.Session()
     names = {*mn.__all__, *dir(session), *dir(session.send("q")), *vars(mn.Sweep)}
     assert not [name for name in names if name[0] != "_" and not re.search(rf"[`.]{name}\b", pages)]

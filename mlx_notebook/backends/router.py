@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import date
 
 from mlx_notebook.backends.recording.recorder import Behind, Recorder
@@ -100,7 +101,7 @@ class Router:
         """The engine's state. Even with `start_engine`, a replay starts none, since it must work without mlx."""
         is_replaying = self.recorder is not None and self.recorder.mode == "replay"
         engine = self.engine() if start_engine and not is_replaying else self.started_engine
-        return engine.status() if engine else Status()
+        return replace(engine.status() if engine else Status(), servers=self.remote.status())
 
     def configure(self, settings: EngineSettings) -> None:
         self.engine_settings, self.remote.max_open = settings, settings.max_batch

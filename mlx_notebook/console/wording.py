@@ -17,6 +17,7 @@ CUT_SHORT = {
     "server_limit": "Cut short by the server's own limit, or at the end of its context.",
     "loop": "Cut short, as it only repeated itself. Try another prompt or a higher --temp, or give --max-tokens.",
     "max_steps": "Ran out of steps: the model asked for more calls than --max-steps allows, and those were not run.",
+    "calls": "Ended at these calls, which were not run.",
 }
 
 
@@ -95,6 +96,9 @@ def status_report(status: Status, recording: str) -> str:
             f"reuses its cache by {model.reuse}"
         )
         lines.append(f"          on the {model.runner} runner: {model.runner_reason}")
+    for server in status.servers:
+        kind = server.kind or "it has not answered"
+        lines.append(f"Server    {server.base_url}: {kind}, {plural(server.requests, 'open request')}")
     disk = f"{size(status.disk_cache_bytes)} of {size(status.disk_budget_bytes)} in {status.disk_folder}"
     lines += [
         f"Requests  {status.running} running, {status.waiting} waiting",

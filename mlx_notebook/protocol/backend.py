@@ -76,6 +76,13 @@ class ModelStatus:
 
 
 @dataclass(frozen=True)
+class ServerStatus:
+    base_url: str
+    kind: str  # such as "Ollama"; empty until it has answered
+    requests: int  # those that have yet to end
+
+
+@dataclass(frozen=True)
 class Status:
     backend: str = "not started"
     models: tuple[ModelStatus, ...] = ()
@@ -89,6 +96,7 @@ class Status:
     disk_cache_bytes: int = 0  # of all processes that share the folder
     disk_budget_bytes: int = 0
     disk_folder: str | None = None  # None if nothing is kept on disk
+    servers: tuple[ServerStatus, ...] = ()  # those that this process has asked
 
     @property
     def hit_rate(self) -> float:

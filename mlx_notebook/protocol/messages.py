@@ -35,6 +35,15 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # a JSON object, as text
+    # What a server gave with the call and needs back, as JSON text. It may be random, so it is no part of any key.
+    attached: str = field(default="", compare=False)
+
+    def to_json(self) -> dict[str, str]:
+        return {"id": self.id, "name": self.name, "arguments": self.arguments} | _attached(self)
+
+
+def _attached(call: ToolCall) -> dict[str, str]:
+    return {"attached": call.attached} if call.attached else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,8 +128,10 @@ def to_json(message: Message) -> dict[str, Any]:
 
 
 def to_openai(message: Message) -> dict[str, Any]:
-    """The form that users get and saved sessions hold. It differs from `to_json` in holding each image whole."""
+    """The form that users get and saved sessions hold. Unlike `to_json`, it has whole images and attachments."""
     value = to_json(message)
+    for written, call in zip(value.get("tool_calls", ()), message.calls, strict=True):
+        written |= _attached(call)
     if value.pop("images", None):
         value["content"] = [
             {"type": "text", "text": part.text}
@@ -136,7 +147,7 @@ def call_to_json(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def checked_call(id: Any, name: Any, arguments: Any) -> ToolCall:
+def checked_call(id: Any, name: Any, arguments: Any, attached: Any = "") -> ToolCall:
     """A call from a user's values, where the arguments are a dict or its JSON. Raises ChatError if it is none."""
     try:
         parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
@@ -146,7 +157,7 @@ def checked_call(id: Any, name: Any, arguments: Any) -> ToolCall:
     if not (isinstance(id, str) and name and isinstance(name, str) and isinstance(parsed, dict)):
         raise ChatError('A tool call must have a "name", and "arguments" that are a JSON object. Repair or remove it.')
     check_prompt_size(len(text))
-    return ToolCall(id, name, text)
+    return ToolCall(id, name, text, attached if isinstance(attached, str) else "")
 
 
 def from_json(value: Any) -> Message:

@@ -11,6 +11,7 @@ from mlx_notebook.protocol.tools import ToolSpec
 
 MAX_QUEUE = 1024
 OVERFLOWS = ("error", "drop-oldest")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 # Chat templates use either of two names for the reasoning switch, so both are set.
 NO_REASONING: dict[str, Any] = {"enable_thinking": False, "thinking": False}
 
@@ -34,6 +35,8 @@ class Options:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     seed: int = 0
@@ -86,5 +89,6 @@ class Request:
         return 1 + sum(message.role == "assistant" for message in self.messages)
 
 
-# Only a whole turn ends with the last of these.
-Cause = Literal["end", "stop", "max_tokens", "context", "server_limit", "loop", "max_steps"]
+# Only a whole turn ends with the last two of these. With "calls", it was meant to end at calls that it does not run.
+Cause = Literal["end", "stop", "max_tokens", "context", "server_limit", "loop", "max_steps", "calls"]
+ENDS_AS_ASKED = ("end", "stop", "calls")  # Any other cause cut the reply short.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlx_notebook.protocol.errors import ChatError, FaultError, RecordingError
@@ -75,7 +75,7 @@ class Result:
             "text": self.text,
             "thinking": self.thinking,
             **_ending_to_json(self.ending),
-            **({"tool_calls": list(map(asdict, self.calls))} if self.calls else {}),
+            **({"tool_calls": [call.to_json() for call in self.calls]} if self.calls else {}),
             **({"usage": list(vars(self.usage).values())} if self.usage else {}),
             "prompt_ids": ids(self.prompt_ids),
             "tokens": [

@@ -8,7 +8,7 @@ from tornado import web
 
 from mlx_notebook.formatting import encodable, size
 from mlx_notebook.protocol.errors import one_line
-from mlx_notebook.server.errors import HttpError
+from mlx_notebook.server.errors import HttpError, logger
 
 MAX_BODY_BYTES = 32_000_000
 
@@ -46,10 +46,15 @@ class Guarded(web.RequestHandler):
         if not isinstance(error, HttpError):
             cause = f"{type(error).__name__}: {one_line(error)}" if error and status_code >= 500 else self._reason
             error = HttpError(status_code, f"The request failed ({cause}).")
+        self.log_failure(error)
         self.set_status(error.status)
         if error.status == 429:
             self.set_header("Retry-After", "1")
         self.write_json(error.to_json())
 
-    def log_exception(self, *error: Any) -> None:
-        """The client is told. A log would be printed into whichever cell is running."""
+    def log_failure(self, error: HttpError) -> None:
+        logger.info("%s %r: %d %r", self.request.method, self.request.path[:100], error.status, str(error))
+
+    def log_exception(self, kind: Any, error: Any, traceback: Any) -> None:
+        if not isinstance(error, HttpError | web.HTTPError):
+            logger.info("A request failed unexpectedly", exc_info=error)

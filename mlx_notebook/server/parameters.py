@@ -1,25 +1,25 @@
 """Reading a request's body. A parameter that would change the reply is honoured, or else refused by name."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
-from mlx_notebook.chat.files.foreign_messages import read_foreign
 from mlx_notebook.chat.options import checks
-from mlx_notebook.chat.options.resolution import checked_value, resolve
-from mlx_notebook.chat.schemas.reading import read_schema
+from mlx_notebook.chat.options.resolution import checked_value, for_turn, resolve
+from mlx_notebook.chat.schemas.tool_schemas import read_tool_schema
 from mlx_notebook.protocol.errors import ChatError
-from mlx_notebook.protocol.messages import Message, check_prompt_size, checked_message
-from mlx_notebook.protocol.request import ModelSpec, Request
-from mlx_notebook.protocol.schema_tree import walk
+from mlx_notebook.protocol.messages import Message, checked_message
+from mlx_notebook.protocol.request import PENALTIES, ModelSpec, Request
 from mlx_notebook.protocol.tools import ToolSpec
-from mlx_notebook.server.errors import HttpError, bad_parameter
+from mlx_notebook.server.errors import HttpError, bad_parameter, for_a_client
+from mlx_notebook.server.history import read_messages
 
 MAX_CHOICES = 16
+MAX_OPEN_REPLIES = 256
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_TOP_LOGPROBS = 5  # The engine keeps this many.
 COMPLETION_TOKENS = 16  # This is the protocol's default for a plain completion.
 
@@ -28,24 +28,25 @@ _OPTIONS = {
     "temperature": "temp",
     "max_completion_tokens": "max_tokens",
     "chat_template_kwargs": "template_arg",
-    **{name: name for name in ("top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "stop", "seed")},
+    **{name: name for name in ("top_p", "top_k", "min_p", *PENALTIES, "max_tokens", "stop", "seed")},
 }
 # These are not implemented, so each is accepted only with the value that asks for nothing.
 _NEUTRAL: dict[str, Any] = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
     "logit_bias": {},
     "best_of": 1,
     "echo": False,
     "suffix": "",
     "modalities": ["text"],
+    "verbosity": "medium",
 }
 _NO_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
+_NO_EFFECT |= {"prompt_cache_retention"}
 _OF_BOTH = {"model", "n", "stream", "stream_options", "logprobs", "structured_outputs"}
 _OF_BOTH |= {*_OPTIONS, *_NEUTRAL, *_NO_EFFECT} - {"chat_template_kwargs"}
 _OF_CHAT = {
     "chat_template_kwargs",
     "messages",
+    "reasoning_effort",
     "continue_final_message",
     "add_generation_prompt",
     "response_format",
@@ -60,8 +61,8 @@ _OF_CHAT = {
 class Asked:
     """What one HTTP request wants."""
 
-    request: Request  # for its first choice
-    choices: int
+    prompts: tuple[Request, ...]  # each as for its first choice
+    choices: int  # for each prompt
     has_seed: bool
     streams: bool
     streams_usage: bool
@@ -69,12 +70,16 @@ class Asked:
     allows_several_calls: bool
 
     @property
+    def request(self) -> Request:
+        return self.prompts[0]
+
+    @property
     def is_chat(self) -> bool:
         return self.request.options.task == "chat"
 
     def requests(self, first_seed: int) -> list[Request]:
         seeds = range(first_seed, first_seed + self.choices)
-        return [replace(self.request, options=replace(self.request.options, seed=seed)) for seed in seeds]
+        return [replace(each, options=replace(each.options, seed=seed)) for each in self.prompts for seed in seeds]
 
 
 def read_parameters(body: Mapping[str, Any], is_chat: bool, model: ModelSpec, today: date) -> Asked:
@@ -92,11 +97,18 @@ def read_parameters(body: Mapping[str, Any], is_chat: bool, model: ModelSpec, to
                 raise ChatError("Give a whole number.")  # Our own option also takes "random".
             given[_OPTIONS[name]] = checked_value(_OPTIONS[name], body[name])
     with _blaming("messages" if is_chat else "prompt"):
-        messages = _messages(body.get("messages")) if is_chat else _prompt(body.get("prompt"))
-    if _continues_last_message(body, messages):
-        messages, given["prefill"] = messages[:-1], messages[-1].text
+        conversations = [read_messages(body.get("messages"))] if is_chat else _prompts(body.get("prompt"))
+    if _continues_last_message(body, messages := conversations[0]):
+        conversations, given["prefill"] = [messages[:-1]], messages[-1].text
+    if effort := _checked(body, "reasoning_effort", checks.one_of(EFFORTS), None):
+        given["think"] = effort != "none"
+        given["template_arg"] = ({"reasoning_effort": effort} if given["think"] else {}) | given.get("template_arg", {})
     with _blaming("structured_outputs"):
         given |= _structured(body.get("structured_outputs", {}))
+        if "among" in given:
+            if not is_chat:
+                raise ChatError("among scores the answers to a chat. Use /v1/chat/completions.")
+            for_turn({}, given)
     with _blaming("response_format"):
         options = resolve(given | _schema(body.get("response_format", {"type": "text"}))).options
     if len({body[name] for name in ("max_tokens", "max_completion_tokens") if name in body}) > 1:
@@ -111,10 +123,14 @@ def read_parameters(body: Mapping[str, Any], is_chat: bool, model: ModelSpec, to
     stream_options = body.get("stream_options", {})
     if not (isinstance(stream_options, dict) and stream_options.keys() <= {"include_usage", "include_obfuscation"}):
         raise bad_parameter("stream_options", "takes only include_usage")
+    choices = _checked(body, "n", checks.number(1, MAX_CHOICES, whole=True), 1)
+    if len(conversations) * choices > MAX_OPEN_REPLIES:
+        raise bad_parameter("prompt", f"asks for more than {MAX_OPEN_REPLIES} replies. Send fewer at a time")
+    # A client is treated as a sweep is, so that the notebook's own cells go first.
+    request = Request(model, (), options, today, tools=tools, requires_call=requires_call, background=True)
     return Asked(
-        # A client is treated as a sweep is, so that the notebook's own cells go first.
-        Request(model, messages, options, today, tools=tools, requires_call=requires_call, background=True),
-        choices=_checked(body, "n", checks.number(1, MAX_CHOICES, whole=True), 1),
+        tuple(replace(request, messages=each) for each in conversations),
+        choices=choices,
         has_seed="seed" in body,
         streams=_checked(body, "stream", checks.switch, False),
         streams_usage=bool(stream_options.get("include_usage")),
@@ -128,7 +144,7 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except ChatError as error:
-        raise HttpError(400, f"{name} cannot be used. {error}", name) from None
+        raise HttpError(400, f"{name} cannot be used. {for_a_client(str(error))}", name) from None
 
 
 def _checked(body: Mapping[str, Any], name: str, check: checks.Check, default: Any) -> Any:
@@ -147,22 +163,11 @@ def _top_logprobs(body: Mapping[str, Any], is_chat: bool) -> int | None:
     return None
 
 
-def _messages(listed: Any) -> tuple[Message, ...]:
-    def refuse(note: str) -> None:
-        raise ChatError(f"The model would not see all of them. {note}")
-
-    if not (isinstance(listed, list) and listed):
-        raise ChatError("Give a list of at least one message.")
-    messages = tuple(read_foreign(each, refuse) for each in listed)
-    check_prompt_size(sum(len(message.text) for message in messages))
-    return messages
-
-
-def _prompt(prompt: Any) -> tuple[Message]:
-    (text, *others) = prompt if isinstance(prompt, list) and prompt else [prompt]
-    if others or not (isinstance(text, str) and text):
-        raise ChatError("Give one text that is not empty.")
-    return (checked_message("user", text),)
+def _prompts(prompt: Any) -> list[tuple[Message, ...]]:
+    texts = prompt if isinstance(prompt, list) and prompt else [prompt]
+    if not all(isinstance(text, str) and text for text in texts):
+        raise ChatError("Give a text that is not empty, or a list of them.")
+    return [(checked_message("user", text),) for text in texts]
 
 
 def _schema(response_format: Any) -> dict[str, Any]:
@@ -177,9 +182,9 @@ def _schema(response_format: Any) -> dict[str, Any]:
 
 
 def _structured(outputs: Any) -> dict[str, Any]:
-    """The constraints that OpenAI's protocol lacks, as vLLM spells them."""
-    if not (isinstance(outputs, dict) and outputs.keys() <= {"regex", "choice"} and len(outputs) < 2):
-        raise ChatError('Give one "regex" or one "choice".')
+    """The constraints that OpenAI's protocol lacks, as vLLM spells them, and our own `among`."""
+    if not (isinstance(outputs, dict) and outputs.keys() <= {"regex", "choice", "among"} and len(outputs) < 2):
+        raise ChatError('Give one of "regex", "choice" and "among".')
     return {name: checked_value(name, value) for name, value in outputs.items()}
 
 
@@ -202,26 +207,9 @@ def _tools(listed: Any) -> tuple[ToolSpec, ...]:
 
 
 def _tool(tool: Any) -> ToolSpec:
-    match tool:
-        case {"type": "function", "function": {"name": str(name), **function}} if re.fullmatch(r"[\w-]{1,64}", name):
-            description, parameters = function.get("description") or "", function.get("parameters") or {}
-            if isinstance(description, str) and isinstance(parameters, dict):
-                parameters = {"type": "object", "properties": {}} | parameters
-                shown = json.dumps(parameters, ensure_ascii=False)
-                return ToolSpec(name, description, shown, _enforced(checked_value("schema", parameters)))
-    raise ChatError('Each must be of the type "function", with a name of up to 64 letters and a JSON Schema.')
-
-
-def _enforced(parameters: dict[str, Any]) -> str:
-    read = read_schema(parameters)
-    root = json.loads(read.enforced or read.text)
-    for _, schema in walk(root):
-        # The grammars of calls know a union only in the form that pydantic writes.
-        if isinstance(kinds := schema.get("type"), list) and "anyOf" not in schema:
-            own = {key: schema.pop(key) for key in list(schema) if key != "$defs"}
-            schema["anyOf"] = [{"type": kind} if kind == "null" else own | {"type": kind} for kind in kinds]
-    # A model that may invent arguments can go on for ever.
-    return json.dumps({"additionalProperties": False} | root)
+    if not (isinstance(tool, dict) and tool.get("type") == "function" and isinstance(tool.get("function"), dict)):
+        raise ChatError('Each must be of the type "function", with a name and a JSON Schema.')
+    return read_tool_schema(tool)
 
 
 def _chosen_tools(choice: Any, tools: tuple[ToolSpec, ...]) -> tuple[tuple[ToolSpec, ...], bool]:

@@ -11,6 +11,7 @@ import pytest
 from support import real_servers
 from support.scripted import ScriptedEngine
 
+import mlx_notebook as mn
 from mlx_notebook.backends.recording.recorder import Recorder
 from mlx_notebook.backends.remote.backend import RemoteBackend
 from mlx_notebook.engine.backend import Engine
@@ -34,7 +35,7 @@ from mlx_notebook.protocol.tools import ToolSpec
 
 TODAY = date(2031, 3, 4)
 LOCAL = ["engine", "scripted"]
-SERVERS = real_servers.KINDS
+SERVERS, OURS = real_servers.KINDS, "mlx-notebook serve"
 GENERATING = [*LOCAL, "auto", *SERVERS]
 KINDS = [*GENERATING, "replay", "verify"]
 # The scripted engine echoes the words and the tiny model follows the regex, so both write at length.
@@ -122,7 +123,10 @@ class ServerSubject:
 
     def ask(self, text="Hi", **options):
         options = Options(**{"max_tokens": 3, "repetition_penalty": 1.2} | options)
-        request = Request(self.model, (Message.of("user", text),), options, TODAY)
+        model = self.model
+        if self.kind == "Ollama" and options.repetition_penalty != 1:
+            model, options = replace(model, name="counter"), replace(options, repetition_penalty=1.0)
+        request = Request(model, (Message.of("user", text),), options, TODAY)
         self.exchanges.append(exchange := Exchange(self.backend, request))
         return exchange
 
@@ -183,7 +187,7 @@ def test_a_stop_string_ends_the_reply_and_is_left_out(subject):
     assert (exchange.ending.cause, exchange.text) == ("stop", "ab")
 
 
-@all_but("mlx_lm.server")
+@all_but("mlx_lm.server", "Ollama")
 def test_a_prefill_leads_the_text_and_is_none_of_its_tokens(subject):
     exchange = subject.ask(prefill="ab")
     assert exchange.of(Started)[0].lead == "ab"
@@ -194,7 +198,7 @@ def test_a_prefill_leads_the_text_and_is_none_of_its_tokens(subject):
 def test_a_servers_sampling_takes_our_options_and_not_its_own_defaults(subject):
     assert subject.ask().text == "012"
     hot = {"temp": 50, "repetition_penalty": 1.0, "max_tokens": 8}
-    assert subject.ask(top_k=1, **hot).text == "abcdefgh"
+    assert subject.ask(**hot, **{"top_p": 0.001} if subject.kind == "Ollama" else {"top_k": 1}).text == "abcdefgh"
     samples = [subject.ask(temp=1, repetition_penalty=1.0, seed=seed).text for seed in [*range(8)] * 2]
     assert samples[:8] == samples[8:] and set(samples) == {"abc", "012"}
 
@@ -204,8 +208,8 @@ def test_a_servers_sampling_takes_our_options_and_not_its_own_defaults(subject):
     ("constraint", "text", "lacking"),
     [
         ({"schema": '{"const": true}'}, "true", {"mlx_lm.server": "did not hold the reply to --schema"}),
-        ({"choice": ('no "é"',)}, 'no "é"', {"mlx_lm.server": "--choice cannot be used with mlx_lm.server"}),
-        ({"regex": "X{2}"}, "XX", {kind: f"--regex cannot be used with {kind}" for kind in SERVERS[:2]}),
+        ({"choice": ('no "é"',)}, 'no "é"', {kind: f"--choice cannot be used with {kind}" for kind in SERVERS[1::2]}),
+        ({"regex": "X{2}"}, "XX", {kind: f"--regex cannot be used with {kind}" for kind in SERVERS if kind != OURS}),
     ],
 )
 def test_a_server_holds_to_a_constraint_or_the_reply_fails(subject, constraint, text, lacking):
@@ -221,8 +225,22 @@ def test_a_server_whose_template_ignores_tools_never_drops_them_in_silence(subje
     schema = '{"type": "object", "properties": {}}'
     request = replace(subject.ask().request, tools=(ToolSpec("look", "Look.", schema, schema),))
     ending = Exchange(subject.backend, request).ending
-    # Our own endpoint describes them in the system prompt.
-    assert isinstance(ending, Finished) if subject.kind == SERVERS[2] else "left the tools out" in str(ending.error)
+    if subject.kind == OURS:
+        assert isinstance(ending, Finished)  # It describes them in the system prompt.
+    else:
+        assert ("does not support tools" if subject.kind == "Ollama" else "left the tools out") in str(ending.error)
+
+
+@only(["Ollama"])
+def test_ollama_reasons_unless_told_not_to_and_calls_tools(subject):
+    def add(a: int, b: int):
+        return a + b
+
+    session = mn.Session("caller", base_url=subject.model.base_url)
+    replies = [session.send("Hi", once=True, **options) for options in ({}, {"think": True}, {"think": False})]
+    assert [(each.thinking, each.text) for each in replies] == [(each, ascii_lowercase) for each in ("Hm.", "Hm.", "")]
+    reply = session.send("Hi", tools=[add])
+    assert (reply.text, [(call.name, call.result) for call in reply.tool_calls]) == (ascii_lowercase, [("add", "3")])
 
 
 @only(SERVERS)
@@ -230,12 +248,12 @@ def test_a_server_continues_plain_text(subject):
     assert subject.ask("abc", task="continue").text == "def"
 
 
-@all_but(*SERVERS)
+@all_but(*set(SERVERS) - {OURS})
 @pytest.mark.parametrize("prefill", ["", "no"])
 def test_among_gives_a_score_for_each_text_and_answers_with_the_likeliest(subject, prefill):
     texts = ("yes", "no", "not at all")
     subject.backend.capabilities.require(Feature.SCORES)
-    exchange = subject.ask("no", among=texts, prefill=prefill, regex=None, max_tokens=None)
+    exchange = subject.ask("no", among=texts, prefill=prefill, regex=None, max_tokens=None, repetition_penalty=1.0)
     scores = dict(zip(texts, exchange.ending.scores, strict=True))
     assert exchange.ending.cause == "end" and exchange.text == max(scores, key=scores.get)
     assert exchange.text == prefill + "".join(token.text for token in exchange.tokens)

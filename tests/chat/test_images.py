@@ -236,3 +236,14 @@ def test_a_recording_holds_only_a_hash_and_tells_images_of_one_size_apart(engine
         "size",
         "sha256",
     }
+
+
+def test_a_blank_figure_is_refused_with_the_remedy(engine):
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure()).subplots()
+    for blank in (Figure(), figure):
+        with pytest.raises(mn.ChatError, match=r"blank.*figure = plt.gcf\(\)"):
+            mn.Session().send("What?", images=[blank])
+    axes.bar([1], [2])
+    assert mn.Session().send("What?", images=[figure]).text

@@ -44,9 +44,9 @@ def test_a_stream_adds_up_to_the_whole_response(engine, client, text, parameters
     assert streamed.usage == whole.usage and len(streamed.choices) == len(whole.choices) == parameters.get("n", 1)
     for one, other in zip(whole.choices, streamed.choices, strict=True):
         for choice in (one, other):
-            calls = [(call.id, call.function.arguments) for call in choice.message.tool_calls or []]
+            calls = [call.function.arguments for call in choice.message.tool_calls or []]
             assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", content, reason)
-            assert calls == [("call00001", '{"a": 1}'), ("call00002", '{"a": 2}')] * (content is None)
+            assert calls == ['{"a": 1}', '{"a": 2}'] * (content is None)
             assert getattr(choice.message, "reasoning_content", "") == text.rpartition("|||")[0]
             if "logprobs" in parameters:
                 tokens = [(each.token, each.logprob, len(each.top_logprobs)) for each in choice.logprobs.content]
@@ -226,3 +226,42 @@ def test_the_real_model_shares_its_cache_and_keeps_to_schemas(smol, client):
     assert call.function.name == "add" and json.loads(call.function.arguments).keys() <= {"a"}
     with pytest.raises(openai.BadRequestError, match="context"):
         ask(client, model=smol, max_tokens=10**6, stream=True)
+
+
+def test_no_two_calls_have_one_id(engine, client):
+    answers = [ask(client, text, tools=[ADD], n=2) for text in (CALLS, CALLS, f"Other. {CALLS}")]
+    ids = [call.id for answer in answers for choice in answer.choices for call in choice.message.tool_calls]
+    assert len(set(ids)) == len(ids) == 12
+
+
+def test_a_name_is_shown_only_where_several_speakers_share_a_role(engine, client):
+    said = [("user", "a"), ("assistant", "helper"), ("user", "b")]
+    ask(client, messages=[{"role": role, "name": name, "content": "Hi"} for role, name in said])
+    assert engine.calls[0].contents == ["a: Hi", "Hi", "b: Hi"]
+
+
+def test_a_list_of_prompts_gives_each_ones_choices_in_turn(engine, client):
+    answer = client.completions.create(model="m", prompt=["one", "two"], n=2)
+    assert [(each.index, each.text) for each in answer.choices] == list(enumerate(["one", "one", "two", "two"]))
+
+
+def test_penalties_and_the_reasoning_effort_reach_the_engine(engine, client):
+    for effort in ("none", "high"):
+        ask(client, presence_penalty=0.5, frequency_penalty=-1, reasoning_effort=effort)
+    off, high = (call.request.options for call in engine.calls)
+    assert (off.presence_penalty, off.frequency_penalty, off.template_args["enable_thinking"]) == (0.5, -1, False)
+    assert (high.template_args["enable_thinking"], high.template_args["reasoning_effort"]) == (True, "high")
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_json_lacks_is_a_bad_request(engine, client, number):
+    body = f'{{"model": "m", "messages": [{{"role": "user", "content": "Hi"}}], "temperature": {number}}}'
+    with pytest.raises(openai.BadRequestError, match="no number in JSON"):
+        client.post("/chat/completions", content=body.encode(), cast_to=object)
+
+
+def test_an_error_speaks_to_a_client_and_is_logged(tiny, client, caplog):
+    mn.configure(model=tiny)
+    with caplog.at_level("INFO", "mlx_notebook"), pytest.raises(openai.BadRequestError, match="context") as refusal:
+        ask(client, "x" * 5000, model=tiny)
+    assert not [word for word in ("%chat", "undo", " --") if word in str(refusal.value)] and "context" in caplog.text

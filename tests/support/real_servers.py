@@ -16,12 +16,21 @@ import numpy as np
 from mlx_notebook.protocol.request import ModelSpec
 from support import needs
 
-KINDS = ["llama-server", "mlx_lm.server", "mlx-notebook serve"]
+KINDS = ["llama-server", "mlx_lm.server", "mlx-notebook serve", "Ollama"]
 OLLAMA_CONTEXT = 512
 TEMPLATE = (
     "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
     "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
 )
+# Ollama learns a model's markers from its template. This one ends in "T" to have a call, and in "K" to have reasoning.
+OLLAMA_TEMPLATE = (
+    "{{ if .Tools }}{{ .Tools }}{{ end }}{{ $role := `` }}{{ range .Messages }}{{ $role = .Role }}<|go|>{{ .Role }}\n"
+    "{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ .Content }}"
+    "{{ if .ToolCalls }}<tool_call>{{ range .ToolCalls }}{{ .Function }}{{ end }}</tool_call>{{ end }}"
+    "{{ if .Content }}<|done|>{{ end }}{{ end }}<|go|>assistant\n"
+    "{{ if and .Tools (eq $role `user`) }}T{{ else if .Think }}K{{ end }}"
+)
+CALL, THOUGHT = '<tool_call>{"name":"add","arguments":{"a":1,"b":2}}</tool_call>', "<think>Hm.</think>"
 
 
 def write_reciting_model(folder):
@@ -35,6 +44,7 @@ def write_reciting_model(folder):
     # llama.cpp needs a text for every id, a merge, and the template in the tokenizer's config.
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary |= {"<|go|>": 256, "<|done|>": 257} | {"~" * (id - 256): id for id in range(258, VOCABULARY)}
+    vocabulary[CALL], vocabulary[THOUGHT] = vocabulary.pop("~" * 30), vocabulary.pop("~" * 31)
     tokenizer["model"]["merges"] = [["~", "~"]]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = json.loads((folder / "tokenizer_config.json").read_text())
@@ -44,6 +54,7 @@ def write_reciting_model(folder):
     # The prompt ends in "assistant", so a penalty puts "a" behind "0".
     embedding[:, 0], head[vocabulary["a"], 0], head[vocabulary["0"], 0] = 1, 2, 1.9
     pairs = [*pairwise([*string.ascii_lowercase, "<|done|>"]), *pairwise(string.digits + "0")]
+    pairs += [("T", CALL), (CALL, "<|done|>"), ("K", THOUGHT), (THOUGHT, "a")]
     for feature, (token, successor) in enumerate(pairs, 1):
         embedding[vocabulary[token]], head[vocabulary[successor], feature] = np.eye(embedding.shape[1])[feature], 2
     weights = mx.load(str(folder / "model.safetensors"))
@@ -95,14 +106,17 @@ class Servers(ExitStack):
         program, home = needs.program("ollama"), self._folder / "ollama"
         home.mkdir()
         write_gguf(self._model, home / "reciter.gguf")
-        template = "{{ range .Messages }}<|go|>{{ .Role }}\n{{ .Content }}<|done|>{{ end }}<|go|>assistant\n"
-        (home / "Modelfile").write_text(f'FROM ./reciter.gguf\nTEMPLATE """{template}"""\nPARAMETER repeat_penalty 1\n')
         settings = {"HOST": f"127.0.0.1:{port}", "NO_CLOUD": 1, "MODELS": home, "CONTEXT_LENGTH": OLLAMA_CONTEXT}
         environment = (
             os.environ | {"HOME": str(home)} | {f"OLLAMA_{key}": str(value) for key, value in settings.items()}
         )
         self._run("Ollama", [program, "serve"], environment, port)
-        subprocess.run([program, "create", "reciter"], cwd=home, env=environment, check=True, capture_output=True)
+        # Its /v1 takes no repetition penalty, so a second model has one of its own. Only a third reasons or calls.
+        plain = "{{ range .Messages }}<|go|>{{ .Role }}\n{{ .Content }}<|done|>{{ end }}<|go|>assistant\n"
+        for name, template, penalty in ("reciter", plain, 1), ("counter", plain, 1.2), ("caller", OLLAMA_TEMPLATE, 1):
+            lines = "FROM ./reciter.gguf", f'TEMPLATE """{template}"""', f"PARAMETER repeat_penalty {penalty}"
+            (home / "Modelfile").write_text("\n".join(lines))
+            subprocess.run([program, "create", name], cwd=home, env=environment, check=True, capture_output=True)
         return ModelSpec("reciter", base_url=f"http://127.0.0.1:{port}/v1")
 
     def _run(self, kind, command, environment, port):

@@ -23,7 +23,7 @@ from mlx_notebook.store.recording.recording import Recording
 from mlx_notebook.store.runs.run_store import RunStore
 from mlx_notebook.store.store import Store
 
-DEFAULT_TOLERANCE = 1.0  # This is in logits. docs/recordings.md has the calibration.
+DEFAULT_TOLERANCE = 1.0  # This is in logits. docs/ci.md has the calibration.
 EXPLAINED_MISSES = 25  # Explaining a miss reads the whole recording, and a sweep can miss thousands of times.
 REFUSALS = {
     Feature.DEFAULT_MODEL: RecordingError(

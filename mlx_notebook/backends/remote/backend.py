@@ -3,12 +3,13 @@
 import asyncio
 import importlib.util
 import threading
+from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mlx_notebook.backends.remote.api_key import ApiKey
 from mlx_notebook.interrupts import StateLock
-from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, Feature
+from mlx_notebook.protocol.backend import Cancel, Capabilities, Emit, Feature, ServerStatus
 from mlx_notebook.protocol.errors import ChatError, FaultError, as_chat_error
 from mlx_notebook.protocol.events import Cancelled, Ending, Event, Failed, Started
 from mlx_notebook.protocol.request import Request
@@ -18,10 +19,9 @@ if TYPE_CHECKING:
 
 _GO_LOCAL = "Leave it out, or use --base-url local."
 CAPABILITIES = Capabilities(
-    frozenset([Feature.RANDOM_SEED]),
+    frozenset([Feature.RANDOM_SEED, Feature.SCORES]),  # Scores are refused later, unless the server is of our own kind.
     {
         Feature.DEFAULT_MODEL: ChatError("--base-url needs --model. Give the name that the server has for it."),
-        Feature.SCORES: ChatError("--among cannot be used with a server. Use --choice, or --base-url local."),
         Feature.REVISION: ChatError(f"--revision cannot be used with a server, which has its own. {_GO_LOCAL}"),
         Feature.ADAPTER: ChatError("--adapter-path cannot be used with a server. Have the server load the adapter."),
         Feature.DROP_OLDEST: ChatError(f"--overflow drop-oldest cannot be used with a server. {_GO_LOCAL}"),
@@ -48,6 +48,9 @@ class RemoteBackend:
                 self._running = _Loop()
             return self._running.submit(request, emit, self.max_open)
 
+    def status(self) -> tuple[ServerStatus, ...]:
+        return running.status() if (running := self._running) else ()
+
     def after_fork(self) -> None:
         """In a forked child, leave the loop and its connections to the parent."""
         self._parents_loops.append(self._running)
@@ -62,13 +65,14 @@ class RemoteBackend:
 
 
 class _Loop:
-    """`submit` and `stop` are for any thread. The rest belongs to its own thread."""
+    """`submit`, `status` and `stop` are for any thread. The rest belongs to its own thread."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._tasks: dict[object, asyncio.Task[Ending]] = {}
         self._peers: dict[tuple[str, ApiKey], Peer] = {}
+        self._open: Counter[str] = Counter()  # the requests to each address
         self._slots: dict[tuple[str, bool, int], asyncio.Semaphore] = {}
         self._thread = threading.Thread(target=self._run, name="mlx_notebook remote", daemon=True)
         self._thread.start()
@@ -81,6 +85,10 @@ class _Loop:
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
 
+    def status(self) -> tuple[ServerStatus, ...]:
+        kinds = {url: peer.kind for (url, _), peer in self._peers.copy().items()}
+        return tuple(ServerStatus(url, kind, self._open[url]) for url, kind in kinds.items())
+
     def submit(self, request: Request, emit: Emit, max_open: int) -> Cancel:
         ticket = object()
 
@@ -89,12 +97,14 @@ class _Loop:
                 emit(event)
 
         def start() -> None:
+            self._open[str(request.model.base_url)] += 1
             emit(Started(None, 0, "", request.options.prefill))
             self._tasks[ticket] = self._loop.create_task(self._answer(request, emit_while_open, max_open))
             self._tasks[ticket].add_done_callback(end)
 
         def end(task: "asyncio.Task[Ending]") -> None:
             del self._tasks[ticket]
+            self._open[str(request.model.base_url)] -= 1
             note = "the engine was closed" if self._stopping.is_set() else ""
             emit(Cancelled(note) if task.cancelled() else task.result())
 

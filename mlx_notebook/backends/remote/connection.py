@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import json
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -25,6 +26,11 @@ BUSY_SECONDS = 60  # A request gives up once the server has been busy, and has a
 LONGEST_WAIT_SECONDS = 120
 CONNECTION_ATTEMPTS = 3
 BAD_REQUEST = (400, 413, 422)
+PAYMENT_REQUIRED = 402
+# Servers give these the status of a busy one, but no short wait would help.
+_SPENT_QUOTA = re.compile(
+    r"insufficient.(quota|balance|credit|funds)|billing_|per.?day|spending.(cap|limit)", re.IGNORECASE
+)
 OnBusy = Callable[[], None]
 T = TypeVar("T")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -33,7 +39,18 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=
 class RefusedError(ChatError):
     """The server answered one request with an error."""
 
+    url: str
     status: int
+    words: str  # the server's own
+
+    @classmethod
+    def of(cls, url: str, status: int, words: str, remedy: str) -> "RefusedError":
+        refusal = cls(f"The server at {url} refused the request ({status}: {words}). {remedy}")
+        refusal.url, refusal.status, refusal.words = url, status, words
+        return refusal
+
+    def with_remedy(self, remedy: str) -> "RefusedError":
+        return self.of(self.url, self.status, self.words, remedy)
 
 
 class ServerFaultError(RefusedError, FaultError):
@@ -41,8 +58,8 @@ class ServerFaultError(RefusedError, FaultError):
 
 
 class _Busy(Exception):
-    def __init__(self, status: int, seconds: float | None = None) -> None:
-        self.status, self.seconds = status, seconds
+    def __init__(self, status: int, words: str, seconds: float | None = None) -> None:
+        self.cause, self.seconds = f"{status}: {words}", seconds
 
 
 class Answer(NamedTuple):
@@ -77,7 +94,7 @@ class Connection:
                     if error := chunk.get("error"):
                         # Some servers accept a request, and only then say that they are busy.
                         if is_first and isinstance(error, dict) and str(error.get("code")) in map(str, BUSY):
-                            raise _Busy(int(error["code"]))
+                            raise self._busy_or_spent(int(error["code"]), error, None)
                         raise await self.explain_cut(f"failed during the reply ({self._words(error)})")
                     is_first, self.liveness.heard_at = False, time.monotonic()
                     if take(chunk):
@@ -93,7 +110,7 @@ class Connection:
     async def _request(
         self, url: str, body: Json | None, read: Callable[[aiohttp.ClientResponse], Awaitable[T]], on_busy: OnBusy
     ) -> T:
-        content, began_at = None if body is None else _encode(body).encode(), time.monotonic()
+        content, began_at = None if body is None else _encoded(body), time.monotonic()
         attempts = itertools.count()
         try:
             async with self.liveness.watching():
@@ -121,15 +138,17 @@ class Connection:
     def _wait_for(self, busy: _Busy, attempt: int, began_at: float) -> float:
         """The seconds until the next try. Raises ServerLostError if there should be none."""
         if busy.seconds and busy.seconds > LONGEST_WAIT_SECONDS:
-            raise self.liveness.lose(f"is busy, and asks for a wait of over two minutes ({busy.status})", "Wait for it")
+            raise self.liveness.lose(f"is busy, and asks for a wait of over two minutes ({busy.cause})", "Wait for it")
         # A count of tries would not do: while others get through, one row can be unlucky any number of times.
         if time.monotonic() - max(began_at, self.liveness.heard_at) > BUSY_SECONDS:
-            raise self.liveness.lose(f"has been busy for {BUSY_SECONDS} s ({busy.status})", "Wait for it")
+            raise self.liveness.lose(f"has been busy for {BUSY_SECONDS} s ({busy.cause})", "Wait for it")
         return busy.seconds if busy.seconds and busy.seconds > 0 else _backoff(attempt)
 
     async def _explain_status(self, response: aiohttp.ClientResponse) -> Exception:
-        if (status := response.status) in BUSY:
-            return _Busy(status, seconds_to_wait(response.headers))
+        status = response.status
+        said = (await _whole(response)).json or await response.text(errors="replace") or response.reason
+        if status in (*BUSY, PAYMENT_REQUIRED):
+            return self._busy_or_spent(status, said, seconds_to_wait(response.headers))
         if status == 401:
             # Its own words are left out, since some servers quote a part of the key.
             fault = "does not accept the key" if self.key.read() else "needs a key"
@@ -139,16 +158,38 @@ class Connection:
         remedy = "See its log, and check --base-url and --model."
         if status == 403:
             remedy = f"It may want another key. {self.key.remedy}."
-        said = (await _whole(response)).json or await response.text(errors="replace") or response.reason
-        words = self._words(said.get("error", said) if isinstance(said, dict) else said)
         kind = RefusedError if status in BAD_REQUEST else ServerFaultError
-        refusal = kind(f"The server at {self.url} refused the request ({status}: {words}). {remedy}")
-        refusal.status = status
-        return refusal
+        return kind.of(self.url, status, self._words(said), remedy)
 
-    def _words(self, error: Any) -> str:
-        said = (error.get("message") or error) if isinstance(error, dict) else error
-        return one_line(ValueError(self.key.hidden_in(str(said))))
+    def _busy_or_spent(self, status: int, said: Any, seconds: float | None) -> Exception:
+        if status == PAYMENT_REQUIRED or _SPENT_QUOTA.search(str(said)):
+            problem = f"says that the account's quota is spent ({status}: {self._words(said)})"
+            return self.liveness.lose(problem, "See to its plan or its balance")
+        return _Busy(status, self._words(said), seconds)
+
+    def _words(self, said: Any) -> str:
+        return one_line(ValueError(self.key.hidden_in(_cause_in(said))))
+
+
+def _cause_in(said: Any) -> str:
+    """The words of an error, however it is wrapped. A gateway gives those of the server behind it as `raw`."""
+    if isinstance(said, list):
+        return "; ".join(map(_cause_in, said))
+    if not isinstance(said, dict) or not (key := next(filter(said.get, ("error", "message", "detail", "msg")), None)):
+        return str(said)
+    metadata, place = said.get("metadata"), said.get("loc") or said.get("param")
+    behind = metadata.get("raw") if isinstance(metadata, dict) else None
+    words = _cause_in(said[key]) + (f": {_cause_in(behind)}" if behind else "")
+    field = ".".join(map(str, place)) if isinstance(place, list) else str(place or "")
+    return words if field in words else f"{field}: {words}"
+
+
+def _encoded(body: Json) -> bytes:
+    try:
+        return _encode(body).encode()
+    except ValueError as error:
+        problem = "a lone surrogate" if isinstance(error, UnicodeError) else "NaN or infinity"
+        raise ChatError(f"The request was not sent, as it holds {problem}, which JSON cannot. Remove that.") from None
 
 
 async def _whole(response: aiohttp.ClientResponse) -> Answer:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlx_notebook.backends.remote import shortening
+from mlx_notebook.backends.remote.amendments import amendment_for
 from mlx_notebook.backends.remote.body import body_of, logprob_fields, path_of
 from mlx_notebook.backends.remote.connection import RefusedError
 from mlx_notebook.backends.remote.constraint_check import Check, check_for
-from mlx_notebook.backends.remote.dialects import Json, ServerFacts
-from mlx_notebook.backends.remote.peer import Peer
+from mlx_notebook.backends.remote.dialects import Json
+from mlx_notebook.backends.remote.peer import Peer, ServerFacts
 from mlx_notebook.backends.remote.stream_reader import StreamReader
 from mlx_notebook.protocol.backend import Emit
 from mlx_notebook.protocol.errors import ChatError, FaultError
@@ -39,7 +40,7 @@ class Exchange:
             await self._check_prompt_was_whole(facts, reader)
             self._emit(Counted(reader.usage))
             return Finished("end")
-        reader = await self._generate(body, facts)
+        reader = await self._read(request, body | logprob_fields(request, facts.dialect), facts, self._emit_delta)
         await self._check_prompt_was_whole(facts, reader)
         if self._unsent_prefill:
             self._emit_delta(Delta())
@@ -56,11 +57,11 @@ class Exchange:
             raise ChatError("The server ignored --require-tool: the reply has no call. Use a server that enforces it.")
         if check:
             check(reader.answer, cause == "end")
-        return Finished(cause, other_model=other_model)
+        return Finished(cause, scores=reader.scores(), other_model=other_model)
 
     async def _constraint_check(self) -> Check | None:
         options = self._request.options
-        if not options.constrained:
+        if options.among or not options.constrained:
             return None
         schema = options.enforced_schema or options.schema
         return await asyncio.to_thread(check_for, schema, options.regex, options.choice)
@@ -70,20 +71,24 @@ class Exchange:
         prefill, self._unsent_prefill = self._unsent_prefill, ""
         self._emit(replace(delta, text=prefill + delta.text) if prefill else delta)
 
-    async def _generate(self, body: Json, facts: ServerFacts) -> StreamReader:
-        """Ask with log probabilities, and again without if the server refuses those, as nobody asked for them."""
-        request = self._request
-        kind = request.model.name, bool(request.tools)
-        if facts.dialect.streams_logprobs and kind not in facts.without_logprobs:
-            try:
-                return await self._read(request, body | logprob_fields(request), facts, self._emit_delta)
-            except RefusedError as error:
-                if "logprobs" not in str(error):
-                    raise
-                facts.without_logprobs.add(kind)
-        return await self._read(request, body, facts, self._emit_delta)
-
     async def _read(
+        self, request: Request, body: Json, facts: ServerFacts, emit: Callable[[Delta], None]
+    ) -> StreamReader:
+        """Ask, and ask again for as long as the server refuses something that can be mended."""
+        learned = facts.amendments[request.model.name, bool(request.tools), request.options.schema]
+        while True:
+            for known in learned:
+                body = known.apply(body)
+            try:
+                return await self._read_once(request, body, facts, emit)
+            except RefusedError as error:
+                if not (amendment := amendment_for(error.words, body)):
+                    if "temperature" in error.words and body.get("temperature") == 0:
+                        raise error.with_remedy("The default temperature is 0. Give --temp 1 for this model.") from None
+                    raise
+                learned += [amendment] * (amendment not in learned)
+
+    async def _read_once(
         self, request: Request, body: Json, facts: ServerFacts, emit: Callable[[Delta], None]
     ) -> StreamReader:
         reader = StreamReader(request, facts.dialect)

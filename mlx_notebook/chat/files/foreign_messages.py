@@ -81,7 +81,8 @@ def _tool_calls(listed: Any) -> list[ToolCall]:
     for call in listed if isinstance(listed, list) else [None]:
         call = call if isinstance(call, Mapping) else {}
         function = call["function"] if isinstance(call.get("function"), Mapping) else call
-        calls.append(checked_call(call.get("id") or "", function.get("name"), function.get("arguments", {})))
+        name, arguments = function.get("name"), function.get("arguments", {})
+        calls.append(checked_call(call.get("id") or "", name, arguments, call.get("attached")))
     return calls
 
 

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from mlx_notebook.chat.schemas.reading import ReadSchema, is_type
 from mlx_notebook.chat.values.pictures import holds_picture, read_picture
+from mlx_notebook.chat.values.plain_data import as_python
 from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.filesystem.model_folders import pin_to_working_directory
 from mlx_notebook.protocol.errors import ChatError
@@ -201,19 +202,25 @@ def schema(value: Any) -> Any:
 
 
 def tools(value: Any) -> tuple[Any, ...]:
-    """Each function as a `Tool`. Raises ChatError for one that cannot be a tool, or for two with one name."""
+    """Each function or schema as a `Tool`. Raises ChatError for one that cannot be a tool, or for two with one name."""
     if not importlib.util.find_spec("pydantic"):
         raise ChatError("Tools need pydantic. Run `pip install pydantic`.")
     from mlx_notebook.chat.schemas.functions import Tool, read_tool
+    from mlx_notebook.chat.schemas.tool_schemas import read_tool_schema
 
+    if isinstance(value, str):
+        with suppress(ValueError):  # A table often holds schemas as JSON text.
+            value = json.loads(value)
     given = _flattened(value, lambda item: callable(item) or isinstance(item, Mapping), MAX_TOOLS, "functions")
     # An empty cell of a sweep is a variant with no tool.
     given = [item for item in given if not (item is None or (isinstance(item, str) and not item))]
-    if not all(callable(item) or isinstance(item, Tool) for item in given):
-        raise ValueError("Python functions, with no parentheses or quotes")
+    if not all(callable(item) or isinstance(item, Tool | Mapping) for item in given):
+        raise ValueError("Python functions, with no parentheses or quotes, or their JSON Schemas")
     by_name: dict[str, Tool] = {}
-    for tool in (item if isinstance(item, Tool) else read_tool(item) for item in given):
-        if by_name.setdefault(tool.spec.name, tool).function != tool.function:
+    for item in given:
+        tool = Tool(read_tool_schema(as_python(dict(item)))) if isinstance(item, Mapping) else item
+        tool = tool if isinstance(tool, Tool) else read_tool(tool)
+        if (first := by_name.setdefault(tool.spec.name, tool)) != tool or first.function != tool.function:
             raise ChatError(f"Two tools are named {tool.spec.name}. Rename one.")
     # A set's own order differs from one process to the next, and the order is part of a recording's key.
     return tuple(by_name[name] for name in (sorted(by_name) if isinstance(value, set | frozenset) else by_name))

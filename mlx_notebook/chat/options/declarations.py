@@ -89,6 +89,8 @@ _DECLARED: tuple[Option, ...] = (
     _generation("top_k", "K", "draw from the K likeliest tokens", number(0, whole=True)),
     _generation("min_p", "P", "drop tokens under P times the likeliest one's probability", number(0, 1)),
     _generation("repetition_penalty", "X", "above 1, discourages the last 20 tokens", number(0, above=True)),
+    _generation("presence_penalty", "X", "take X from the logit of each token that the reply has", number(-2, 2)),
+    _generation("frequency_penalty", "X", "the same, for each time that the reply has it", number(-2, 2)),
     _generation("max_tokens", "N", "cut the reply after N tokens", number(1, whole=True)),
     _generation("stop", "TEXT", "cut the answer before TEXT", checks.texts, repeats=True, escapes=True),
     _generation("seed", "N", "0 by default; `random` draws a seed and shows it", checks.seed, default=0),
@@ -106,10 +108,10 @@ _DECLARED: tuple[Option, ...] = (
     _constraint("among", "TEXT", "score each text as the whole reply, and answer with the likeliest", checks.among,
                 repeats=True),
 
-    _content("tools", "EXPR", "a function that the model may call, in this turn and later ones", checks.tools,
+    _content("tools", "EXPR", "a function or a JSON Schema to call, in this turn and later ones", checks.tools,
              item="tool", repeats=True),
     _content("require_tool", None, "begin the turn with a call"),
-    _content("max_steps", "N", "run at most N rounds of calls; 8 by default", number(1, 1000, whole=True)),
+    _content("max_steps", "N", "run at most N rounds of calls; 8 by default", number(0, 1000, whole=True)),
     _content("images", "EXPR", "put an image, a figure or an image file before the message", checks.images,
              item="image", repeats=True),
 

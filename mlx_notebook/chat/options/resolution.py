@@ -11,7 +11,7 @@ from mlx_notebook.chat.options.declarations import OPTIONS, SETTINGS, TURN_OPTIO
 from mlx_notebook.chat.schemas.reading import read_schema
 from mlx_notebook.formatting import find_surrogate
 from mlx_notebook.protocol.errors import ChatError, did_you_mean
-from mlx_notebook.protocol.request import NO_REASONING, Options
+from mlx_notebook.protocol.request import NO_REASONING, PENALTIES, Options
 
 _NAME_OF_ALIAS = {alias: name for name, option in OPTIONS.items() for alias in (option.alias, option.item) if alias}
 _CONSTRAINTS = in_groups(Group.CONSTRAINT)
@@ -19,7 +19,7 @@ _FOR_TEMPLATES = in_groups(Group.EXAMPLES)
 # `among` samples nothing, cuts nothing and leaves no place for reasoning. These are the values that ask for none.
 _UNUSED_BY_AMONG = {
     name: getattr(Options(), name)
-    for name in ("temp", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "max_tokens", "stop")
+    for name in ("temp", "top_p", "top_k", "min_p", *PENALTIES, "seed", "max_tokens", "stop")
 } | {"think": False}
 
 
@@ -115,7 +115,7 @@ def defaults_overridden(given: set[str]) -> tuple[str, ...]:
 
 def _check_tool_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for name in ("require_tool", "max_steps"):
-        if given.get(name) and not settings.get("tools"):
+        if given.get(name, False) is not False and not settings.get("tools"):
             raise ChatError(f"{name} needs a tool. Give a function with --tool, or tools= in Python.")
     if "among" in given and (given.get("tools") or given.get("require_tool")):
         raise ChatError("among only scores its texts, so no tool could be called. Use choice in its place.")

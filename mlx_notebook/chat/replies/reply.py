@@ -22,7 +22,7 @@ from mlx_notebook.chat.values.third_party_types import is_from
 from mlx_notebook.formatting import clip
 from mlx_notebook.protocol.errors import ChatError, FaultError, one_line
 from mlx_notebook.protocol.events import Cancelled, Finished, Token, Usage
-from mlx_notebook.protocol.request import Options
+from mlx_notebook.protocol.request import ENDS_AS_ASKED, Options
 from mlx_notebook.protocol.scores import softmax
 
 # This is true while a prompt is being rendered. A stopped reply then raises, so that it cannot pass for a whole one.
@@ -115,7 +115,7 @@ class Reply:
 
     @property
     def tool_calls(self) -> list[ToolUse]:
-        """The calls that were run, in order, each with its `name`, `arguments`, `result` and `error`."""
+        """The calls, in order, each with its `name`, `arguments`, `result` and `error`."""
         return [use for _, use in self._whole.tool_uses]
 
     @property
@@ -123,7 +123,7 @@ class Reply:
         """How the reply ended, or None if it failed."""
         ending = self._feed.wait()
         if isinstance(ending, Finished):
-            return "stop" if ending.cause in ("end", "stop") else "length"
+            return "stop" if ending.cause in ENDS_AS_ASKED else "length"
         return "cancelled" if isinstance(ending, Cancelled) else None
 
     @property
@@ -158,6 +158,8 @@ class Reply:
             raise ChatError("Only a reply with a schema, regex, choice or among has a value. Use .text.")
         if not isinstance(ending, Finished):
             raise ChatError("The reply was cancelled, so it has no value. Send it again.")
+        if ending.cause == "calls":
+            raise ChatError("The reply ended at tool calls, so it has no value. Use .tool_calls.")
         if ending.cause != "end":
             remedies = {"stop": "Remove the stop string", "max_steps": "Raise max_steps"}
             remedy = remedies.get(ending.cause, "Raise max_tokens or bound the schema")

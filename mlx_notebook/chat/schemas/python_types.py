@@ -88,7 +88,7 @@ def _faulty_field(hint: Any, visited: list[Any]) -> list[str]:
     if hint in visited:
         return []
     visited.append(hint)
-    for name, field in _fields(hint).items():
+    for name, field in fields_of_type(hint).items():
         try:
             TypeAdapter(acceptable(field)).json_schema()
         except Exception:
@@ -97,7 +97,7 @@ def _faulty_field(hint: Any, visited: list[Any]) -> list[str]:
     return next(filter(None, (_faulty_field(each, visited) for each in typing.get_args(hint))), [])
 
 
-def _fields(hint: Any) -> Mapping[str, Any]:
+def fields_of_type(hint: Any) -> Mapping[str, Any]:
     if isinstance(hint, type) and issubclass(hint, BaseModel):
         return {name: field.rebuild_annotation() for name, field in hint.model_fields.items()}
     if dataclasses.is_dataclass(hint) or typing_extensions.is_typeddict(hint):

@@ -6,6 +6,7 @@ import math
 import numbers
 from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, MappingView, Sequence, Set
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -164,7 +165,8 @@ def as_items(value: Any) -> list[Any]:
 
 def is_missing(value: Any) -> bool:
     is_nan = (isinstance(value, float) or is_from(value, "numpy", "floating")) and math.isnan(value)
-    is_nan = is_nan or (is_from(value, "numpy", "datetime64") and value != value)
+    is_nan = is_nan or (is_from(value, "numpy", "datetime64", "timedelta64") and value != value)
+    is_nan = is_nan or (isinstance(value, Decimal) and value.is_nan())
     return value is None or is_nan or is_from(value, "pandas", "NAType", "NaTType")
 
 

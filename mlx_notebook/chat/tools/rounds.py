@@ -14,7 +14,7 @@ from mlx_notebook.chat.tools.running import run_call
 from mlx_notebook.interrupts import uninterrupted
 from mlx_notebook.protocol.errors import as_chat_error
 from mlx_notebook.protocol.events import Called, Delta, Ending, Event, Failed, Finished, Progress
-from mlx_notebook.protocol.messages import Message, Text, ToolResult
+from mlx_notebook.protocol.messages import Message, Text, ToolCall, ToolResult
 from mlx_notebook.worker import Worker
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Rounds:
         self, tools: Sequence["Tool"], limit: int, thread: Worker, feed: Feed, send_next_step: Callable[[], None]
     ) -> None:
         self._tools = {tool.spec.name: tool for tool in tools}
-        self._rounds_left = limit
+        self._rounds_left, self._runs_calls = limit, limit > 0
         self._thread, self._feed, self._send_next_step = thread, feed, send_next_step
         # ipykernel finds the cell that a tool's prints belong to in a context variable.
         self._context = contextvars.copy_context()
@@ -65,6 +65,10 @@ class Rounds:
         ending = step.feed.wait()
         if not (isinstance(ending, Finished) and step.feed.calls):
             self._feed.push(ending)
+        elif not self._runs_calls or any(map(self._is_only_a_schema, step.feed.calls)):
+            for call in step.feed.calls:
+                self._feed.push(ToolUse(call.name, json.loads(call.arguments)))
+            self._feed.push(replace(ending, cause="calls"))
         elif not self._rounds_left:
             self._feed.push(replace(ending, cause="max_steps"))
         else:
@@ -72,6 +76,9 @@ class Rounds:
             self._thread.post(lambda: self._context.copy().run(self._run_round, step))
             # This also wakes a terminal, which waits on the feed and has to run the job.
             self._feed.push(Progress("tool", step.feed.calls[0].name))
+
+    def _is_only_a_schema(self, call: ToolCall) -> bool:
+        return call.name in self._tools and self._tools[call.name].function is None
 
     def _run_round(self, step: Step) -> None:
         try:

@@ -66,10 +66,15 @@ def _as_json(value: Any) -> Any:
     if holds_picture(value):
         raise NotData(value, "is an image")
     # pydantic alone knows which fields of its models are excluded, and how the rest are written.
-    if hasattr(type(value), "__pydantic_serializer__") or isinstance(value, bytes | bytearray):
-        data: Any = to_jsonable_python(value, fallback=_as_json)
+    if serializer := getattr(type(value), "__pydantic_serializer__", None):
+        try:
+            data: Any = to_jsonable_python(value, fallback=_as_json)
+        except (TypeError, ValueError):
+            data = _as_json(serializer.to_python(value, warnings=False))  # It takes pandas' NaT for a date, and fails.
+    elif isinstance(value, bytes | bytearray):
+        data = value
     elif (fields := value if isinstance(value, Mapping) else fields_of(value, hidden=False)) is not None:
-        data = {key: _as_json(item) for key, item in fields.items()}
+        data = {_as_key(key): _as_json(item) for key, item in fields.items()}
     elif isinstance(value, Sequence | Set | ValuesView) and not isinstance(value, str):
         data = list(map(_as_json, sorted(value, key=repr) if isinstance(value, set | frozenset) else value))
     elif not is_table(value) and isinstance(items := as_list(value), list):
@@ -77,6 +82,12 @@ def _as_json(value: Any) -> Any:
     else:
         data = as_data(value)
     return to_jsonable_python(data, fallback=str, inf_nan_mode="null")
+
+
+def _as_key(key: Any) -> str:
+    """The keys of a grouped table's `to_dict` may be dates, tuples or missing."""
+    parts = map(_as_json, key if isinstance(key, tuple) else [key])
+    return ",".join(part if isinstance(part, str) else json.dumps(part) for part in parts)
 
 
 def _cut(text: str) -> str:

@@ -73,6 +73,11 @@ def _read_picture(value: Any) -> Image:
             return images.from_file(io.BytesIO(value.data), "The IPython Image")
         return _read_file(value.url or value.filename or value.data)
     if is_picture(value):
+        if _is_blank(value.figure):
+            raise ChatError(
+                "The figure is blank. A notebook closes its figures when a cell ends, so a later plt.gcf() makes a new "
+                "one. Keep the figure in the cell that draws it, with `figure = plt.gcf()` before any plt.show()."
+            )
         # The box is tight, as in a notebook's own picture of the figure, so that no label is cut off.
         value.figure.savefig(drawn := io.BytesIO(), format="png", dpi="figure", bbox_inches="tight")
         return images.from_file(drawn, "The figure")
@@ -80,6 +85,15 @@ def _read_picture(value: Any) -> Image:
     if is_from(value, "numpy", "ndarray"):
         advice = "Convert it with PIL.Image.fromarray"
     raise ChatError(f"A value of type {type(value).__name__} is not an image. {advice}.")
+
+
+def _is_blank(figure: Any) -> bool:
+    """Whether it has nothing but empty axes."""
+    others = [each for each in figure.get_children() if each is not figure.patch and each not in figure.axes]
+    drawn = ("lines", "collections", "images", "patches", "texts", "tables", "artists")
+    return not (
+        others or any(axes.get_title() or any(len(getattr(axes, kind)) for kind in drawn) for axes in figure.axes)
+    )
 
 
 def _read_file(name: str) -> Image:

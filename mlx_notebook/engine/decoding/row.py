@@ -112,6 +112,12 @@ class Row:
     def has_image_to_read(self) -> bool:
         return any(placed.positions[-1] >= self.fed for placed in self.prepared.images)
 
+    def pass_end(self, end: int) -> int:
+        """The first place, from `end` on, at which a pass may end. Tokens that all see each other go in one."""
+        is_whole = self.files.sight and self.files.sight.family.sees_whole_image
+        begun = (placed for placed in self.prepared.images if is_whole and placed.positions[0] < end)
+        return max([end, *(placed.positions[-1] + 1 for placed in begun)])
+
     @property
     def fed(self) -> int:
         """How many of its tokens its cache holds."""
@@ -230,7 +236,7 @@ class Row:
             allowed = constraint.allowed(logits, recorded, tolerance)
         else:
             allowed = constraint.allowed(logits.size) if constraint else None
-        return self._sampler.restrict(logits, self.tokens, allowed)
+        return self._sampler.restrict(logits, self.tokens, allowed, self.generated)
 
     @fails_alone
     def _accept(self, choice: Choice) -> None:

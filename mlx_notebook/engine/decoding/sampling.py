@@ -72,13 +72,17 @@ class Sampler:
         self.source = Noise(options.seed, turn)
         self.filters = options.temp > 0 and (options.top_k > 0 or options.top_p < 1 or options.min_p > 0)
 
-    def restrict(self, logits: Logits, tokens: list[int], allowed: np.ndarray | None) -> Logits:
-        """The logits after the repetition penalty and the constraint. The argument is left as it was."""
+    def restrict(self, logits: Logits, tokens: list[int], allowed: np.ndarray | None, generated: int = 0) -> Logits:
+        """The logits after the penalties and the constraint. The last `generated` tokens are the reply's."""
         xp = library_of(logits)
         if (penalty := self.options.repetition_penalty) != 1:
             recent, logits = xp.array(tokens[-PENALTY_WINDOW:]), xp.array(logits)
             seen = logits[recent]
             logits[recent] = xp.where(seen < 0, seen * penalty, seen / penalty)
+        presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
+        if generated and (presence or frequency):
+            counts = np.bincount(tokens[-generated:], minlength=logits.size)
+            logits = logits - xp.array((presence * (counts > 0) + frequency * counts).astype(np.float32))
         return logits if allowed is None else xp.where(xp.asarray(allowed), logits, -math.inf)
 
     def noise(self, position: int, size: int) -> np.ndarray:

@@ -20,7 +20,7 @@ from mlx_notebook.engine.loading.weight_files import (
 )
 from mlx_notebook.engine.text.chat_template import ChatTemplate
 from mlx_notebook.engine.text.grammars import Grammars
-from mlx_notebook.engine.text.sight import FAMILIES, Sight
+from mlx_notebook.engine.text.sight import Sight, can_see
 from mlx_notebook.engine.text.vocabulary import Vocabulary
 from mlx_notebook.filesystem.fingerprint import fingerprint
 from mlx_notebook.filesystem.model_folders import local_folder, signature
@@ -51,7 +51,7 @@ class ModelFiles:
         self.tokenizer = wrapper._tokenizer
         self.meaning = ConfigMeaning(config, spec.name)
         self.context = self.meaning.context
-        self.sight = Sight(spec.name, folder, config) if config.get("model_type") in FAMILIES else None
+        self.sight = Sight(spec.name, folder, config, self.meaning.rope) if can_see(config) else None
         self.template = ChatTemplate(wrapper, spec.name, self.context, self.sight)
         model_size = (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size")
         self.vocabulary = Vocabulary(self.tokenizer, self.template.end_ids, model_size)

@@ -12,8 +12,6 @@ def load_runner(files: ModelFiles) -> Runner:
     """Load a model's weights. This is the only way in which the scheduler reaches a particular runner."""
     if isinstance(kernels := native_kernels(), NoKernels):
         return MlxLmRunner(files, kernels.reason)
-    if files.sight:
-        return MlxLmRunner(files, "the fused runner does not implement images")
     try:
         return FusedRunner(files, kernels)
     except UnsupportedError as lacking:

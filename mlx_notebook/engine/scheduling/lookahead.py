@@ -67,6 +67,8 @@ class Lookahead:
             reuse.begin(row, model, store, match)
             self._model, self.reserved_bytes = model, needed
             store.resize(budget - needed)
+        if row.has_image_to_read:
+            return False  # A request would have to wait for all of it.
         count = max(int(PASS_SECONDS / (model.seconds_for(1) or 1)), MIN_PASS_TOKENS)
         model.prefill(row, row.tokens[row.fed : min(row.fed + count, goal)])
         return row.fed < goal

@@ -39,7 +39,7 @@ def advance(row: Row, model: LoadedModel, store: KVStore, chunk: int) -> int:
     if not model.runner.trims:
         # A checkpoint can be taken only where a pass ends.
         end = min(end, start + tokens_to_goal(row))
-    if end <= last:
+    if (end := row.pass_end(end)) <= last:
         model.prefill(row, row.tokens[start:end])
         if any(start < mark <= end for mark in row.marks):
             publish(row, model, store)

@@ -173,8 +173,7 @@ class Renderer:
         return apply(shaped, arguments, marks).replace(OUR_MARKER, "")
 
     def _apply_jinja(self, shaped: Shaped, arguments: Arguments, marks: bool) -> str:
-        if self._sight:
-            # Templates for images may read only a list of parts.
+        if self._sight and self._sight.family.reads_only_parts:
             shaped = [each | {"content": _as_parts(each["content"])} for each in shaped]
         options = {"chat_template": self._source, "sanitize_control_tokens": marks, "tokenize": marks, **arguments}
         try:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from mlx_notebook.api.session import Session, find_history, history_of, sessions, transcript, turn_count
 from mlx_notebook.backends.recording.environment import MODES
@@ -14,6 +15,7 @@ from mlx_notebook.chat.files.saving import has_content
 from mlx_notebook.chat.log.log import History
 from mlx_notebook.chat.log.operations import Load, Reset, Undo
 from mlx_notebook.chat.options.declarations import Group, Option
+from mlx_notebook.chat.options.resolution import server_of
 from mlx_notebook.chat.pending import PendingWork
 from mlx_notebook.chat.runtime import Runtime
 from mlx_notebook.chat.templating.render import render
@@ -91,15 +93,20 @@ def _help(scope: Scope) -> Result:
     return _remark(overview())
 
 
-@command("list", "the sessions")
+@command("list", "the sessions, with their models and servers")
 def _list(scope: Scope) -> Result:
-    lines = []
-    for history in filter(scope.place.has, map(find_history, sessions)):
+    servers: dict[str, list[str]] = {}
+    if not (histories := list(filter(scope.place.has, map(find_history, sessions)))):
+        return "There are no sessions yet. A %%chat cell starts one."
+    for history in histories:
         conversation = scope.place.shown(history)
-        used = conversation.last_turn.model.name if conversation.last_turn else "the default model"
-        model = conversation.settings(scope.runtime.defaults).get("model") or used
-        lines.append(f"{history.name}: {plural(conversation.turn_count, 'turn')}, {wording.model_label(model)}")
-    return "\n".join(lines) or "There are no sessions yet. A %%chat cell starts one."
+        settings, last = conversation.settings(scope.runtime.defaults), conversation.last_turn
+        model = wording.model_label(settings.get("model") or (last.model.name if last else "the default model"))
+        print(inert(f"{history.name}: {plural(conversation.turn_count, 'turn')}, {model}"))
+        if server := server_of(settings):
+            servers.setdefault(server, []).append(str(history.name))
+    # A server's address may differ in CI, so it is not compared.
+    return _remark("\n".join(f"On {url}: {', '.join(names)}" for url, names in servers.items())) if servers else None
 
 
 @command("history [S]", "one session's transcript")
@@ -250,7 +257,8 @@ def _serve(scope: Scope, port: Any = 0) -> Result:
     from mlx_notebook.server.server import start_once
 
     server = start_once(scope.runtime, port)
-    return Returning(server, _remark(f"Listening at {server.base_url}. The key is `mlx_notebook.serve().api_key`."))
+    key = f"import mlx_notebook as mn; mn.serve({urlsplit(server.base_url).port}).api_key"
+    return Returning(server, _remark(f"Listening at {server.base_url}. For its key, run `{key}`."))
 
 
 def overview() -> str:

@@ -110,6 +110,6 @@ class SweepRow:
     def cut_short(self) -> bool:
         """Whether a limit ended the reply. A stop string counts only where it interrupts a constraint."""
         ending = self.feed.ending
-        if not isinstance(ending, Finished) or ending.cause == "end":
+        if not isinstance(ending, Finished) or ending.cause in ("end", "calls"):
             return False
         return ending.cause != "stop" or options_of(self.reply).constrained

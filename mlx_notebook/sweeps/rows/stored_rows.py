@@ -163,8 +163,8 @@ class RowsOfThisRun(StoredRows):
         server = tuple(map(row.asked_with.get, OF_THE_SERVER))
         own = {name: settings[name] for name in _OF_THIS_PROCESS if name in settings}
         live = _Live(own, frozenset(settings), parser, server)
-        functions = [id(tool.function) for tool in settings.get("tools", ())]
-        key = *(live.settings.get(name) for name in _OF_THIS_PROCESS[1:]), *functions, live.names, id(parser), server
+        tools = [(tool.spec, id(tool.function)) for tool in settings.get("tools", ())]
+        key = *(live.settings.get(name) for name in _OF_THIS_PROCESS[1:]), *tools, live.names, id(parser), server
         with self._lock:
             if key not in self._live_numbers:
                 self._live_numbers[key] = len(self._live)

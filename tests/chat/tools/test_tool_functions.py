@@ -4,10 +4,12 @@ import asyncio
 import dataclasses
 import functools
 import json
+import re
 import sqlite3
 from datetime import date
+from decimal import Decimal
 from enum import Enum
-from typing import Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -15,8 +17,13 @@ import pydantic
 import pytest
 from PIL import Image
 from pydantic import BaseModel, Field
+from typing_extensions import Doc
 
 import mlx_notebook as mn
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from uuid import UUID as Id
 
 
 class Size(Enum):
@@ -66,6 +73,47 @@ def test_the_model_is_told_the_docstring_and_each_parameters_type(engine):
         },
         "required": ["day", "size", "to"],
     }
+
+
+def shown(engine, tool):
+    mn.Session().send("Hi", tools=[tool])
+    return json.loads(engine.calls[-1].request.tools[0].parameters)["properties"]
+
+
+def test_types_that_only_a_checker_imports_are_found(engine):
+    def find(ids: "Sequence[Id]") -> "Nowhere": ...  # noqa: F821
+
+    assert shown(engine, find) == {"ids": {"type": "array", "items": {"type": "string", "format": "uuid"}}}
+
+
+@pytest.mark.parametrize(
+    "default", [float("inf"), float("nan"), object(), pd.DataFrame({"a": [1]}), iter([1])], ids=type
+)
+def test_a_default_that_json_cannot_hold_is_not_shown_and_still_applies(engine, default):
+    def get(limit: float = default):
+        return limit is default
+
+    assert shown(engine, get) == {"limit": {"type": "number"}} and call(get).result == "true"
+
+
+@dataclasses.dataclass
+class Parcel:
+    """Note 1."""
+
+    grams: Annotated[int, "Note 2."]
+    fragile: bool = False
+    """Note 3."""
+
+
+def test_a_description_reaches_the_model_wherever_it_is_written(engine):
+    def send(
+        parcel: Annotated[Parcel, "Note 4."],
+        tags: list[Annotated[str, "Note 5."]],
+        speed: Annotated[int, Doc("Note 6.")] | None = None,
+        cost: Annotated[int, "Note 7."] = Field(0, description="Note 8."),
+    ): ...
+
+    assert sorted(re.findall(r"Note (\d)", json.dumps(shown(engine, send)))) == list("12345678")
 
 
 def test_arguments_are_converted_before_the_call(engine):
@@ -199,6 +247,11 @@ PRODUCT = Product(ratings={"mean": np.float32(4.5), "all": np.array([4, 5])}, co
         ([pd.NaT, pd.NA, np.nan], "[null, null, null]"),
         (bytearray(b"abc"), "abc"),
         (Product(ratings={"none": np.nan}, cost=1), '{"ratings": {"none": null}}'),
+        (Product(ratings={"on": [pd.NaT, pd.NA, Decimal("NaN")]}, cost=1), '{"ratings": {"on": [null, null, null]}}'),
+        ({"a": [{"b": (np.timedelta64("NaT"), Decimal("NaN"), np.ma.masked)}]}, '{"a": [{"b": [null, null, null]}]}'),
+        (pd.array([1, None]), "[1, null]"),
+        ({pd.NaT: 1, pd.Timestamp("2031-03-04"): 2, np.int64(5): 3}, '{"null": 1, "2031-03-04T00:00:00": 2, "5": 3}'),
+        ({("a", np.int64(1)): 2}, '{"a,1": 2}'),
         (None, "null"),
         (pd.NaT, "null"),
         (b"\xff", "Error: The tool ran, but its result, of type bytes, cannot be given as text."),
@@ -229,7 +282,7 @@ def takes_the_unknown(thing: "Missing"): ...  # noqa: F821
     [
         ({"tools": [lambda: 1]}, "Write it with def"),
         ({"tools": ["ship"]}, "Python functions"),
-        ({"tools": [{"type": "function"}]}, "Python functions"),
+        ({"tools": [{"type": "function"}]}, "A tool needs a name"),
         ({"tools": [takes_a_table]}, "takes table: pandas.*functools.partial"),
         ({"tools": [takes_the_unknown]}, "'Missing' is not defined"),
         ({"tools": [ship, functools.partial(ship, note="a")]}, "Two tools are named ship"),

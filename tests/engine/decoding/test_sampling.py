@@ -97,6 +97,13 @@ def test_the_repetition_penalty_is_mlx_lms(xp):
     assert logits.tolist() == LOGITS.tolist()
 
 
+@pytest.mark.parametrize("xp", [np, mx])
+def test_presence_and_frequency_penalties_count_only_the_replys_tokens(xp):
+    sampler, expected = Sampler(Options(presence_penalty=0.5, frequency_penalty=0.25), 1), LOGITS.copy()
+    expected[[7, 8]] -= [0.5 + 3 * 0.25, 0.5 + 0.25]
+    np.testing.assert_allclose(sampler.restrict(xp.array(LOGITS), [6, 7, 7, 8, 7, 7], None, 4), expected, 1e-6)
+
+
 def device_choice(logits, id):
     return DeviceChoices(mx.array(np.stack([-logits, logits])), mx.array([0, id])).read()[1]
 

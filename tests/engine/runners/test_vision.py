@@ -1,137 +1,124 @@
-"""Images in the engine, on a tiny random Idefics3, against mlx-vlm's own pass over its own processor's output."""
+"""Images in the engine, on tiny random models. `tests/fixtures/families/write_vision_references.py` wrote the values."""
 
+import functools
 import importlib.util
 import json
+import shutil
+from pathlib import Path
 
-import mlx.core as mx
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
-from PIL import Image
+from support import seeing
 from support.by_hand import ByHand, files_of, prepared
-from support.tiny import LLAMA, VOCABULARY, write_tokenizer
+from support.seeing import PARTS, PICTURES, REPLY, SPECIAL, write_seeing_model
 
 import mlx_notebook as mn
 from mlx_notebook.chat.messages import make_message
 from mlx_notebook.chat.values.pictures import read_picture
-from mlx_notebook.engine.runners.mlx_lm.vision import ImageReader
+from mlx_notebook.engine.runners.images import ImageReader
+from mlx_notebook.engine.text.sight import FAMILIES
 from mlx_notebook.protocol.messages import Message, Text
 
 pytestmark = pytest.mark.slow  # mlx-vlm takes seconds to import.
-TEMPLATE = (
-    "{% for m in messages %}<|go|>{{ m.role[0] }}\n{% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}<|done|>{% endfor %}<|go|>a\n\n"
-)
-ONE, OTHER = (
-    read_picture(Image.fromarray(np.random.default_rng(seed).integers(0, 255, (40, 60, 3), "u1"))) for seed in (1, 2)
-)
+LINES = (Path(__file__).parents[2] / "fixtures" / "families" / "vision.jsonl").read_text().splitlines()
+REFERENCES = {case["case"]: case for case in map(json.loads, LINES)}
+ONE, _, OTHER = PICTURES
+HELD = {"regex": f"{REPLY}.", "max_tokens": len(REPLY)}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    from mlx_vlm.models import idefics3
-    from mlx_vlm.utils import update_module_configs
+def model(tmp_path_factory):
+    @functools.cache
+    def folder_of(family):
+        reference = REFERENCES[family]
+        write_seeing_model(folder := tmp_path_factory.mktemp(family), family, reference["config"], reference["shapes"])
+        return str(folder)
 
-    folder = tmp_path_factory.mktemp("seeing")
-    special = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-    tokenizer = write_tokenizer(folder, TEMPLATE, special)
-    vision = {"model_type": "idefics3", "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config = {
-        "model_type": "idefics3",
-        "text_config": LLAMA | {"vocab_size": VOCABULARY},
-        "vision_config": vision | {"num_hidden_layers": 1, "image_size": 48, "patch_size": 4},
-        "scale_factor": 2,
-        "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
-    }
-    sizes = {"max_image_size": {"longest_edge": 48}, "size": {"longest_edge": 96}}
-    files = {"config": config, "processor_config": {"image_seq_len": 36}}
-    files["preprocessor_config"] = {"image_processor_type": "Idefics3ImageProcessor", **sizes}
-    for name, content in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-    mx.random.seed(0)
-    settings = update_module_configs(idefics3.ModelConfig.from_dict(config), idefics3, config, ["text", "vision"])
-    weights = dict(tree_flatten(idefics3.Model(settings).parameters()))
-    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
-    return str(folder)
+    return folder_of
 
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """A list that gains each image that the vision encoder reads."""
-    images, encode = [], ImageReader._encode
-    monkeypatch.setattr(
-        ImageReader, "_encode", lambda self, placed: images.append(placed.image) or encode(self, placed)
-    )
-    return images
+    """A list that gains the digest of each image that the vision encoder reads."""
+    digests, encode = [], ImageReader._encode
+    monkeypatch.setattr(ImageReader, "_encode", lambda self, at: digests.append(at.image.digest) or encode(self, at))
+    return digests
 
 
 def user(*parts):
-    return Message("user", tuple(Text(part) if isinstance(part, str) else part for part in parts))
+    return Message("user", tuple(Text(part) if isinstance(part, str) else read_picture(part) for part in parts))
 
 
-def assert_matches_mlx_vlm(folder, messages, feed, split=False):
-    from mlx_vlm.models.idefics3.processing_idefics3 import Idefics3Processor
-    from mlx_vlm.utils import load_model
-
-    processor = Idefics3Processor.from_pretrained(folder)
-    processor.image_processor.do_image_splitting = split
-    spelt = ("".join(getattr(part, "text", "<image>") for part in message.parts) for message in messages)
-    text = "".join(f"<|go|>{each.role[0]}\n{words}<|done|>" for each, words in zip(messages, spelt, strict=True))
-    inputs = processor([image.to_pillow() for each in messages for image in each.images] or None, f"{text}<|go|>a\n")
-    assert feed.finished and inputs["input_ids"][0].tolist() == list(feed.prompt_ids), feed.ending
-    reply = [token.id for token in feed.tokens]
-    logits = load_model(files_of(folder).folder)(
-        mx.array([[*feed.prompt_ids, *reply[:-1]]]), inputs.get("pixel_values")
-    ).logits[0]
-    table = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))[-len(reply) :]
-    np.testing.assert_allclose([token.logprob for token in feed.tokens], table[np.arange(len(reply)), reply], atol=1e-3)
+def logprobs(feed):
+    assert feed.finished, feed.ending
+    return [token.logprob for token in feed.tokens]
 
 
-@pytest.mark.parametrize("split", [False, True])
-def test_images_of_one_size_and_text_run_in_one_batch_and_each_gets_its_own_reply(folder, passes, split):
-    conversations = [[user("Look: " * 6, image, " What?")] for image in (ONE, OTHER)]
-    conversations += [[user(ONE, "and", OTHER)], [user(OTHER, "and", ONE)], [user("No image.")]]
-    engine, options = ByHand(), {"max_tokens": 8, "regex": "[a-z]{9}", "template_arg": {"do_image_splitting": split}}
-    feeds = [engine.send(folder, messages, **options) for messages in conversations]
+def test_every_family_has_a_reference():
+    assert FAMILIES.keys() <= REFERENCES.keys()
+
+
+@pytest.mark.parametrize("case", seeing.CASES)
+def test_a_family_computes_what_transformers_does_beside_other_rows(model, case, each_runner, passes, monkeypatch):
+    monkeypatch.setattr("mlx_notebook.engine.runners.fused.network.PASS_TOKENS", 25)
+    (family, arguments), engine = seeing.CASES[case], ByHand()
+    questions = [user(*PARTS), user("No image." * 12), user(PARTS[0], OTHER, *PARTS[2:])]
+    # Every reply begins in the same step, so that they decode together.
+    feed, _, other = (engine.send(model(family), [each], template_arg=arguments, **HELD) for each in questions)
     engine.run()
-    assert max(rows for rows, _ in passes) == 5
-    for messages, feed in zip(conversations, feeds, strict=True):
-        assert_matches_mlx_vlm(folder, messages, feed, split)
-    assert abs(feeds[0].tokens[0].logprob - feeds[1].tokens[0].logprob) > 2e-3
+    assert list(feed.prompt_ids) == REFERENCES[case]["prompt"], feed.ending
+    np.testing.assert_allclose(logprobs(feed), REFERENCES[case]["expected"], atol=1e-3, rtol=0)
+    assert other.prompt_ids == feed.prompt_ids and not np.allclose(logprobs(other), logprobs(feed), atol=3e-3, rtol=0)
+    assert max(rows for rows, _ in passes) > 1 and engine.scheduler.status().models[0].runner == each_runner.name
 
 
-def test_a_follow_up_reuses_the_image_and_another_image_reuses_only_the_text_before_it(folder, encoded):
-    engine, question, options = ByHand(), user("Look at this: ", ONE, " What?"), {"max_tokens": 3, "regex": "[a-z]{9}"}
-    first = engine.ask(folder, [question], **options)
-    messages = [question, make_message("assistant", "A cat."), user("Why?")]
-    follow_up = engine.ask(folder, messages, **options)
-    assert follow_up.cached_tokens >= len(first.prompt_ids) and encoded == [ONE]
-    assert_matches_mlx_vlm(folder, messages, follow_up)
-    other = engine.ask(folder, [user("Look at this: ", OTHER, " What?")], **options)
-    assert other.prompt_ids == first.prompt_ids and encoded == [ONE, OTHER]
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_vl", "qwen3_5"])
+def test_a_follow_up_reuses_the_image_and_gets_the_reply_of_a_cold_engine(model, family, each_runner, encoded):
+    engine, folder = ByHand(), model(family)
+    first = engine.ask(folder, [user(*PARTS)], **HELD)
+    messages = [user(*PARTS), make_message("assistant", REPLY), user("Why?")]
+    follow_up, scored = engine.ask(folder, messages, **HELD), engine.ask(folder, messages, among=[REPLY, "no"])
+    assert follow_up.cached_tokens >= len(first.prompt_ids) and len(encoded) == 2
+    cold = ByHand().ask(folder, messages, regex=REPLY)
+    np.testing.assert_allclose(logprobs(follow_up), logprobs(cold)[: len(REPLY)], atol=1e-3)
+    np.testing.assert_allclose(scored.ending.scores[0], sum(logprobs(cold)), atol=1e-3)
+
+
+def test_another_image_reuses_only_the_text_before_it(model):
+    engine, folder = ByHand(), model("idefics3")
+    first, other = (engine.ask(folder, [user("Look at this: ", each, "What?")], max_tokens=1) for each in (ONE, OTHER))
     assert other.cached_tokens == list(first.prompt_ids).index(files_of(folder).sight.token_id)
 
 
-def test_the_disk_cache_tells_images_apart(folder, encoded, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_the_disk_cache_tells_images_apart_and_may_end_within_one(model, family, tmp_path, monkeypatch):
     monkeypatch.setenv("MLX_NOTEBOOK_DISK_CACHE", str(tmp_path))
-    reused = []
+    feeds = []
     for image in (ONE, ONE, OTHER):
         engine = ByHand()
-        reused.append(engine.ask(folder, [user(image, "word " * 80)], max_tokens=1).cached_tokens)
+        feeds.append(engine.ask(model(family), [user("word " * 72, image, "What?")], **HELD))
         engine.scheduler.disk.close()
-    assert reused == [0, 384, 0] and encoded == [ONE, OTHER]
+    assert [feed.cached_tokens for feed in feeds] == [0, 384, 320]
+    np.testing.assert_allclose(logprobs(feeds[1]), logprobs(feeds[0]), atol=1e-3)
 
 
-def test_drop_oldest_counts_images_and_so_drops_in_large_steps(folder):
+def test_drop_oldest_counts_images_and_so_drops_in_large_steps(model):
     options = {"overflow": "drop-oldest", "max_tokens": 1, "template_arg": {"do_image_splitting": True}}
-    turn = [user(ONE), make_message("assistant", "A")]
-    dropped = [prepared(folder, [*turn * count, user("Q")], **options).dropped_messages for count in range(17, 25)]
+    turn, folder = [user(ONE), make_message("assistant", "A")], model("idefics3")
+    dropped = [prepared(folder, [*turn * count, user("Q")], **options).dropped_messages for count in range(22, 30)]
     assert min(dropped) > 0 and len(set(dropped)) <= 3
 
 
-def test_text_that_spells_the_image_token_is_no_image(folder):
-    (placed,) = (request := prepared(folder, [user("<image>", ONE, "<image>")])).images
-    assert len(placed.positions) == request.prompt.count(files_of(folder).sight.token_id) == 36
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_vl"])
+def test_text_that_spells_an_images_tokens_is_no_image(model, family):
+    spelt, folder = "".join(SPECIAL), model(family)
+    (placed,) = (request := prepared(folder, [user(spelt, ONE, spelt)])).images
+    assert len(placed.positions) == request.prompt.count(files_of(folder).sight.token_id) > 0
+
+
+def test_an_image_that_the_processor_refuses_is_a_clear_error(model):
+    with pytest.raises(mn.ChatError, match="cannot read an image of 1000 by 2 pixels.*aspect ratio"):
+        prepared(model("qwen3_vl"), [user(ONE.resize((1000, 2)))])
 
 
 def test_a_model_that_cannot_see_says_so(tiny):
@@ -139,10 +126,13 @@ def test_a_model_that_cannot_see_says_so(tiny):
         _ = mn.Session(tiny).send("What?", images=[ONE]).text
 
 
-def test_without_mlx_vlm_the_error_names_the_extra(folder, tiny, monkeypatch):
-    find_spec = importlib.util.find_spec
+def test_without_mlx_vlm_text_still_works_and_the_error_for_an_image_names_the_extra(
+    model, tiny, monkeypatch, tmp_path
+):
+    folder, find_spec = str(shutil.copytree(model("gemma3"), tmp_path / "model")), importlib.util.find_spec
     monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: None if name == "mlx_vlm" else find_spec(name, *rest)
+        importlib.util, "find_spec", lambda *given: None if given[0] == "mlx_vlm" else find_spec(*given)
     )
-    for model in (folder, tiny):
-        assert "[vision]" in str(mn.Session(model).send("What?", images=[ONE]).error)
+    assert mn.Session(folder).send("What?", regex="a").text == "a"
+    for each in (folder, tiny):
+        assert "[vision]" in str(mn.Session(each).send("What?", images=[ONE]).error)

@@ -1,9 +1,11 @@
 """%chat commands act where their cell stands."""
 
 import re
+from contextlib import closing
 
 import pytest
 from support.front_end import asked, chats, last_request
+from support.mock_server import MockServer
 
 import mlx_notebook as mn
 
@@ -132,3 +134,10 @@ def test_turns_that_were_dropped_on_purpose_are_no_reason_to_refuse(notebook, tm
     saved.save(tmp_path / "f.json")
     page.run_all()
     assert "Saved 0 turns of default to f.json, which had 1." in page.text("S")
+
+
+def test_list_says_which_sessions_are_on_a_server(notebook, capsys):
+    with closing(MockServer()) as server:
+        page = chats(notebook, "ABL", B=f"%%chat far -m big --base-url {server.url} --wait\nB", L="%chat list")
+        page.run_all()
+    assert "far: 1 turn, big\n" in capsys.readouterr().out and f"On {server.url}: far" in page.text("L")

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import mlx.nn as nn
 from mlx_lm.utils import _get_classes, load_model
 
 from mlx_notebook.engine.loading.model_files import ModelFiles
@@ -26,17 +25,12 @@ def load_lazily(files: ModelFiles) -> Any:
     with _refusing(files):
         config = config_for_mlx_lm(files.config, files.meaning, tensor_names)
     network, _ = load_model(files.folder, lazy=True, model_config=config, get_model_classes=_classes)
-    conform(network, files)
-    return network
-
-
-def conform(network: nn.Module, files: ModelFiles) -> None:
-    """Make a language model's network compute what its config means, or raise ChatError."""
     with _refusing(files):
         names_read = fix_family(network, files, names_read_by(network))
         check_unread_settings(files.meaning, names_read)
         correct_ropes(network, files.meaning, names_read)
         correct_windows(network, files.meaning)
+    return network
 
 
 def _classes(config: dict[str, Any]) -> tuple[Any, Any]:
@@ -48,7 +42,7 @@ def _classes(config: dict[str, Any]) -> tuple[Any, Any]:
             self.built_from = arguments  # Not every family keeps them.
 
         def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
-            weights = weights_for_mlx_lm(config["model_type"], weights)
+            weights = weights_for_mlx_lm(config.get("unwrapped_from", config["model_type"]), weights)
             return super().sanitize(weights) if hasattr(network_class, "sanitize") else weights
 
     return Network, arguments_class

@@ -53,7 +53,7 @@ def check_unread_settings(meaning: ConfigMeaning, names_read: set[str]) -> None:
     names_read = names_read | {aliases.get(name, name) for name in names_read}
     for name in meaning.family_settings:
         is_harmless = any(names.fullmatch(name) for names in (INERT, _SHOWN_BY_WEIGHTS, _CHECKED_ELSEWHERE))
-        # This value concerns only the tokens of images, which mlx-lm's networks are never given.
+        # This value concerns only the tokens of images, which we do not give to the families that have it.
         is_harmless |= (name, meaning.written[name]) == ("use_bidirectional_attention", "vision")
         if not (name in names_read or is_harmless or meaning.is_default(name)):
             raise UnimplementedSetting(name, meaning.written[name])

@@ -1,13 +1,14 @@
 """A config and its weights under the names that mlx-lm looks for, which are mostly those of transformers 4."""
 
 import copy
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_notebook.engine.loading.config_meaning import ConfigMeaning
-from mlx_notebook.engine.loading.model_types import mlx_lm_type
+from mlx_notebook.engine.loading.model_types import WRAPPERS, mlx_lm_type
 from mlx_notebook.engine.runners.building.refusal import UnimplementedSetting
 
 Settings = dict[str, Any]
@@ -27,6 +28,8 @@ def config_for_mlx_lm(config: Mapping[str, Any], meaning: ConfigMeaning, tensor_
         tying = {"tie_word_embeddings": not has_own_head}
         text = {"rope_scaling": None} | meaning.settings | tying | text | _head_size(meaning.settings)
         text |= _of_the_family(meaning.settings)
+    if config.get("model_type") in WRAPPERS:
+        return copy.deepcopy(text) | {"unwrapped_from": config["model_type"], "tie_word_embeddings": not has_own_head}
     whole = text
     if config.get("text_config"):
         # For a model that can see, transformers keeps tying outside the text's config, and mlx-lm the vocabulary.
@@ -80,9 +83,16 @@ def _of_the_family(settings: Settings) -> Settings:
 
 
 def weights_for_mlx_lm(model_type: str, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-    """mlx-lm knows gpt-oss's experts only as they are stored when quantised, which is transposed."""
+    if model_type in WRAPPERS:
+        # Each is stored under transformers' name or mlx-vlm's. The rest are the vision encoder's.
+        found = {
+            name: re.fullmatch(r"(model\.text_model\.|language_model\.|(?=lm_head))(.*)", name) for name in weights
+        }
+        inner = {match[2]: weights[name] for name, match in found.items() if match}
+        return {name if name.startswith("lm_head") else f"model.{name}": weight for name, weight in inner.items()}
     if model_type != "gpt_oss":
         return weights
+    # mlx-lm knows gpt-oss's experts only as they are stored when quantised, which is transposed.
     experts = [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]
     others = {name: weight for name, weight in weights.items() if name not in experts}
     return others | {f"{name}.weight": weights[name].swapaxes(-1, -2) for name in experts}

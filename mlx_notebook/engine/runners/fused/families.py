@@ -42,6 +42,7 @@ GEMMA = Family(
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3"), Family()),
     **dict.fromkeys(("granite", "granitemoehybrid", "qwen3_5", "qwen3_5_text"), Family()),
+    **dict.fromkeys(("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"), Family()),
     **dict.fromkeys(("gemma3", "gemma3_text"), GEMMA),
     "lfm2": Family(("operator_norm", ""), ("ffn_norm", "")),
 }

@@ -11,6 +11,7 @@ import numpy as np
 from mlx_notebook.engine.runners.building.rope import Rope
 from mlx_notebook.engine.runners.fused import structs
 from mlx_notebook.engine.runners.fused.pages import CacheShape, PagedCache
+from mlx_notebook.engine.runners.images import ImageInputs
 
 # Longer passes are no faster, since their activations no longer fit the processor's caches.
 PASS_TOKENS = 192
@@ -20,6 +21,16 @@ class CacheSpan(NamedTuple):
     cache: PagedCache
     tokens: list[int]
     logit_count: int  # how many of the last tokens need logits
+    images: ImageInputs | None = None
+
+
+class _Piece(NamedTuple):
+    """The part of a span that is in one pass."""
+
+    cache: PagedCache
+    tokens: list[int]
+    logit_count: int
+    image_inputs: np.ndarray | None  # an IMAGE_INPUT for each token
 
 
 class Network:
@@ -54,7 +65,7 @@ class Network:
         wanted = sum(each.logit_count for each in inputs)
         logits = np.empty((wanted, structs.padded(self.vocabulary_size)), np.float32)
         done = 0
-        for together in _passes(inputs):
+        for together in _passes([_Piece(*each[:3], each.images and self._pointers(each.images)) for each in inputs]):
             done += self._run_pass(together, logits[done:])
         results, first = [], 0
         for each in inputs:
@@ -62,12 +73,30 @@ class Network:
             first += each.logit_count
         return results
 
-    def _run_pass(self, inputs: list[CacheSpan], logits: np.ndarray) -> int:
+    def _pointers(self, images: ImageInputs) -> np.ndarray:
+        """An IMAGE_INPUT for each token. They point into `images`, whose sizes the native pass cannot check."""
+        features, positions, table = (
+            images.features,
+            images.rope_positions,
+            np.zeros_like(images.ahead, structs.IMAGE_INPUT),
+        )
+        if len(features) and features.shape[2] != self._model.width:
+            raise ValueError("the vision encoder's width is not the language model's")
+        table["ahead"], table["depth"][images.places] = images.ahead, features.shape[1]
+        table["features"][images.places] = _addresses_of_rows(features)
+        if positions is not None:
+            if any(len(each) > positions.shape[1] for each in self._frequencies):
+                raise ValueError("the config's mrope_section does not cover the rope")
+            table["rope_positions"] = _addresses_of_rows(positions)
+        return table
+
+    def _run_pass(self, inputs: list[_Piece], logits: np.ndarray) -> int:
         """Write the logits to the first rows of `logits`, and return how many those are."""
         spans, tokens, pages = (structs.Span * len(inputs))(), array("i"), array("Q")
-        for index, (cache, ids, logit_count) in enumerate(inputs):
+        for index, (cache, ids, logit_count, image_inputs) in enumerate(inputs):
             cache.make_room(len(ids))
-            spans[index] = structs.Span(cache.length, len(ids), logit_count, len(cache.pages), cache.state_address)
+            pointers = cache.state_address, None if image_inputs is None else image_inputs.ctypes.data
+            spans[index] = structs.Span(cache.length, len(ids), logit_count, len(cache.pages), *pointers)
             tokens.extend(ids)
             pages.extend([page.address for page in cache.pages])
         arguments = structs.PassArguments(
@@ -94,18 +123,26 @@ class Network:
         return arguments.logit_count
 
 
-def _passes(inputs: list[CacheSpan]) -> Iterator[list[CacheSpan]]:
-    """Cut the inputs, in order, into passes of about equal size and at most PASS_TOKENS tokens."""
+def _addresses_of_rows(table: np.ndarray) -> np.ndarray:
+    return table.ctypes.data + np.arange(len(table)) * table.strides[0]
+
+
+def _passes(inputs: list[_Piece]) -> Iterator[list[_Piece]]:
+    """Cut the inputs, in order, into passes of about equal size. Only an image takes one past PASS_TOKENS tokens."""
     if not (total := sum(len(each.tokens) for each in inputs)):
         return
     pass_count = math.ceil(total / PASS_TOKENS)
     size = math.ceil(total / pass_count)
     together, room = [], size
-    for cache, tokens, logit_count in inputs:
-        while tokens:
-            now, tokens = tokens[:room], tokens[room:]
-            together.append(CacheSpan(cache, now, min(max(logit_count - len(tokens), 0), len(now))))
-            if not (room := room - len(now)):
+    for cache, tokens, logit_count, images in inputs:
+        start = 0
+        while start < len(tokens):
+            end = min(start + room, len(tokens))
+            end += 0 if images is None else int(images["ahead"][end - 1])
+            wanted = min(max(logit_count - (len(tokens) - end), 0), end - start)
+            together.append(_Piece(cache, tokens[start:end], wanted, None if images is None else images[start:end]))
+            room, start = room - (end - start), end
+            if room <= 0:
                 yield together
                 together, room = [], size
     if together:

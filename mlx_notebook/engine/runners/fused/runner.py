@@ -13,6 +13,7 @@ from mlx_notebook.engine.runners.cpu.kernels import Kernels
 from mlx_notebook.engine.runners.fused import families, pages, structs
 from mlx_notebook.engine.runners.fused.network import CacheSpan
 from mlx_notebook.engine.runners.fused.pages import CacheShape, PagedCache
+from mlx_notebook.engine.runners.images import ImageInputs, ImageReader
 from mlx_notebook.engine.runners.protocol import MAX_GROUPED_TOKENS, Span
 from mlx_notebook.formatting import plural
 from mlx_notebook.protocol.backend import ModelStatus
@@ -27,6 +28,7 @@ class FusedRunner:
         if files.adapter:
             load_adapters(source, str(files.adapter))
         self._network = network = families.native_network(structs.declare(kernels.library), source, family)
+        self._images = files.sight and ImageReader(files, files.sight)
         self.notices: list[str] = []
         self.vocabulary_size, self.trims = network.vocabulary_size, not network.shape.state_floats
         reason = f"it implements this model; {kernels.form} on {plural(kernels.threads, 'thread')}"
@@ -63,12 +65,21 @@ class FusedRunner:
 
     def forward(self, spans: list[Span]) -> list[np.ndarray]:
         self._network.use_long_rope(spans[0].row.has_long_rope)
-        inputs = [CacheSpan(_cache_of(span.row), span.tokens, span.logit_count) for span in spans]
-        return self._network.run(inputs)
+        return self._network.run(
+            [
+                CacheSpan(_cache_of(span.row), span.tokens, span.logit_count, self._image_inputs(span.row, span.tokens))
+                for span in spans
+            ]
+        )
 
     def forward_branches(self, row: Row, branches: list[list[int]]) -> list[np.ndarray]:
         self._network.use_long_rope(row.has_long_rope)
-        return self._network.run([CacheSpan(_cache_of(row).fork(), branch, len(branch)) for branch in branches])
+        return self._network.run(
+            [CacheSpan(_cache_of(row).fork(), each, len(each), self._image_inputs(row, each)) for each in branches]
+        )
+
+    def _image_inputs(self, row: Row, tokens: list[int]) -> ImageInputs | None:
+        return self._images.inputs(row, len(tokens)) if self._images and row.prepared.images else None
 
     def branch_bytes(self, shared: int, own: int) -> int:
         return self.cache_bytes(shared % structs.PAGE_TOKENS + own)

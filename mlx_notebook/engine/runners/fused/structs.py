@@ -71,8 +71,11 @@ class Model(ctypes.Structure):
     ]
 
 
+IMAGE_INPUT = np.dtype([("features", "u8"), ("rope_positions", "u8"), ("depth", "i4"), ("ahead", "i4")])
+
+
 class Span(ctypes.Structure):
-    _fields_ = [*_fields(c_int, "past count logit_count page_count"), ("state", c_void_p)]
+    _fields_ = [*_fields(c_int, "past count logit_count page_count"), *_fields(c_void_p, "state image_inputs")]
 
 
 class PassArguments(ctypes.Structure):

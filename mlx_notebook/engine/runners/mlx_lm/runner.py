@@ -12,13 +12,14 @@ from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.building.rope import ropes_of
 from mlx_notebook.engine.runners.cpu.tuning import tuning
+from mlx_notebook.engine.runners.images import ImageReader
 from mlx_notebook.engine.runners.mlx_lm import forking, joint_prefill, numpy_trees
 from mlx_notebook.engine.runners.mlx_lm.batch_cache import PaddedBatch
 from mlx_notebook.engine.runners.mlx_lm.cache_traits import CacheTraits
 from mlx_notebook.engine.runners.mlx_lm.layer_caches import MIN_SHARED_PREFIX, LayerCaches, evaluate, flatten
 from mlx_notebook.engine.runners.mlx_lm.prefix_attention import prefixes_read_once
 from mlx_notebook.engine.runners.mlx_lm.row_cache import LayerBlock, MlxLmCache, cache_of
-from mlx_notebook.engine.runners.mlx_lm.vision import ImageReader
+from mlx_notebook.engine.runners.mlx_lm.vision import Vision
 from mlx_notebook.engine.runners.mlx_lm.weights import load_weights, precision, weight_bytes
 from mlx_notebook.engine.runners.protocol import Span
 from mlx_notebook.protocol.backend import ModelStatus
@@ -31,7 +32,7 @@ class MlxLmRunner:
         """`reason` says why the model is not on the fused runner."""
         self._network, notice = load_weights(files)
         self._has_long_rope = False
-        self._images = ImageReader(self._network, files) if files.sight else None
+        self._vision = files.sight and Vision(self._network, ImageReader(files, files.sight))
         self._traits = traits = CacheTraits(self._network)
         self.notices = [text for text in (tuning().notice, notice) if text]
         self.vocabulary_size, self.trims = traits.vocabulary_size, traits.trims
@@ -63,19 +64,14 @@ class MlxLmRunner:
         return joint_prefill.choose_group(first, others, room) if self._traits.is_plain else []
 
     def forward(self, spans: list[Span]) -> list[Logits]:
-        self._choose_rope(spans[0].row)
+        self._begin_pass([span.row for span in spans], spans[0].length)
         layers = cache_of(spans[0].row).layers
         if cache_of(spans[-1].row).layers is not layers:
             # Rows that do not share a merged cache can only be a prefill group.
             joint_prefill.run_group(spans, self.run_network)
             mx.clear_cache()
             return []
-        if self._images and spans[0].row.has_image_to_read:
-            (span,) = spans
-            with tuning().fast_operations():
-                logits = self._network(_stack(spans), layers, self._images.embeddings(span.row, span.tokens))
-        else:
-            logits = self.run_network(_stack(spans), layers)
+        logits = self.run_network(_stack(spans), layers)
         for span in spans:
             cache_of(span.row).length += span.length
         if not (count := spans[0].logit_count):
@@ -89,7 +85,7 @@ class MlxLmRunner:
         return [wanted[index] for index in range(len(spans))]
 
     def forward_branches(self, row: Row, branches: list[list[int]]) -> list[Logits]:
-        self._choose_rope(row)
+        self._begin_pass([row], 0)
         batches, results = self._traits.batches, []
         for together in [branches] if batches else [[branch] for branch in branches]:
             # Padding on the right changes nothing before it, in any kind of layer, and the forked cache is dropped.
@@ -107,11 +103,13 @@ class MlxLmRunner:
         with tuning().fast_operations(), prefixes_read_once() if len(tokens) > 1 else nullcontext():
             return self._network(tokens, cache=layers)
 
-    def _choose_rope(self, row: Row) -> None:
-        if row.has_long_rope != self._has_long_rope:
-            self._has_long_rope = row.has_long_rope
+    def _begin_pass(self, rows: list[Row], count: int) -> None:
+        if (is_long := rows[0].has_long_rope) != self._has_long_rope:
+            self._has_long_rope = is_long
             for rope in ropes_of(self._network):
-                rope.use_long_factors(row.has_long_rope)
+                rope.use_long_factors(is_long)
+        if self._vision:
+            self._vision.begin_pass(rows, count)
 
 
 def _start(logits: mx.array, *also: object) -> Logits:

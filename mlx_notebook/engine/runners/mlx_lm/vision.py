@@ -1,71 +1,66 @@
-"""A model that can see, from mlx-vlm, in the form of one of mlx-lm's networks."""
+"""Giving images to one of mlx-lm's networks, which were written for text."""
 
-from collections import OrderedDict
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.base import create_attention_mask
 
 from mlx_notebook.engine.decoding.row import Row
-from mlx_notebook.engine.loading.model_files import ModelFiles
-from mlx_notebook.engine.runners.building.lazy_network import conform
-from mlx_notebook.engine.text.sight import PlacedImage, Sight
-from mlx_notebook.protocol.errors import ChatError
-
-# An image may lie across several passes, and a sweep may show one image after several different texts.
-REMEMBERED_IMAGES = 16
+from mlx_notebook.engine.runners.building.family_fixes import override_call
+from mlx_notebook.engine.runners.building.rope import ropes_of
+from mlx_notebook.engine.runners.images import ImageInputs, ImageReader
 
 
-class SeeingNetwork(nn.Module):
-    def __init__(self, files: ModelFiles) -> None:
-        from mlx_vlm.utils import load_model
+class Vision:
+    """The network's layers and ropes ask this what the present pass holds."""
 
-        if files.adapter:
-            raise ChatError(f"{files.spec.name} reads images, and cannot take an adapter. Merge the adapter into it.")
-        super().__init__()
-        self.model = load_model(files.folder, lazy=True)
-        conform(self.model.language_model, files)
+    def __init__(self, network: Any, reader: ImageReader) -> None:
+        self._reader = reader
+        self._inputs: ImageInputs | None = None
+        self._shifts: mx.array | None = None
+        for depth, layer in enumerate(network.layers):
+            layer.vision, layer.depth = self, depth
+            override_call(layer, Vision._run_layer)
+        for rope in ropes_of(network):
+            rope.vision = self
+            override_call(rope, Vision._run_rope)
 
-    @property
-    def layers(self) -> Any:
-        return self.model.layers
+    def begin_pass(self, rows: list[Row], count: int) -> None:
+        """The pass adds `count` tokens to each row. One that has an image to read is alone in it."""
+        self._inputs = self._reader.inputs(rows[0], count) if rows[0].has_image_to_read else None
+        shifts = [sum(placed.rope_shift for placed in row.prepared.images) for row in rows]
+        self._shifts = mx.array(shifts if len(rows) > 1 else shifts[0]) if any(shifts) else None
 
-    def __call__(self, tokens: mx.array, cache: Any, input_embeddings: mx.array | None = None) -> mx.array:
-        return self.model.language_model(tokens, inputs_embeds=input_embeddings, cache=cache).logits
+    @staticmethod
+    def _run_layer(layer: Any, run: Any, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        if (inputs := layer.vision._inputs) is None or not len(inputs.places):
+            return run(x, mask, cache)
+        places, features = mx.array(inputs.places), inputs.features
+        if layer.depth == 0:
+            # Gemma's first layer corrects the scale of text's embeddings, which an image's do not have.
+            x[0, places] = mx.array(features[:, 0] / getattr(layer, "factor", 1), x.dtype)
+        if inputs.ahead.any():
+            mask = _seeing_ahead(x, cache, inputs.ahead)
+        x = run(x, mask, cache)
+        if layer.depth + 1 < features.shape[1]:
+            x[0, places] += mx.array(features[:, layer.depth + 1], x.dtype)
+        return x
+
+    @staticmethod
+    def _run_rope(rope: Any, run: Any, x: mx.array, offset: int | mx.array = 0) -> mx.array:
+        inputs, shifts = rope.vision._inputs, rope.vision._shifts
+        if inputs is None or inputs.rope_positions is None:
+            return run(x, offset if shifts is None else offset + shifts)
+        pairs = len(rope.frequencies)
+        angles = mx.array(inputs.rope_positions[:, :pairs]) * mx.array(rope.frequencies, mx.float32)
+        cos, sin = rope.gain * mx.cos(angles), rope.gain * mx.sin(angles)
+        first, second, rest = mx.split(x, [pairs, 2 * pairs], axis=-1)
+        return mx.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
 
 
-class ImageReader:
-    """Runs the vision encoder, only for images that a pass has tokens of."""
-
-    def __init__(self, network: SeeingNetwork, files: ModelFiles) -> None:
-        self._model, self._sight = network.model, cast(Sight, files.sight)
-        self._features: OrderedDict[int, mx.array] = OrderedDict()  # by image, least recently used first
-
-    def embeddings(self, row: Row, tokens: list[int]) -> mx.array | None:
-        """The input for the row's next tokens, shaped (1, position, feature), or None if they are all text."""
-        start, embedded = row.fed, None
-        for placed in row.prepared.images:
-            within = [index for index, at in enumerate(placed.positions) if start <= at < start + len(tokens)]
-            if within:
-                if embedded is None:
-                    embedded = self._model.get_input_embeddings(mx.array([tokens])).inputs_embeds
-                places = mx.array([placed.positions[index] - start for index in within])
-                embedded[0, places] = self._features_of(placed)[within[0] : within[-1] + 1]
-        return embedded
-
-    def _features_of(self, placed: PlacedImage) -> mx.array:
-        if placed.key not in self._features:
-            self._features[placed.key] = self._encode(placed)
-            if len(self._features) > REMEMBERED_IMAGES:
-                self._features.popitem(last=False)
-        self._features.move_to_end(placed.key)
-        return self._features[placed.key]
-
-    def _encode(self, placed: PlacedImage) -> mx.array:
-        """The embeddings of the image's tokens. Its tiles go one at a time, which bounds the memory that they take."""
-        tiles, features = self._sight.pixels(placed), []
-        ids = mx.full((1, len(placed.positions) // len(tiles)), self._sight.token_id)
-        for tile in tiles:
-            features.append(self._model.get_input_embeddings(ids, mx.array(tile)[None, None]).inputs_embeds[0])
-            mx.eval(features[-1])
-        return mx.concatenate(features)
+def _seeing_ahead(x: mx.array, cache: Any, ahead: np.ndarray) -> mx.array:
+    """The layer's causal mask, in which each token also sees so many later ones."""
+    mask = create_attention_mask(x, cache, getattr(cache, "max_size", None), return_array=True)
+    keys, queries = np.arange(len(ahead) - mask.shape[-1], len(ahead)), np.arange(len(ahead))[:, None]
+    return mask | mx.array((queries < keys) & (keys <= queries + ahead[:, None]))

@@ -5,36 +5,17 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import dequantize_model, get_total_parameters, load_adapters
+from mlx_lm.utils import load_adapters
 
-from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.runners.building.lazy_network import load_lazily
-from mlx_notebook.engine.runners.cpu.tuning import tuning
-from mlx_notebook.engine.runners.mlx_lm.vision import SeeingNetwork
-from mlx_notebook.formatting import size
-
-# Weights may take this share of free memory in float32. The rest is for caches and conversion.
-FLOAT32_SHARE = 0.6
+from mlx_notebook.engine.runners.cpu.precision import make_fast
 
 
 def load_weights(files: ModelFiles) -> tuple[Any, str]:
     """The network, and a notice for the user, which is empty unless it will be slower than it could be."""
-    wants_float32 = tuning().is_on  # Only float32 products reach the tuned kernels.
-    network = SeeingNetwork(files) if files.sight else load_lazily(files)
-    tuning().patch_mlx_for(network)
-    notice = ""
-    if wants_float32:
-        needed = 4 * get_total_parameters(network)
-        if needed <= device().free_bytes() * FLOAT32_SHARE:
-            network.set_dtype(mx.float32)
-            # The type is set a second time because mxfp4 weights always unpack to bfloat16.
-            dequantize_model(network).set_dtype(mx.float32)
-        else:
-            notice = (
-                f"Replies will be slow: {files.spec.name} needs {size(needed)} in float32, the only precision "
-                "that is fast on a CPU, and there is too little free memory. Use a smaller model."
-            )
+    network = load_lazily(files)
+    notice = make_fast(network, files.spec.name)
     if files.adapter:
         network = load_adapters(network, str(files.adapter))
     network.eval()

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 
 import regex
 
@@ -11,6 +13,7 @@ from mlx_notebook.protocol.messages import ToolCall
 from mlx_notebook.protocol.tools import ToolSpec, call_id
 
 _NOTHING = regex.compile("(?!)")
+_DOT = f"_{uuid.uuid4().hex}_"
 UNREADABLE = "unreadable_call"  # the name of a call that is not in its model's syntax
 
 
@@ -84,14 +87,21 @@ class CallSplitter:
             return ()
         text = self.call_text.rstrip().removesuffix(self._syntax.step_end)
         try:
-            parsed = self._syntax.parse(text, [tool.to_json() for tool in tools])
-            found = [(call["name"].strip(), as_json({**call["arguments"]})) for call in parsed]
+            found = self._parse(text, tools)
             "".join(name + arguments for name, arguments in found).encode()  # JSON can spell half a character.
         except Exception:
             # Parsers fail with errors of every kind.
             found = []
         found = found or [(UNREADABLE, json.dumps({"text": text}, ensure_ascii=False))]
         return tuple(ToolCall(call_id(number), *call) for number, call in enumerate(found, first_number))
+
+    def _parse(self, text: str, tools: Sequence[ToolSpec]) -> list[tuple[str, str]]:
+        """Each call's name and arguments. Some parsers end a name at a dot, so a plain word stands in for those."""
+        for name in sorted((tool.name for tool in tools if "." in tool.name), key=len, reverse=True):
+            text = text.replace(name, name.replace(".", _DOT))
+        renamed = [replace(tool, name=tool.name.replace(".", _DOT)).to_json() for tool in tools]
+        calls = [(call["name"].strip(), as_json({**call["arguments"]})) for call in self._syntax.parse(text, renamed)]
+        return [(name.replace(_DOT, "."), arguments.replace(_DOT, ".")) for name, arguments in calls]
 
     def _may_grow_into(self, stray: str) -> bool:
         return stray != self._held and stray.startswith(self._held)

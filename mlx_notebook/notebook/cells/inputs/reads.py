@@ -98,7 +98,7 @@ class Reads:
         for source in DEFAULTS:
             if source.name not in turn.overrides:
                 self._read(source)
-        for function in turn.functions.values():
+        for function in filter(None, turn.functions.values()):
             if id(function) not in self._tools:
                 self._tools.add(id(function))
                 self._read_definitions(names := digest_value(function, self._tracker.namespace, LARGEST).names)

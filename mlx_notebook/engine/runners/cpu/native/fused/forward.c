@@ -17,8 +17,20 @@ static void embed_token(const void *job, int token, int thread) {
   memset(residual, 0, padded(model->width) * sizeof(float));
   unpack_row(&model->embeddings, pass->arguments->token_ids[token], residual);
   for (int i = 0; i < model->width; i++) residual[i] *= model->embedding_scale;
+  const Token *own = &pass->tokens[token];
+  if (own->image.depth) memcpy(residual, own->image.features, model->width * sizeof(float));
   for (int rope = 0; rope < model->rope_count; rope++)
-    rope_rotation(&model->ropes[rope], pass->tokens[token].position, rotation_of(pass, token, rope));
+    rope_rotation(&model->ropes[rope], own, rotation_of(pass, token, rope));
+}
+
+/* Add the features that some vision encoders give for the first few layers. */
+static void add_image_features(const Pass *pass, int layers_done) {
+  const int width = pass->model->width;
+  for (int token = 0; token < pass->token_count; token++) {
+    const ImageInput *image = &pass->tokens[token].image;
+    float *residual = row_of(pass->residual, token, width);
+    for (int i = 0; layers_done < image->depth && i < width; i++) residual[i] += image->features[layers_done * width + i];
+  }
 }
 
 typedef struct {
@@ -144,6 +156,7 @@ EXPORT bool forward(const Model *model, const PassArguments *arguments) {
   while (is_mlp(last_to_remember)) last_to_remember--;
 
   parallel_for(pass.token_count, embed_token, &pass);
+  int layers_done = 0;
   for (pass.sublayer = model->sublayers; pass.sublayer < end; pass.sublayer++) {
     const Kind kind = pass.sublayer->kind;
     project_inputs(&pass);
@@ -158,6 +171,7 @@ EXPORT bool forward(const Model *model, const PassArguments *arguments) {
 
     if (kind == ATTENTION) attend(&pass);
     add_output(&pass);
+    if (is_mlp(pass.sublayer)) add_image_features(&pass, ++layers_done);
     pass.attention_layer += kind == ATTENTION;
     pass.state_start += state_floats_of(pass.sublayer);
   }

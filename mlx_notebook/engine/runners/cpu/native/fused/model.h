@@ -66,9 +66,18 @@ typedef struct {
  * which runs past their end still reads inside the page. */
 enum { PAGE_TOKENS = CHUNK };
 
+/* What a row's images change for one of its tokens. It must match IMAGE_INPUT in fused/structs.py. */
+typedef struct {
+  const float *features; /* (depth, width). The first replaces the embedding, and the n-th after it follows MLP n. */
+  const int *rope_positions; /* (pairs), or NULL if each pair turns by the token's own position */
+  int depth; /* 0 for text */
+  int ahead; /* how many later tokens it attends to, all of them in its span */
+} ImageInput;
+
 typedef struct {
   float *const *pages; /* its row's pages, in order */
   int position;
+  ImageInput image;
 } Token;
 
 static inline size_t page_floats(const Model *model) {

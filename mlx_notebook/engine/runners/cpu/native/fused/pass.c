@@ -17,6 +17,8 @@ static bool is_valid(const Model *model, const PassArguments *arguments) {
   for (const Span *span = arguments->spans; span < arguments->spans + arguments->span_count; span++) {
     if (span->past < 0 || span->count <= 0 || span->logit_count < 0 || span->logit_count > span->count) return false;
     if ((int64_t)span->past + span->count > MIN((int64_t)span->page_count * PAGE_TOKENS, INT32_MAX / 2)) return false;
+    for (int i = 0; span->image_inputs && i < span->count; i++)
+      if (span->image_inputs[i].ahead < 0 || span->image_inputs[i].ahead >= span->count - i) return false;
     tokens += span->count;
     pages += span->page_count;
     logits += span->logit_count;
@@ -77,7 +79,8 @@ bool begin_pass(const Model *model, const PassArguments *arguments, Pass *pass) 
   for (int index = 0, token = 0; index < arguments->span_count; index++) {
     const Span *span = &arguments->spans[index];
     pass->first_tokens[index] = token;
-    for (int i = 0; i < span->count; i++) pass->tokens[token++] = (Token){pages, span->past + i};
+    for (int i = 0; i < span->count; i++)
+      pass->tokens[token++] = (Token){pages, span->past + i, span->image_inputs ? span->image_inputs[i] : (ImageInput){0}};
     pages += span->page_count;
   }
   return true;

@@ -9,6 +9,7 @@ typedef struct {
   int logit_count; /* how many of its last tokens need logits */
   int page_count;
   float *state; /* the row's recurrent state, which the pass updates: each sublayer's in turn */
+  const ImageInput *image_inputs; /* (count), or NULL in a row with no image */
 } Span;
 
 /* It must match PassArguments in fused/structs.py. */

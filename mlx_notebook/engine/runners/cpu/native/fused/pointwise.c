@@ -46,12 +46,12 @@ void sigmoid_gate(const float *gate, float *values, int size) {
   for (int i = 0; i < size; i += LANES) store(values + i, load(values + i) * sigmoid_of(load(gate + i)));
 }
 
-void rope_rotation(const Rope *rope, int position, float *rotation) {
+void rope_rotation(const Rope *rope, const Token *token, float *rotation) {
   const int pairs = rope->pairs;
   for (int i = 0; i < pairs; i++) {
     /* The angle is a float, as in MLX. Its cosine is taken in double precision, so that the last bit in which maths
      * libraries differ is rounded away. */
-    float angle = position * rope->frequencies[i];
+    float angle = (token->image.rope_positions ? token->image.rope_positions[i] : token->position) * rope->frequencies[i];
     rotation[i] = cos(angle) * rope->gain;
     rotation[pairs + i] = sin(angle) * rope->gain;
   }

@@ -16,7 +16,7 @@ void geglu(const float *gate, const float *up, int size, float *output);
 void sigmoid_gate(const float *gate, float *values, int size);
 
 /* Write a position's rotation: a cosine for each pair, and then as many sines. */
-void rope_rotation(const Rope *rope, int position, float *rotation);
+void rope_rotation(const Rope *rope, const Token *token, float *rotation);
 
 /* Turn one head's features. */
 void apply_rope(const Rope *rope, const float *rotation, float *head);

@@ -1,5 +1,7 @@
-"""Replies in OpenAI's shapes, whole or as chunks."""
+"""Replies in the shapes of OpenAI's completions and chat completions, whole or as chunks."""
 
+import itertools
+import math
 import secrets
 import time
 from typing import Any
@@ -7,16 +9,19 @@ from typing import Any
 from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.protocol.events import Alternative, Finished, Token
 from mlx_notebook.protocol.messages import call_to_json
+from mlx_notebook.protocol.request import ENDS_AS_ASKED
+from mlx_notebook.server.errors import HttpError
+from mlx_notebook.server.history import id_for_client
 from mlx_notebook.server.parameters import Asked
 
 Json = dict[str, Any]
 
 
-class Response:
+class Completion:
     """The answer to one HTTP request, which has a feed for each of its choices."""
 
-    def __init__(self, asked: Asked, feeds: list[Feed]) -> None:
-        self._asked, self._feeds = asked, feeds
+    def __init__(self, asked: Asked, feeds: list[Feed], name: str) -> None:
+        self._asked, self._feeds, self._name = asked, feeds, name
         id = f"{'chatcmpl' if asked.is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._header = {"id": id, "created": int(time.time()), "model": asked.request.model.name}
         self._sent = dict.fromkeys(feeds, (0, 0))  # the pieces of reasoning and of text, for each choice still open
@@ -65,6 +70,17 @@ class Response:
     def is_all_sent(self) -> bool:
         return not self._sent
 
+    def failure(self, error: HttpError) -> Json:
+        """The last chunk of a stream that has failed."""
+        return error.to_json()
+
+    def reasoning_tokens(self) -> int:
+        """How many tokens the first choice wrote up to the end of its reasoning."""
+        feed = self._feeds[0]
+        thinking, texts = "".join(feed.thinking), [token.text for token in feed.tokens]
+        end = max("".join(texts).find(thinking), 0) + len(thinking)
+        return sum(start < end for start in itertools.accumulate(map(len, texts[:-1]), initial=0))
+
     def _envelope(self, chat_kind: str, choices: list[Json]) -> Json:
         return self._header | {"object": chat_kind if self._asked.is_chat else "text_completion", "choices": choices}
 
@@ -72,21 +88,28 @@ class Response:
         """`feed` is given only once the choice has finished."""
         reason = logprobs = None
         if feed and isinstance(ending := feed.ending, Finished):
-            reason = "tool_calls" if feed.calls else "stop" if ending.cause in ("end", "stop") else "length"
+            reason = "tool_calls" if feed.calls else "stop" if ending.cause in ENDS_AS_ASKED else "length"
+            # JSON has no infinity, so a text that was ruled out has null.
+            content = content | _present(scores=[each if math.isfinite(each) else None for each in ending.scores])
             logprobs = self._logprobs(feed)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _calls(self, feed: Feed) -> list[Json]:
-        return [call_to_json(call) for call in feed.calls[: None if self._asked.allows_several_calls else 1]]
+        name, calls = f"{self._name} {self._feeds.index(feed)}", feed.calls
+        allowed = enumerate(calls if self._asked.allows_several_calls else calls[:1])
+        return [call_to_json(call) | {"id": id_for_client(name, index)} for index, call in allowed]
 
     def _usage(self) -> Json:
-        prompt, written = len(self._feeds[0].prompt_ids), sum(len(feed.tokens) for feed in self._feeds)
+        count = self._asked.choices
+        by_prompt = [self._feeds[first : first + count] for first in range(0, len(self._feeds), count)]
+        prompt, written = sum(len(feeds[0].prompt_ids) for feeds in by_prompt), sum(len(f.tokens) for f in self._feeds)
+        # Later choices reuse the prompt that the first computed, which was not cached when the request came.
+        cached = sum(min(feed.cached_tokens for feed in feeds) for feeds in by_prompt)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
-            # Later choices reuse the prompt that the first computed, which was not cached when the request came.
-            "prompt_tokens_details": {"cached_tokens": min(feed.cached_tokens for feed in self._feeds)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
     def _logprobs(self, feed: Feed) -> Json | None:
@@ -96,7 +119,7 @@ class Response:
         if self._asked.is_chat:
             content = [_logprob(token) | {"top_logprobs": [*map(_logprob, token.top[:count])]} for _, token in placed]
             return {"content": content}
-        prompt_length = len(self._asked.request.messages[0].text)
+        prompt_length = len(self._asked.prompts[self._feeds.index(feed) // self._asked.choices].messages[0].text)
         return {
             "tokens": [token.text for _, token in placed],
             "token_logprobs": [token.logprob for _, token in placed],
