@@ -63,7 +63,7 @@ class ResponsesAnswer:
         if usage := chunk.get("usage"):
             self._response["usage"] = {
                 "input_tokens": usage["prompt_tokens"],
-                "input_tokens_details": usage["prompt_tokens_details"],
+                "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
                 "output_tokens": usage["completion_tokens"],
                 "output_tokens_details": {"reasoning_tokens": self._completion.reasoning_tokens()},
                 "total_tokens": usage["total_tokens"],

@@ -163,7 +163,7 @@ def only(kinds):
 def test_a_reply_starts_once_then_gives_its_tokens_then_finishes(subject):
     exchange = subject.ask()
     started, *deltas, finished = [e for e in exchange.of(object) if not isinstance(e, Progress | Notice | Counted)]
-    assert isinstance(started, Started) and 0 <= exchange.usage.cached_tokens <= exchange.usage.prompt_tokens > 0
+    assert isinstance(started, Started) and 0 <= (exchange.usage.cached_tokens or 0) <= exchange.usage.prompt_tokens > 0
     assert all(isinstance(delta, Delta) for delta in deltas)
     assert isinstance(finished, Finished) and finished.cause == "max_tokens" and exchange.usage.completion_tokens == 3
 
@@ -245,7 +245,10 @@ def test_ollama_reasons_unless_told_not_to_and_calls_tools(subject):
 
 @only(SERVERS)
 def test_a_server_continues_plain_text(subject):
-    assert subject.ask("abc", task="continue").text == "def"
+    if subject.kind == "Ollama":
+        assert "put the chat template" in str(subject.ask("abc", task="continue").ending.error)
+        subject.model = replace(subject.model, name="base")
+    assert subject.ask("abc", task="continue", repetition_penalty=1.0).text == "def"
 
 
 @all_but(*set(SERVERS) - {OURS})

@@ -80,6 +80,7 @@ def test_a_dataset_that_went_through_parquet_still_sends_its_images(engine, tmp_
 
 def test_a_figure_or_its_axes_is_drawn_as_it_is_now(engine):
     axes = Figure(figsize=(2, 2)).subplots()
+    axes.set_title("Sales")
     empty = seen(engine, axes.figure)
     axes.set_facecolor("red")
     assert [tuple(each[len(each) // 2, len(each) // 2]) for each in (empty, seen(engine, axes))] == [
@@ -181,7 +182,8 @@ def test_a_column_or_an_array_of_pictures_is_sent_as_images_and_a_table_of_them_
         return engine.calls[-1].request.messages[0].shown
 
     assert sent(pd.Series([RED, RED])) == "[image, 6 × 4]" * 2 + "Q"
-    assert re.fullmatch(r"\[image, \d+ × \d+\]Q", sent(Figure(figsize=(2, 1)).subplots(1, 2)))
+    (axes := Figure(figsize=(2, 1)).subplots(1, 2))[0].plot([1, 2])
+    assert re.fullmatch(r"\[image, \d+ × \d+\]Q", sent(axes))
     for table in (pd.DataFrame({"photo": [RED]}), pd.Series([RED, None])):
         with pytest.raises(mn.ChatError, match="has images among its cells"):
             sent(table)

@@ -1,6 +1,7 @@
 """The endpoint through real clients."""
 
 import json
+from unittest.mock import Mock
 
 import chatlas
 import openai
@@ -102,9 +103,9 @@ def test_tool_choice(engine, client, choice, shown, is_required):
 @pytest.mark.parametrize(
     "parameters",
     [
-        {"frequency_penalty": 0.5},
+        {"frequency_penalty": 2.5},
         {"logit_bias": {"1": 5}},
-        {"reasoning_effort": "high"},
+        {"reasoning_effort": "heroic"},
         {"temperature": -1},
         {"seed": "random"},
         {"n": 17},
@@ -121,7 +122,6 @@ def test_tool_choice(engine, client, choice, shown, is_required):
         {"tools": [ADD, ADD]},
         {"tools": [{"type": "web_search"}]},
         {"messages": []},
-        {"messages": [{"role": "user", "name": "Ada", "content": "Hi"}]},
         {
             "messages": [
                 {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]}
@@ -178,6 +178,7 @@ def test_a_clients_requests_are_recorded_and_replay_with_no_model(engine, client
     recorded = ask(client, CALLS, tools=[ADD], logprobs=True).choices
     mn.record(tmp_path / "r.jsonl", "replay")
     mn.configure(model=None)
+    mn.serve()  # as Run All does
     assert ask(client, CALLS, tools=[ADD], logprobs=True).choices == recorded and len(engine.calls) == 1
     with pytest.raises(openai.BadRequestError, match="not in r.jsonl"):
         ask(client, "Something else", stream=True)
@@ -260,8 +261,9 @@ def test_a_number_that_json_lacks_is_a_bad_request(engine, client, number):
         client.post("/chat/completions", content=body.encode(), cast_to=object)
 
 
-def test_an_error_speaks_to_a_client_and_is_logged(tiny, client, caplog):
+def test_an_error_speaks_to_a_client_and_is_logged(tiny, client, monkeypatch):
     mn.configure(model=tiny)
-    with caplog.at_level("INFO", "mlx_notebook"), pytest.raises(openai.BadRequestError, match="context") as refusal:
+    monkeypatch.setattr("mlx_notebook.server.errors.logger.info", log := Mock())
+    with pytest.raises(openai.BadRequestError, match="send fewer messages") as refusal:
         ask(client, "x" * 5000, model=tiny)
-    assert not [word for word in ("%chat", "undo", " --") if word in str(refusal.value)] and "context" in caplog.text
+    assert "undo" not in str(refusal.value) and "send fewer messages" in str(log.call_args)

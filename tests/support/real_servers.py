@@ -107,14 +107,17 @@ class Servers(ExitStack):
         home.mkdir()
         write_gguf(self._model, home / "reciter.gguf")
         settings = {"HOST": f"127.0.0.1:{port}", "NO_CLOUD": 1, "MODELS": home, "CONTEXT_LENGTH": OLLAMA_CONTEXT}
+        settings["NUM_PARALLEL"] = 4
         environment = (
             os.environ | {"HOME": str(home)} | {f"OLLAMA_{key}": str(value) for key, value in settings.items()}
         )
         self._run("Ollama", [program, "serve"], environment, port)
-        # Its /v1 takes no repetition penalty, so a second model has one of its own. Only a third reasons or calls.
+        # Its /v1 takes no repetition penalty, so the counter has one of its own.
         plain = "{{ range .Messages }}<|go|>{{ .Role }}\n{{ .Content }}<|done|>{{ end }}<|go|>assistant\n"
-        for name, template, penalty in ("reciter", plain, 1), ("counter", plain, 1.2), ("caller", OLLAMA_TEMPLATE, 1):
-            lines = "FROM ./reciter.gguf", f'TEMPLATE """{template}"""', f"PARAMETER repeat_penalty {penalty}"
+        templates = {"reciter": plain, "counter": plain, "caller": OLLAMA_TEMPLATE, "base": "{{ .Prompt }}"}
+        for name, template in templates.items():
+            parameters = ["repeat_penalty 1.2", "num_ctx 4096"] if name == "counter" else ["repeat_penalty 1"]
+            lines = "FROM ./reciter.gguf", f'TEMPLATE """{template}"""', *(f"PARAMETER {each}" for each in parameters)
             (home / "Modelfile").write_text("\n".join(lines))
             subprocess.run([program, "create", name], cwd=home, env=environment, check=True, capture_output=True)
         return ModelSpec("reciter", base_url=f"http://127.0.0.1:{port}/v1")

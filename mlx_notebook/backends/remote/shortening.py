@@ -1,4 +1,4 @@
-"""Finding out that a server answered a shorter prompt than it was sent. Some do that without a word."""
+"""Finding out that a server answered a shorter prompt than it was sent, or another one. Some do that without a word."""
 
 from dataclasses import replace
 from typing import Any
@@ -38,6 +38,11 @@ async def check_ollama(peer: Peer, request: Request, dialect: Dialect, usage: Us
             f"{_OLLAMA_REMEDY}"
         )
     messages = request.messages
+    if request.options.task == "continue":
+        body = {"model": request.model.name, "prompt": messages[0].text, "stream": False, "_debug_render_only": True}
+        shown = (await peer.connection.post("../api/generate", body, on_busy)).get("_debug_info", {})
+        if shown.get("rendered_template") != messages[0].text:
+            raise ChatError(f"Ollama put the chat template of {request.model.name} around the text. Use a base model.")
     oldest = next((at for at, each in enumerate(messages[:-1]) if each.role != "system" and each.text.strip()), None)
     if oldest is None:
         return

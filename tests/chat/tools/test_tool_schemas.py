@@ -51,11 +51,11 @@ def test_a_function_calling_data_set_is_swept_with_each_rows_own_tools(engine, t
     def check(reply, row):
         return [call.name for call in reply.tool_calls] == [row["name"]]
 
-    sweep = mn.sweep("{{ question }}", table, tools="{{ function }}", max_steps=0, check=check)
+    sweep = mn.Session().sweep("{{ question }}", table, tools="{{ function }}", max_steps=0, expect=check)
     assert sweep.to_pandas()["passed"].tolist() == [True] * 3
     assert sorted(tool.name for call in engine.calls for tool in call.request.tools) == names
     sweep.save(tmp_path / "sweep.json")
-    assert [row.reply.tool_calls[0].name for row in mn.Sweep.load(tmp_path / "sweep.json")] == names
+    assert [reply.tool_calls[0].name for reply in mn.Sweep.load(tmp_path / "sweep.json")] == names
 
 
 @pytest.mark.parametrize("tool", [BARE, BARE | {"parameters": {"anyOf": [NUMBER, NUMBER]}}])
