@@ -40,5 +40,5 @@ def test_limits_are_only_raised_and_the_users_own_warnings_still_show(tiny, soft
 
 @pytest.mark.parametrize(("switch", "is_on"), [("enable", True), ("disable", False)])
 def test_compilation_is_left_as_the_user_set_it(tmp_path, switch, is_on):
-    result = run_python(COMPILE.format(model=write_model(tmp_path, CONFIGS["gemma3_text"]), switch=switch))
+    result = run_python(COMPILE.format(model=write_model(tmp_path, CONFIGS["gpt_oss"]), switch=switch))
     assert result.stdout.split() == ["mlx-lm", str(is_on)], result.stderr

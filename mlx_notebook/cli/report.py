@@ -1,5 +1,6 @@
 """`mlx-notebook report`: a short check of the engine on this machine, in words that can go into a bug report."""
 
+import math
 import platform
 import time
 from collections.abc import Callable
@@ -68,7 +69,10 @@ def _sweep() -> str:
 
 
 def _labels() -> str:
-    return _compare_with_one_row(lambda reply: dict(reply.probs or {}), among=["desk 7", "desk 14", "none"])
+    def log_probabilities(reply: Reply) -> dict[Any, float]:
+        return {label: math.log(share) for label, share in reply.probs.items() if share}
+
+    return _compare_with_one_row(log_probabilities, among=["desk 7", "desk 14", "none"])
 
 
 def _compare_with_one_row(figures: Callable[[Reply], dict[Any, float]], **options: Any) -> str:

@@ -255,7 +255,7 @@ class Engine:
             with suppress(ChatError):
                 files = model.files.result()
                 row = Row(files, prepare_follow_up(files, request, answer), lambda event: None)
-                self._engine_thread.post(lambda scheduler: scheduler.ahead.rows.append(row))
+                self._engine_thread.post(lambda scheduler: scheduler.lookahead.rows.append(row))
 
     def _note_answer(self, opened: _OpenRequest, event: Event) -> None:
         if isinstance(event, Delta | Called):

@@ -93,7 +93,7 @@ def _messages(items: Any) -> list[Json]:
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
         else:
             raise bad_parameter("input", f"has an item of the type {kind!r:.40}, which is not supported. Leave it out")
-    return messages
+    return [each for each in messages if each["content"] or each.get("tool_calls") or "reasoning" not in each]
 
 
 def _content(content: Any) -> Any:

@@ -247,5 +247,5 @@ def test_a_blank_figure_is_refused_with_the_remedy(engine):
     for blank in (Figure(), figure):
         with pytest.raises(mn.ChatError, match=r"blank.*figure = plt.gcf\(\)"):
             mn.Session().send("What?", images=[blank])
-    axes.bar([1], [2])
+    axes.inset_axes([0, 0, 1, 1]).bar([1], [2])
     assert mn.Session().send("What?", images=[figure]).text

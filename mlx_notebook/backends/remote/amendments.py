@@ -15,8 +15,13 @@ class Amendment(NamedTuple):
     apply: Callable[[Json], Json]  # It gives an equal body if it does not apply.
 
 
-def _without(*names: str, only_if: object = None) -> Callable[[Json], Json]:
-    return lambda body: {key: each for key, each in body.items() if key not in names or only_if not in (None, each)}
+def _without(*names: str) -> Callable[[Json], Json]:
+    return lambda body: {key: value for key, value in body.items() if key not in names}
+
+
+def _without_default(name: str, default: float) -> Callable[[Json], Json]:
+    """Any other value is the user's own, and is never dropped."""
+    return lambda body: _without(name)(body) if body.get(name) == default else body
 
 
 def _with_completion_limit(body: Json) -> Json:
@@ -34,8 +39,8 @@ _AMENDMENTS = (
     Amendment("log.?prob", _without("logprobs", "top_logprobs")),
     Amendment("max_completion_tokens", _with_completion_limit),
     Amendment("stream_options", _without("stream_options")),
-    Amendment("top_p", _without("top_p", only_if=1)),
-    Amendment(r"\bseed\b", _without("seed", only_if=0)),
+    Amendment("top_p", _without_default("top_p", 1)),
+    Amendment(r"\bseed\b", _without_default("seed", 0)),
     Amendment("strict|invalid schema", _not_strict),
 )
 

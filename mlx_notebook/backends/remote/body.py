@@ -126,20 +126,32 @@ def _constraint(request: Request, dialect: Dialect) -> Json:
     if not dialect.takes_schema:
         _refuse("--schema", dialect)
     schema = json.loads(options.enforced_schema or options.schema or "")
-    strict = {"strict": True} if _is_strict(schema, make_so=dialect.needs_strict_schema) else {}
+    if dialect.needs_strict_schema:
+        _make_strict(schema)
+    strict = {"strict": True} if all(map(_is_strict, _objects(schema))) else {}
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **strict}}}
 
 
-def _is_strict(root: Schema, make_so: bool) -> bool:
-    """Whether each object requires all its fields and allows no other. Whatever fits it then also fits the original."""
-    objects = [schema for _, schema in walk(root) if schema.get("type") == "object"]
-    if not all("properties" in schema and not schema.get("additionalProperties") for schema in objects):
-        return False
-    for schema in objects if make_so else ():
+def _objects(root: Schema) -> list[Schema]:
+    return [schema for _, schema in walk(root) if schema.get("type") == "object"]
+
+
+def _is_strict(schema: Schema) -> bool:
+    """Whether an object requires all its fields and allows no other."""
+    is_closed = "properties" in schema and schema.get("additionalProperties") is False
+    return is_closed and schema["properties"].keys() <= {*schema.get("required", ())}
+
+
+def _make_strict(root: Schema) -> None:
+    """Change the schema if every object can be made strict. Whatever fits it then also fits the original."""
+    for schema in (objects := _objects(root)):
+        if "properties" not in schema or schema.get("additionalProperties"):
+            return
+        optional = (field for name, field in schema["properties"].items() if name not in schema.get("required", ()))
+        if any(isinstance(field, dict) and "$ref" in field for field in optional):
+            return  # It may refer to this object, and then no reply could end.
+    for schema in objects:
         schema |= {"required": list(schema["properties"]), "additionalProperties": False}
-    return all(
-        "additionalProperties" in each and each["properties"].keys() <= {*each.get("required", ())} for each in objects
-    )
 
 
 def _refuse(option: str, dialect: Dialect) -> NoReturn:

@@ -28,9 +28,7 @@ CONNECTION_ATTEMPTS = 3
 BAD_REQUEST = (400, 413, 422)
 PAYMENT_REQUIRED = 402
 # Servers give these the status of a busy one, but no short wait would help.
-_SPENT_QUOTA = re.compile(
-    r"insufficient.(quota|balance|credit|funds)|billing_|per.?day|spending.(cap|limit)", re.IGNORECASE
-)
+_SPENT_QUOTA = re.compile(r"insufficient.(quota|balance|credit|funds)|billing_|spending.(cap|limit)", re.IGNORECASE)
 OnBusy = Callable[[], None]
 T = TypeVar("T")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -104,7 +102,7 @@ class Connection:
 
     async def explain_cut(self, problem: str) -> ChatError:
         """Why a reply broke off. If the server has died, every reply is given that one cause."""
-        own = FaultError(f"The server at {self.url} {problem}. See its log, and run this again.")
+        own = FaultError(f"The server at {self.url} {problem}. Run this again, or see its log if you can.")
         return await self.liveness.probe() or own
 
     async def _request(
@@ -155,14 +153,15 @@ class Connection:
             return self.liveness.lose(f"{fault} (401)", self.key.remedy)
         if status in NO_UPSTREAM and (lost := await self.liveness.probe()):
             return lost
-        remedy = "See its log, and check --base-url and --model."
+        remedy = "Change what it objects to." if status in BAD_REQUEST else "Check --base-url and --model, and any log."
         if status == 403:
             remedy = f"It may want another key. {self.key.remedy}."
         kind = RefusedError if status in BAD_REQUEST else ServerFaultError
         return kind.of(self.url, status, self._words(said), remedy)
 
     def _busy_or_spent(self, status: int, said: Any, seconds: float | None) -> Exception:
-        if status == PAYMENT_REQUIRED or _SPENT_QUOTA.search(str(said)):
+        is_daily = not seconds and re.search("per.?day", str(said), re.IGNORECASE)  # A rolling limit names its wait.
+        if status == PAYMENT_REQUIRED or _SPENT_QUOTA.search(str(said)) or is_daily:
             problem = f"says that the account's quota is spent ({status}: {self._words(said)})"
             return self.liveness.lose(problem, "See to its plan or its balance")
         return _Busy(status, self._words(said), seconds)

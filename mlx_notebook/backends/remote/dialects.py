@@ -86,8 +86,12 @@ _AS_VLLM: Json = _SELF_HOSTED | {
 
 UNKNOWN = Dialect("a server of unknown kind")
 MLX_LM = Dialect("mlx_lm.server", **_SELF_HOSTED, may_drop_tools=True, streams_logprobs=False)
-OLLAMA = Dialect("Ollama", ("library",), thinking=_effort("medium"), past_reasoning="reasoning", continues_unasked=True)
+OLLAMA = Dialect("Ollama", thinking=_effort("medium"), past_reasoning="reasoning", continues_unasked=True)
 # fmt: off
+OPENROUTER = Dialect("OpenRouter", (), "openrouter.ai", fields=_fields(*_FILTERS), always_sent=(),
+                     thinking=({"reasoning": {"enabled": False}}, {"reasoning": {"enabled": True}}),
+                     past_reasoning="reasoning", needs_strict_schema=True, continues_unasked=True,
+                     streams_logprobs=False)
 DIALECTS = (
     Dialect("vLLM", ("vllm",), **_AS_VLLM, may_drop_tools=True, no_top_k=-1),
     Dialect("SGLang", ("sglang",), **_SELF_HOSTED, may_drop_tools=True, no_top_k=-1, answers_to_any_name=True,
@@ -106,9 +110,7 @@ DIALECTS = (
             continues_unasked=True, streams_logprobs=False),
     Dialect("OpenAI", ("openai", "openai-internal", "system"), "api.openai.com", always_sent=(),
             thinking=_effort("medium"), needs_strict_schema=True, takes_constraint_with_tools=True),
-    Dialect("OpenRouter", (), "openrouter.ai", fields=_fields(*_FILTERS), always_sent=(),
-            thinking=({"reasoning": {"enabled": False}}, {"reasoning": {"enabled": True}}), past_reasoning="reasoning",
-            needs_strict_schema=True, continues_unasked=True, streams_logprobs=False),
+    OPENROUTER,
     Dialect("DeepSeek", ("deepseek",), "api.deepseek.com", fields=_fields(without=("seed",)), always_sent=(),
             thinking=({"thinking": {"type": "disabled"}}, {"thinking": {"type": "enabled"}}),
             past_reasoning="reasoning_content", takes_schema=False),
@@ -131,5 +133,5 @@ def dialect_of(models: list[Mapping[str, Any]]) -> Dialect:
     if "library" in owners:  # The rest of Ollama's owners are whoever published each model.
         return OLLAMA
     if any("canonical_slug" in model for model in models):
-        return next(each for each in DIALECTS if each.name == "OpenRouter")
+        return OPENROUTER
     return next((each for each in DIALECTS if owners and owners <= set(each.owners)), UNKNOWN)

@@ -77,7 +77,7 @@ class Exchange:
         """Ask, and ask again for as long as the server refuses something that can be mended."""
         learned = facts.amendments[request.model.name, bool(request.tools), request.options.schema]
         while True:
-            for known in learned:
+            for known in dict.fromkeys(learned):
                 body = known.apply(body)
             try:
                 return await self._read_once(request, body, facts, emit)
@@ -86,7 +86,7 @@ class Exchange:
                     if "temperature" in error.words and body.get("temperature") == 0:
                         raise error.with_remedy("The default temperature is 0. Give --temp 1 for this model.") from None
                     raise
-                learned += [amendment] * (amendment not in learned)
+                learned.append(amendment)
 
     async def _read_once(
         self, request: Request, body: Json, facts: ServerFacts, emit: Callable[[Delta], None]

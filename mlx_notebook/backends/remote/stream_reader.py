@@ -36,6 +36,8 @@ class _PartialCall:
         """Some servers give every call the same index, or none, and some give each piece of one call a new id."""
         if not (name and self.name):
             return True
+        if name != self.name:
+            return False
         return fragment["id"] == self.id if fragment.get("id") and self.id else not _is_json(self.arguments)
 
 
@@ -72,7 +74,7 @@ class StreamReader:
     def read(self, chunk: Json) -> Iterator[Delta]:
         if chunk.get("object") == "error":
             said = clip(ApiKey.for_model(self._request.model).hidden_in(str(chunk.get("message"))), 300)
-            raise FaultError(f"The server failed during the reply ({said}). See its log, and run this again.")
+            raise FaultError(f"The server failed during the reply ({said}). Run this again, or see its log.")
         self.fingerprint = chunk.get("system_fingerprint") or self.fingerprint
         if usage := chunk.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
@@ -141,7 +143,9 @@ class StreamReader:
             return "end"
         if self._finish_reason != "length":
             kind = ChatError if self._finish_reason == "content_filter" else FaultError
-            raise kind(f"The server ended the reply early ({self._finish_reason!r:.40}). See its log.")
+            raise kind(
+                f"The server ended the reply early ({self._finish_reason!r:.40}). Change the prompt, or try again."
+            )
         limit, written = self._request.options.max_tokens, self.usage.completion_tokens
         return "max_tokens" if limit and (written is None or written >= limit) else "server_limit"
 

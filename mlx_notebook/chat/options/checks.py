@@ -91,7 +91,9 @@ def base_url(value: Any) -> str:
         return LOCAL
     url = value.strip().rstrip("/") if isinstance(value, str) else ""
     if not set("@?#").isdisjoint(url):
-        raise ChatError("base_url cannot hold a user, a password or a query. Give the key by --api-key-env.")
+        raise ChatError("base_url cannot hold a user, a password or a query. Remove it; a key goes by --api-key-env.")
+    if route := re.search("/(chat/completions|completions|responses)$", url):
+        raise ChatError(f"base_url must end before the route. Remove its {route[0]}.")
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.split() == [url]:
@@ -208,10 +210,15 @@ def tools(value: Any) -> tuple[Any, ...]:
     from mlx_notebook.chat.schemas.functions import Tool, read_tool
     from mlx_notebook.chat.schemas.tool_schemas import read_tool_schema
 
-    if isinstance(value, str):
+    def is_one(item: Any) -> bool:
+        return callable(item) or isinstance(item, Mapping)
+
+    def parsed(item: Any) -> Any:
         with suppress(ValueError):  # A table often holds schemas as JSON text.
-            value = json.loads(value)
-    given = _flattened(value, lambda item: callable(item) or isinstance(item, Mapping), MAX_TOOLS, "functions")
+            return json.loads(item) if isinstance(item, str) else item
+        return item
+
+    given = _flattened(map(parsed, _flattened(value, is_one, MAX_TOOLS, "functions")), is_one, MAX_TOOLS, "functions")
     # An empty cell of a sweep is a variant with no tool.
     given = [item for item in given if not (item is None or (isinstance(item, str) and not item))]
     if not all(callable(item) or isinstance(item, Tool | Mapping) for item in given):

@@ -111,7 +111,7 @@ _DECLARED: tuple[Option, ...] = (
     _content("tools", "EXPR", "a function or a JSON Schema to call, in this turn and later ones", checks.tools,
              item="tool", repeats=True),
     _content("require_tool", None, "begin the turn with a call"),
-    _content("max_steps", "N", "run at most N rounds of calls; 8 by default", number(0, 1000, whole=True)),
+    _content("max_steps", "N", "run at most N rounds of calls: 8 by default, 0 to 1,000", number(0, 1000, whole=True)),
     _content("images", "EXPR", "put an image, a figure or an image file before the message", checks.images,
              item="image", repeats=True),
 

@@ -114,7 +114,8 @@ def defaults_overridden(given: set[str]) -> tuple[str, ...]:
 
 
 def _check_tool_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for name in ("require_tool", "max_steps"):
+    # In a sweep over tools some rows may have none, and a limit on their steps is then harmless.
+    for name in ("require_tool",) if "tools" in given else ("require_tool", "max_steps"):
         if given.get(name, False) is not False and not settings.get("tools"):
             raise ChatError(f"{name} needs a tool. Give a function with --tool, or tools= in Python.")
     if "among" in given and (given.get("tools") or given.get("require_tool")):

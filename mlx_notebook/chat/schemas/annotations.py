@@ -16,7 +16,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from mlx_notebook.chat.schemas.python_types import fields_of_type
-from mlx_notebook.protocol.schema_tree import Schema
+from mlx_notebook.protocol.schema_tree import Schema, walk
 
 
 def evaluated(annotation: Any, function: Any) -> Any:
@@ -57,7 +57,7 @@ def _imported_for_checkers(name: str, function: Any) -> Any:
 def notes_in(hint: Any) -> Iterator[str]:
     """The descriptions at any depth of a type, apart from those of the fields of a class."""
     if isinstance(hint, FieldInfo):
-        yield from filter(None, (hint.title, hint.description))
+        yield from filter(None, (hint.description, hint.title and f"({hint.title})"))
         return
     for note in getattr(hint, "__metadata__", ()):
         if isinstance(text := getattr(note, "documentation", note), str):  # The first is a `Doc`.
@@ -68,11 +68,10 @@ def notes_in(hint: Any) -> Iterator[str]:
         yield from notes_in(inner)
 
 
-def add_notes(schema: Schema, notes: Iterator[str]) -> None:
+def add_notes(schema: Schema, notes: list[str]) -> None:
+    """Describe the schema with those that are not yet anywhere in it."""
     for note in notes:
-        if note not in str([schema.get(key) for key in ("description", "items", "anyOf")]) + schema.get(
-            "description", ""
-        ):
+        if not any(f" {note} " in f" {each.get('description')} " for _, each in walk(schema)):
             schema["description"] = f"{schema.get('description', '')} {note}".strip()
 
 
@@ -87,7 +86,7 @@ def describe_fields(root: Schema, hint: Any, visited: list[Any]) -> None:
     for name, field in fields.items():
         info = infos.get(name)
         if isinstance(own := properties.get(getattr(info, "alias", None) or name), dict):
-            add_notes(own, iter([*notes_in(field), *notes_in(info), *docstrings.get(name, ())]))
+            add_notes(own, [*notes_in(field), *notes_in(info), *docstrings.get(name, ())])
     for inner in (*fields.values(), *_inner_types(hint)):
         describe_fields(root, inner, visited)
 

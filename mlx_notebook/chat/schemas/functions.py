@@ -100,7 +100,7 @@ def _can_be_written(hint: IdentityKey) -> bool:
 
 def _description(described: Any, signature: inspect.Signature, innermost: Any) -> str:
     """The docstring, that of an object's `__call__` or a class's `__init__`, and any words on the result's type."""
-    method = described.__init__ if inspect.isclass(described) else type(described).__call__
+    method = vars(described).get("__init__") if inspect.isclass(described) else type(described).__call__
     texts = [inspect.getdoc(described), inspect.isfunction(method) and inspect.cleandoc(method.__doc__ or "")]
     if "Annotated" in str(signature.return_annotation):
         with suppress(Exception):  # The result's type may be one that only a type checker can find.
@@ -133,8 +133,9 @@ def _read_signature(
         for key, hint, default in signature
     ]
     model, plain, enforced = _describe(name, parameters)
-    for each in parameters:
-        add_notes(plain["properties"][each.name], iter([*notes_in(each.annotation), *notes_in(each.default)]))
+    for each, info in zip(parameters, model.model_fields.values(), strict=True):
+        own = plain["properties"].get(str(info.validation_alias), {})  # It may have an alias, or be hidden.
+        add_notes(own, [*notes_in(each.annotation), *notes_in(each.default)])
         describe_fields(plain, each.annotation, [])
     limits.check_size(plain)
     limits.check_structure(enforced)
@@ -153,7 +154,7 @@ def _describe(name: str, parameters: list[Parameter]) -> tuple[type[pydantic.Bas
             model = pydantic.create_model(name, __config__={"extra": "forbid"}, **fields)
             plain, enforced, _ = read_type(model)
         for _, schema in (*walk(plain), *walk(enforced)):
-            if not _is_json(schema.get("default")):
+            if not _fits_json(schema.get("default")):
                 del schema["default"]
         return model, plain, enforced
     except Exception:
@@ -173,11 +174,11 @@ def _field(parameter: Parameter) -> tuple[Any, Any]:
     if (default := parameter.default) is Parameter.empty:
         return named, ...
     # pydantic would copy this default for each call, and it may be a large table or an open connection.
-    is_plain = isinstance(default, FieldInfo) or _is_json(default)
+    is_plain = isinstance(default, FieldInfo) or _fits_json(default)
     return named, default if is_plain else pydantic.Field(default_factory=lambda: default)
 
 
-def _is_json(value: Any) -> bool:
+def _fits_json(value: Any) -> bool:
     with suppress(ValueError, TypeError):
         # Writing an iterator out would use it up.
         return not isinstance(value, Iterator) and bool(

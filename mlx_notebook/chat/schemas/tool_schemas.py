@@ -47,9 +47,11 @@ def _read(text: str) -> ToolSpec:
     parameters: Any = next(filter(None, map(tool.get, _SCHEMA_KEYS)), {})
     if not (isinstance(name, str) and NAME.fullmatch(name) and isinstance(description, str)):
         raise ChatError(f"A tool needs a name of up to 64 letters, and {name!r:.80} is none. Write it like {_EXAMPLE}.")
-    if "properties" in tool or not isinstance(parameters, dict):
+    is_elsewhere = not tool.keys() & _SCHEMA_KEYS and any(isinstance(each, dict) for each in tool.values())
+    if is_elsewhere or not isinstance(parameters, dict):
         raise ChatError(f'The tool {name} must have its schema under "parameters", like {_EXAMPLE}.')
     _use_json_types(parameters)
+    dicts.check_constrains(parameters or {"type": "object"})
     parameters = _with_own_properties(parameters)
     dicts.check_fields_are_schemas("", parameters["properties"])
     if parameters["type"] != "object":
@@ -60,7 +62,9 @@ def _read(text: str) -> ToolSpec:
 
 def _use_json_types(root: Schema) -> None:
     for _, schema in walk(root):
-        if isinstance(kind := schema.get("type"), str):
+        if isinstance(kind := schema.get("type"), list):
+            schema["type"] = [_JSON_TYPES.get(each.lower(), each) for each in kind]
+        elif isinstance(kind, str):
             if kind.lower() in ("any", ""):
                 del schema["type"]
             else:
@@ -74,7 +78,8 @@ def _with_own_properties(root: Schema) -> Schema:
         members = [each for key in COMBINATORS for each in root.get(key, ())]
         choices: dict[str, list[Schema]] = {}
         for name, own in (pair for member in members for pair in member.get("properties", {}).items()):
-            choices.setdefault(name, []).extend([own] * (own not in choices[name]))
+            if own not in choices.setdefault(name, []):
+                choices[name].append(own)
         theirs = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in choices.items()}
         root["properties"] = theirs | root.get("properties", {})
     return {"type": "object", "properties": {}} | root

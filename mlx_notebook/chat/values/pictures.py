@@ -89,11 +89,10 @@ def _read_picture(value: Any) -> Image:
 
 def _is_blank(figure: Any) -> bool:
     """Whether it has nothing but empty axes."""
-    others = [each for each in figure.get_children() if each is not figure.patch and each not in figure.axes]
-    drawn = ("lines", "collections", "images", "patches", "texts", "tables", "artists")
-    return not (
-        others or any(axes.get_title() or any(len(getattr(axes, kind)) for kind in drawn) for axes in figure.axes)
-    )
+    drawn = set(figure.get_children()) - {figure.patch, *figure.axes}
+    for axes in figure.axes:
+        drawn |= set(axes.get_children()) - {axes.patch, axes.xaxis, axes.yaxis, *axes.spines.values()}
+    return all(hasattr(each, "get_text") and not each.get_text() for each in drawn)
 
 
 def _read_file(name: str) -> Image:

@@ -13,7 +13,7 @@ import numpy as np
 from mlx_notebook.engine.decoding.logits import Logits, library_of
 from mlx_notebook.worker import Worker
 
-LEAST, MOST = -2.82, 16.64  # No token's noise is outside these.
+LEAST_NOISE, MOST_NOISE = -2.82, 16.64  # No token's noise is outside these.
 # One token in 256 has bits this high, and is called lucky. No other has more noise than the second of these.
 LUCKY_BITS, MOST_ORDINARY = 0xFF000000, 5.55
 Contenders = tuple[np.ndarray, np.ndarray]  # tokens' ids, and their bits

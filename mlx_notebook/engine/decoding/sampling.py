@@ -12,7 +12,7 @@ import numpy as np
 
 from mlx_notebook.engine.decoding.log_probabilities import check_finite
 from mlx_notebook.engine.decoding.logits import Logits, library_of, log_sum_exp
-from mlx_notebook.engine.decoding.noise import LEAST, MOST, MOST_ORDINARY, Contenders, Noise, gumbel
+from mlx_notebook.engine.decoding.noise import LEAST_NOISE, MOST_NOISE, MOST_ORDINARY, Contenders, Noise, gumbel
 from mlx_notebook.protocol.request import Options
 
 PENALTY_WINDOW = 20  # the number of last tokens that the repetition penalty covers, as in mlx-lm
@@ -54,7 +54,7 @@ def choose_on_device(samplers: Sequence["Sampler"], logits: mx.array, positions:
         return logits.argmax(axis=1)
     if any(sampler.filters for sampler in samplers):
         logits = mx.where(logits >= cutoffs_on_device(logits, options), logits, -math.inf)
-    noises = [(sampler.source, position) for sampler, position in zip(samplers, positions, strict=True)]
+    noises = [(sampler.noise_source, position) for sampler, position in zip(samplers, positions, strict=True)]
     # A greedy row may take any noise, since its temperature is 0. A sweep's rows often have the same.
     different = list(dict.fromkeys(noise for noise, each in zip(noises, options, strict=True) if each.temp))
     bits = np.stack([source.bits_and_prepare_next(position, logits.shape[1]) for source, position in different])
@@ -69,7 +69,7 @@ def _column(values: list[float] | list[int]) -> mx.array:
 class Sampler:
     def __init__(self, options: Options, turn: int) -> None:
         self.options = options
-        self.source = Noise(options.seed, turn)
+        self.noise_source = Noise(options.seed, turn)
         self.filters = options.temp > 0 and (options.top_k > 0 or options.top_p < 1 or options.min_p > 0)
 
     def restrict(self, logits: Logits, tokens: list[int], allowed: np.ndarray | None, generated: int = 0) -> Logits:
@@ -87,7 +87,7 @@ class Sampler:
 
     def noise(self, position: int, size: int) -> np.ndarray:
         """What is added to each logit at this position."""
-        return self.options.temp * gumbel(self.source.bits(position, size))
+        return self.options.temp * gumbel(self.noise_source.bits(position, size))
 
     def choose(self, logits: np.ndarray, position: int) -> int:
         if self.options.temp == 0:
@@ -101,5 +101,5 @@ class Sampler:
         check_finite(top := float(logits.max()))
         temp, lowest = self.options.temp, cutoff(logits, self.options) if self.filters else -math.inf
         # A token can beat the likeliest only if its logit is near enough, and nearer still unless it is lucky.
-        far, near = (top - temp * (most - LEAST) for most in (MOST, MOST_ORDINARY))
-        return self.source.contenders(position, logits, max(lowest, far), near)
+        far, near = (top - temp * (most - LEAST_NOISE) for most in (MOST_NOISE, MOST_ORDINARY))
+        return self.noise_source.contenders(position, logits, max(lowest, far), near)

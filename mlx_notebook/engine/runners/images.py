@@ -25,7 +25,7 @@ class ImageInputs(NamedTuple):
     places: np.ndarray  # which of them are an image's
     # Shaped (place, depth, width). The first replaces the embedding, and the n-th after it is added after layer n.
     features: np.ndarray
-    ahead: np.ndarray  # for each token, how many later ones it attends to
+    later_tokens_seen: np.ndarray  # for each token, how many later ones it attends to
     rope_positions: np.ndarray | None  # shaped (token, pair)
 
 
@@ -38,7 +38,7 @@ class ImageReader:
 
     def inputs(self, row: Row, count: int) -> ImageInputs:
         """For the row's next `count` tokens."""
-        start, ahead, places, features = row.fed, np.zeros(count, np.int32), [], []
+        start, later_tokens_seen, places, features = row.fed, np.zeros(count, np.int32), [], []
         for placed in row.prepared.images:
             if placed.positions[0] < start + count and start <= placed.positions[-1]:
                 offsets = np.array(placed.positions) - start
@@ -46,10 +46,10 @@ class ImageReader:
                 places += offsets[within].tolist()
                 features.append(self._features_of(placed)[within])
                 if self._sight.family.sees_whole_image:
-                    ahead[offsets[within]] = offsets[-1] - offsets[within]
+                    later_tokens_seen[offsets[within]] = offsets[-1] - offsets[within]
         joined = np.concatenate(features) if features else np.empty((0, 0, 0), np.float32)
         positions = self._sight.rope_positions(row.prepared.images, np.arange(start, start + count))
-        return ImageInputs(np.array(places, int), joined, ahead, positions)
+        return ImageInputs(np.array(places, int), joined, later_tokens_seen, positions)
 
     def _features_of(self, placed: PlacedImage) -> np.ndarray:
         if placed.key not in self._features:

@@ -9,6 +9,7 @@ from collections import deque
 
 from mlx_notebook.engine.decoding.row import Row
 from mlx_notebook.engine.kv.store import KVStore
+from mlx_notebook.engine.loading.device import device
 from mlx_notebook.engine.loading.model_files import ModelFiles
 from mlx_notebook.engine.scheduling import reuse
 from mlx_notebook.engine.scheduling.loaded_model import LoadedModel
@@ -61,14 +62,14 @@ class Lookahead:
         goal = len(row.tokens) - 1
         if not row.cache:
             match, needed = reuse.look_up(row, model, store), model.runner.cache_bytes(goal)
-            # The budget must hold both the row and what the store keeps of it.
-            if match.usable == goal or 2 * needed > budget:
+            # The budget and free memory must hold both the row and what the store keeps of it.
+            if match.usable == goal or 2 * needed > min(budget, device().free_bytes()):
                 return False
+            if any(placed.positions[-1] >= match.usable for placed in row.prepared.images):
+                return False  # A request would have to wait for the whole image.
             reuse.begin(row, model, store, match)
             self._model, self.reserved_bytes = model, needed
             store.resize(budget - needed)
-        if row.has_image_to_read:
-            return False  # A request would have to wait for all of it.
         count = max(int(PASS_SECONDS / (model.seconds_for(1) or 1)), MIN_PASS_TOKENS)
         model.prefill(row, row.tokens[row.fed : min(row.fed + count, goal)])
         return row.fed < goal

@@ -37,7 +37,7 @@ class Scheduler(SchedulerState):
         self._steps = 0
 
     def add(self, row: Row) -> None:
-        self.ahead.give_way(self.store)
+        self.lookahead.give_way(self.store)
         self.waiting.append(row)
         self.queue_needs_a_look = True
 
@@ -71,7 +71,7 @@ class Scheduler(SchedulerState):
 
     def compute_ahead(self) -> bool:
         """While no row is waiting or running: do a little for a follow-up. Returns False if there is nothing to do."""
-        has_more = self.ahead.step(self.models, self.store, self.budget)
+        has_more = self.lookahead.step(self.models, self.store, self.budget)
         self.fit_store()
         return has_more
 

@@ -25,7 +25,7 @@ class SchedulerState:
         self.batches: list[Batch] = []
         # Whether a waiting row may be able to start or has ended. While not, a step spends no time on those rows.
         self.queue_needs_a_look = False
-        self.ahead = Lookahead()
+        self.lookahead = Lookahead()
         self.store = KVStore(0)
         self.disk = DiskCache()
         self.configure(settings)
@@ -56,7 +56,7 @@ class SchedulerState:
     def free(self, files: ModelFiles) -> None:
         """Free a model that has no rows, and its stored KV unless the same weights are loaded under another name."""
         model = self.models.pop(files, None)
-        self.ahead.drop(files)
+        self.lookahead.drop(files)
         if self.disk.read and self.disk.read.model is model:
             self.disk.drop_read()
         if model and all(other.weights != model.weights for other in self.models.values()):
@@ -68,7 +68,9 @@ class SchedulerState:
         reading = [self.disk.read.row] if self.disk.read else []
         unbatched = sum(self.row_bytes(row) for row in (*reading, *self.prefilling, *self.ready))
         shared = sum(model.runner.shared_bytes(self.unbatched_rows(files)) for files, model in self.models.items())
-        return self.ahead.reserved_bytes + unbatched - shared + sum(batch.reserved_bytes() for batch in self.batches)
+        return (
+            self.lookahead.reserved_bytes + unbatched - shared + sum(batch.reserved_bytes() for batch in self.batches)
+        )
 
     def unbatched_rows(self, files: ModelFiles) -> list[Row]:
         """One model's rows that have a cache and are in no batch yet."""

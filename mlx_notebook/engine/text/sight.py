@@ -33,7 +33,7 @@ def _interleaved(sections: Sequence[int]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Family:
+class VisionFamily:
     placeholder: str  # what its template writes for an image
     reads_only_parts: bool = False  # whether that template drops content that is not a list of parts
     sees_whole_image: bool = False  # whether an image's tokens also attend to its later ones
@@ -44,11 +44,13 @@ class Family:
 
 
 FAMILIES = {
-    **dict.fromkeys(("idefics3", "smolvlm"), Family("<image>", reads_only_parts=True)),
-    "gemma3": Family("<start_of_image>", sees_whole_image=True, scales_embeddings=True),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Family("<|image_pad|>", rope_axes=_in_runs, sections=(16, 24, 24))),
-    "qwen3_vl": Family("<|image_pad|>", rope_axes=_interleaved, sections=(24, 20, 20)),
-    "qwen3_5": Family("<|image_pad|>", rope_axes=_interleaved, sections=(11, 11, 10)),
+    **dict.fromkeys(("idefics3", "smolvlm"), VisionFamily("<image>", reads_only_parts=True)),
+    "gemma3": VisionFamily("<start_of_image>", sees_whole_image=True, scales_embeddings=True),
+    **dict.fromkeys(
+        ("qwen2_vl", "qwen2_5_vl"), VisionFamily("<|image_pad|>", rope_axes=_in_runs, sections=(16, 24, 24))
+    ),
+    "qwen3_vl": VisionFamily("<|image_pad|>", rope_axes=_interleaved, sections=(24, 20, 20)),
+    "qwen3_5": VisionFamily("<|image_pad|>", rope_axes=_interleaved, sections=(11, 11, 10)),
 }
 # The template arguments that set an image's resolution, with our defaults. Idefics3's own default makes up to 17
 # tiles of every image, which a CPU takes over a minute to read.
@@ -179,8 +181,12 @@ def can_see(config: Mapping[str, Any]) -> bool:
 
 
 def _resolution(arguments: Mapping[str, Any]) -> Resolution:
-    chosen = ((name, arguments.get(name, default)) for name, default in RESOLUTION.items())
-    return tuple((name, value) for name, value in chosen if isinstance(value, int))
+    chosen = {
+        name: value for name, default in RESOLUTION.items() if (value := arguments.get(name, default)) is not None
+    }
+    if wrong := [name for name, value in chosen.items() if not isinstance(value, int | float) or value < 0]:
+        raise ChatError(f"--template-arg {wrong[0]} cannot be {chosen[wrong[0]]!r:.40}. Give a number, true or false.")
+    return tuple(chosen.items())
 
 
 def blind_error(name: str, config: Mapping[str, Any]) -> ChatError:

@@ -70,6 +70,20 @@ def test_calls_are_told_apart_however_they_are_numbered(server, fragments):
     assert [each.result for each in mn.Session().send("Add.", tools=[add]).tool_calls] == ["1", "2"]
 
 
+def test_a_call_with_no_arguments_does_not_take_the_next_ones(server):
+    def now():
+        return "noon"
+
+    server.answer = calling(chunk(tool_calls=[{"index": 0, "function": {"name": "now", "arguments": ""}}, call(1)]))
+    assert [each.result for each in mn.Session().send("Add.", tools=[now, add]).tool_calls] == ["noon", "1"]
+
+
+def test_a_daily_limit_that_names_a_short_wait_is_waited_for(server):
+    answers = iter([error(429, "Too many tokens per day.", **{"retry-after-ms": "10"}), says("A")])
+    server.answer = lambda body: next(answers)
+    assert mn.Session().send("Hi").text == "A"
+
+
 THINKING_PART = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
 
 
@@ -167,6 +181,11 @@ def test_an_error_comes_at_once_with_the_servers_own_cause(server, status, said,
     with pytest.raises(mn.ChatError, match=words):
         _ = mn.Session().send("Hi").text
     assert len(server.bodies) == 1
+
+
+def test_an_address_that_includes_the_route_says_so(server):
+    with pytest.raises(mn.ChatError, match="Remove its /chat/completions"):
+        mn.Session().send("Hi", base_url=f"{server.url}/chat/completions")
 
 
 def test_status_names_each_server_that_was_asked(server):

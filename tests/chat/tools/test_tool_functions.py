@@ -17,6 +17,7 @@ import pydantic
 import pytest
 from PIL import Image
 from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import Doc
 
 import mlx_notebook as mn
@@ -114,6 +115,21 @@ def test_a_description_reaches_the_model_wherever_it_is_written(engine):
     ): ...
 
     assert sorted(re.findall(r"Note (\d)", json.dumps(shown(engine, send)))) == list("12345678")
+
+
+def test_a_parameter_may_have_an_alias_or_be_hidden(engine):
+    def find(a: int = Field(3, alias="b"), c: SkipJsonSchema[int] = 4, weights: np.ndarray | None = None):
+        return a + c
+
+    assert list(shown(engine, find)) == ["b"] and call(find, '{"b": 1}').result == "5"
+
+
+def test_a_class_is_described_by_its_own_docstring_alone(engine):
+    class Weather(BaseModel):
+        """Get the weather."""
+
+    mn.Session().send("Hi", tools=[Weather])
+    assert engine.calls[0].request.tools[0].description == "Get the weather."
 
 
 def test_arguments_are_converted_before_the_call(engine):

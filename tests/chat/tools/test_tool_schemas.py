@@ -18,6 +18,7 @@ CALL = 'CALL math.factorial {"n": 5}'
         BARE,
         [{"type": "function", "function": BARE}],
         json.dumps([BARE]),
+        [json.dumps(BARE)],
         {"name": "math.factorial", "description": "Multiply.", "input_schema": NUMBER},
         BARE | {"parameters": {"type": "dict", "properties": {"n": {"type": "int"}}, "required": ["n"]}},
         BARE | {"parameters": {"$ref": "#/$defs/Number", "$defs": {"Number": NUMBER}}},
@@ -30,6 +31,10 @@ def test_a_schema_in_any_usual_shape_is_shown_and_its_call_ends_the_turn(engine,
     ]
     (asked,) = engine.calls
     assert asked.request.tools[0].to_json()["function"] == BARE and reply.finish_reason == "stop"
+
+
+def test_a_row_with_no_tools_is_asked_with_none(engine):
+    assert mn.Session().send("Hi", tools="[]", max_steps=0).text == "Hi"
 
 
 def test_with_no_steps_nothing_runs_and_the_session_goes_on(engine, tmp_path):
@@ -63,3 +68,22 @@ def test_a_real_grammar_holds_a_call_to_its_dotted_name_and_its_schema(tiny, too
     tool = json.loads(json.dumps(tool).replace('"type": "integer"', '"enum": [5]'))
     (call, *_) = mn.Session(tiny).send("Hi", tools=[tool], require_tool=True, max_tokens=2000).tool_calls
     assert (call.name, call.arguments) == ("math.factorial", {"n": 5})
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"parameters": {"city": {"type": "str"}}}, "'city' is not a JSON Schema keyword"),
+        ({"args_schema": NUMBER}, 'under "parameters"'),
+        ({"parameters": {"properties": {"a": {"type": "string", "choices": ["a"]}}}}, "enum"),
+    ],
+)
+def test_arguments_that_would_go_unenforced_are_refused(engine, fields, words):
+    with pytest.raises(mn.ChatError, match=words):
+        mn.Session().send("Hi", tools=[{"name": "f", **fields}])
+
+
+def test_the_annotations_of_data_sets_are_let_through(engine):
+    fields = {"a": {"type": "any", "description": "A."}, "b": {"type": "float", "optional": True, "default": 1}}
+    tool = BARE | {"parameters": {"type": "dict", "properties": fields | {"c": {"type": "dict"}}, "optional": ["b"]}}
+    assert mn.Session().send("Hi", tools=[tool]).text == "Hi"

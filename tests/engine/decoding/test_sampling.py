@@ -5,7 +5,15 @@ from mlx_lm import sample_utils
 from support.by_hand import ByHand, ids
 
 from mlx_notebook.engine.decoding.log_probabilities import DeviceChoices, host_choice
-from mlx_notebook.engine.decoding.noise import LEAST, LUCKY_BITS, MOST, MOST_ORDINARY, Noise, _numpy_contenders, gumbel
+from mlx_notebook.engine.decoding.noise import (
+    LEAST_NOISE,
+    LUCKY_BITS,
+    MOST_NOISE,
+    MOST_ORDINARY,
+    Noise,
+    _numpy_contenders,
+    gumbel,
+)
 from mlx_notebook.engine.decoding.sampling import Sampler, choose_on_device, cutoff, cutoffs_on_device
 from mlx_notebook.engine.decoding.verification import margin
 from mlx_notebook.engine.runners.cpu.kernels import native_kernels
@@ -39,7 +47,7 @@ def on_device(sampler, logits, position):
 
 def test_a_token_that_is_not_lucky_cannot_gain_the_whole_spread():
     least, ordinary, most = gumbel(np.array([0, LUCKY_BITS - 1, 2**32 - 1], np.uint32), "float64")
-    assert least > LEAST and ordinary < MOST_ORDINARY and most < MOST
+    assert least > LEAST_NOISE and ordinary < MOST_ORDINARY and most < MOST_NOISE
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_p": 1e-9}, {"top_p": 0.99}, *FILTERS])

@@ -152,3 +152,16 @@ def test_a_long_sweep_keeps_its_prefix_and_only_its_latest_rows(tiny, tmp_path, 
     assert held[2] <= 1.1 * held[0]
     assert min(row.cached_tokens for row in rows) > 50
     assert engine.ask(folder, "My own chat", max_tokens=1).cached_tokens == len(chat.prompt_ids) - 1
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_row_that_goes_on_alone_takes_its_own_copy_and_lets_the_stores_go(tiny, background):
+    engine = ByHand()
+    engine.ask(tiny, DOCUMENT, max_tokens=1)
+    feed = engine.send(tiny, f"{DOCUMENT}?", background=background, max_tokens=60, **LETTERS)
+    while len(feed.tokens) < 2 * runner.SHORT_REPLY:
+        engine.step()
+    (row,) = engine.scheduler.batches[0].rows
+    assert not row.cache.borrowed and {type(layer).__name__ for layer in row.cache.layers} == {"KVCache"}
+    engine.run()
+    assert_all_right(tiny, [feed])

@@ -21,7 +21,7 @@ ANSWER = Message.of("assistant", "x" * 100)
 def expect_follow_up(engine, folder):
     files = files_of(folder)
     prepared = prepare_follow_up(files, request_for(folder, "Hi"), ANSWER)
-    engine.scheduler.ahead.rows.append(Row(files, prepared, lambda event: None))
+    engine.scheduler.lookahead.rows.append(Row(files, prepared, lambda event: None))
 
 
 def follow_up(engine, folder):
@@ -82,7 +82,7 @@ def test_it_gives_way_counts_against_the_budget_and_computes_each_token_once(tin
     passes.clear()
     assert engine.scheduler.compute_ahead() and engine.scheduler.reserved_bytes() > 0
     other = engine.send(tiny, "Other", max_tokens=1)
-    assert engine.scheduler.ahead.reserved_bytes == 0
+    assert engine.scheduler.lookahead.reserved_bytes == 0
     engine.run()
     expect_follow_up(engine, tiny)
     while engine.scheduler.compute_ahead():
@@ -93,12 +93,14 @@ def test_it_gives_way_counts_against_the_budget_and_computes_each_token_once(tin
     engine.scheduler.store.check()
 
 
-@pytest.mark.parametrize("why", ["no room", "unloaded"])
-def test_it_neither_outgrows_the_budget_nor_loads_a_model(tiny, passes, why):
+@pytest.mark.parametrize("why", ["no room", "no memory", "unloaded"])
+def test_it_neither_outgrows_the_budget_nor_loads_a_model(tiny, passes, why, monkeypatch):
     engine = ByHand(cache_bytes=50_000 if why == "no room" else None)
     engine.ask(tiny, "Hi", max_tokens=1)
     if why == "unloaded":
         engine.scheduler.unload(None, "")
+    if why == "no memory":
+        monkeypatch.setattr("mlx_notebook.engine.loading.device.Device.free_bytes", lambda self: 0)
     passes.clear()
     expect_follow_up(engine, tiny)
     assert not engine.scheduler.compute_ahead() and not passes

@@ -42,13 +42,14 @@ def test_option_values_arrive_as_typed_and_expand_once(notebook, engine):
 def test_every_generation_flag_reaches_the_request(notebook, engine):
     notebook.run(
         "%%chat -m m --revision r --adapter-path p -t 1 --top-p .9 --top-k 4 --min-p .1 --repetition-penalty 1.1 "
+        "--presence-penalty .3 --frequency-penalty -1 "
         "--max-tokens 9 --seed 2 --prefill P --no-think --template-arg a=1 --template-arg b=x --raw "
         '--overflow drop-oldest --schema {"type": "object", "additionalProperties": false}\n{{ raw }}'
     )
     request = engine.calls[0].request
     assert (request.model, engine.calls[0].contents) == (ModelSpec("m", "r", "p"), ["{{ raw }}"])
     assert list(vars(request.options).values()) == [
-        *(1, 0.9, 4, 0.1, 1.1, 9, (), 2, "P"),
+        *(1, 0.9, 4, 0.1, 1.1, 0.3, -1, 9, (), 2, "P"),
         {"enable_thinking": False, "thinking": False, "a": 1, "b": "x"},
         *('{"type": "object", "additionalProperties": false}', None, None, ()),
         *((), "drop-oldest", "chat"),

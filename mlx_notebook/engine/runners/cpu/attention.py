@@ -17,7 +17,7 @@ class _Attention(ctypes.Structure):
     """It must match `Attention` in attention.c."""
 
     _fields_ = [
-        *((name, _View) for name in ("queries", "keys", "values", "mask", "out", "totals")),
+        *((name, _View) for name in ("queries", "keys", "values", "mask", "out")),
         *((name, ctypes.c_int) for name in ("batch", "heads", "kv_heads", "length", "context")),
         *((name, ctypes.c_int) for name in ("key_size", "value_size", "causal")),
         ("scale", ctypes.c_float),
@@ -46,9 +46,9 @@ def attend(
     if isinstance(mask, np.ndarray):
         visible = np.ascontiguousarray(np.broadcast_to(mask, (*mask.shape[:-1], context)))
         mask_view = _view(np.broadcast_to(visible, (batch, heads, length, context)))
-    out, totals = (np.empty((batch, length, heads, size), np.float32) for size in (value_size, 2))
+    out = np.empty((batch, length, heads, value_size), np.float32)
     job = _Attention(
-        *map(_view, (queries, keys, values)), mask_view, _view(out.swapaxes(1, 2)), _view(totals.swapaxes(1, 2)),
+        *map(_view, (queries, keys, values)), mask_view, _view(out.swapaxes(1, 2)),
         batch, heads, kv_heads, length, context, key_size, value_size, isinstance(mask, str), scale,
     )  # fmt: skip
     kernels.attend(ctypes.byref(job))

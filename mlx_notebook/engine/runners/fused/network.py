@@ -24,7 +24,7 @@ class CacheSpan(NamedTuple):
     images: ImageInputs | None = None
 
 
-class _Piece(NamedTuple):
+class _SpanInPass(NamedTuple):
     """The part of a span that is in one pass."""
 
     cache: PagedCache
@@ -65,7 +65,9 @@ class Network:
         wanted = sum(each.logit_count for each in inputs)
         logits = np.empty((wanted, structs.padded(self.vocabulary_size)), np.float32)
         done = 0
-        for together in _passes([_Piece(*each[:3], each.images and self._pointers(each.images)) for each in inputs]):
+        for together in _passes(
+            [_SpanInPass(*each[:3], each.images and self._pointers(each.images)) for each in inputs]
+        ):
             done += self._run_pass(together, logits[done:])
         results, first = [], 0
         for each in inputs:
@@ -78,11 +80,11 @@ class Network:
         features, positions, table = (
             images.features,
             images.rope_positions,
-            np.zeros_like(images.ahead, structs.IMAGE_INPUT),
+            np.zeros_like(images.later_tokens_seen, structs.IMAGE_INPUT),
         )
         if len(features) and features.shape[2] != self._model.width:
             raise ValueError("the vision encoder's width is not the language model's")
-        table["ahead"], table["depth"][images.places] = images.ahead, features.shape[1]
+        table["later_tokens_seen"], table["depth"][images.places] = images.later_tokens_seen, features.shape[1]
         table["features"][images.places] = _addresses_of_rows(features)
         if positions is not None:
             if any(len(each) > positions.shape[1] for each in self._frequencies):
@@ -90,7 +92,7 @@ class Network:
             table["rope_positions"] = _addresses_of_rows(positions)
         return table
 
-    def _run_pass(self, inputs: list[_Piece], logits: np.ndarray) -> int:
+    def _run_pass(self, inputs: list[_SpanInPass], logits: np.ndarray) -> int:
         """Write the logits to the first rows of `logits`, and return how many those are."""
         spans, tokens, pages = (structs.Span * len(inputs))(), array("i"), array("Q")
         for index, (cache, ids, logit_count, image_inputs) in enumerate(inputs):
@@ -127,7 +129,7 @@ def _addresses_of_rows(table: np.ndarray) -> np.ndarray:
     return table.ctypes.data + np.arange(len(table)) * table.strides[0]
 
 
-def _passes(inputs: list[_Piece]) -> Iterator[list[_Piece]]:
+def _passes(inputs: list[_SpanInPass]) -> Iterator[list[_SpanInPass]]:
     """Cut the inputs, in order, into passes of about equal size. Only an image takes one past PASS_TOKENS tokens."""
     if not (total := sum(len(each.tokens) for each in inputs)):
         return
@@ -138,9 +140,11 @@ def _passes(inputs: list[_Piece]) -> Iterator[list[_Piece]]:
         start = 0
         while start < len(tokens):
             end = min(start + room, len(tokens))
-            end += 0 if images is None else int(images["ahead"][end - 1])
+            end += 0 if images is None else int(images["later_tokens_seen"][end - 1])
             wanted = min(max(logit_count - (len(tokens) - end), 0), end - start)
-            together.append(_Piece(cache, tokens[start:end], wanted, None if images is None else images[start:end]))
+            together.append(
+                _SpanInPass(cache, tokens[start:end], wanted, None if images is None else images[start:end])
+            )
             room, start = room - (end - start), end
             if room <= 0:
                 yield together

@@ -71,7 +71,7 @@ class Model(ctypes.Structure):
     ]
 
 
-IMAGE_INPUT = np.dtype([("features", "u8"), ("rope_positions", "u8"), ("depth", "i4"), ("ahead", "i4")])
+IMAGE_INPUT = np.dtype([("features", "u8"), ("rope_positions", "u8"), ("depth", "i4"), ("later_tokens_seen", "i4")])
 
 
 class Span(ctypes.Structure):

@@ -41,7 +41,6 @@ class PaddedBatch:
             self.shared = self._shared_length(rows)
             _give(rows, merging.merge(rows, self.shared))
         self.rows = rows
-        self._join_if_alone()
 
     def remove(self, leaving: list[Row]) -> None:
         staying = [row for row in self.rows if row not in leaving]
@@ -60,12 +59,6 @@ class PaddedBatch:
             evaluate(cache_of(staying[0]).layers)
         # This comes last so that, after a failure above, the scheduler still finds every row that it must end.
         self.rows = staying
-        self._join_if_alone()
-
-    def _join_if_alone(self) -> None:
-        # A sweep's row is seldom alone for long, and its prefix may be too large to hold twice.
-        if len(self.rows) == 1 and not self.rows[0].background:
-            cache_of(self.rows[0]).join()
 
     def _keeps_its_prefix(self, members: list[Row], row: Row) -> bool:
         """Whether a shared prefix, on either side, would still be held once if `row` joined.

@@ -28,7 +28,8 @@ MAX_PARTS = 8
 class SharedPrefixCache(BatchKVCache):
     """One layer of a batch. The inherited keys and values hold only the tokens after the prefix."""
 
-    step = 16  # Those are few and so are quick to copy, while spare room for every row would outweigh the prefix.
+    # It grows by this many tokens. mlx-lm's 256, for every row, would outweigh the prefix.
+    step = 16
 
     def __init__(self, left_padding: list[int], prefix: list[KeysAndValues]) -> None:
         super().__init__(left_padding)

@@ -23,7 +23,7 @@ from mlx_notebook.engine.runners.mlx_lm.prefix_attention import KeysAndValues
 
 # A block that is cut from another stays a view of it, unless it would keep more than this share too much alive.
 MAX_WASTE = 1 / 8
-LARGE_BYTES, MAX_TURNS = 2**24, 8
+LARGE_BYTES, PARTS_OF_A_LARGE_COPY = 2**24, 8
 
 
 @dataclass(eq=False)
@@ -38,9 +38,9 @@ class LayerCopies:
 
     def evaluate(self) -> None:
         # MLX would make all the copies before it frees any original, so a large one is made a few layers at a time.
-        layers, turns = list(self.by_layer.values()), MAX_TURNS if self.nbytes >= LARGE_BYTES else 1
-        for turn in range(turns):
-            mx.eval(layers[turn::turns])
+        layers, parts = list(self.by_layer.values()), PARTS_OF_A_LARGE_COPY if self.nbytes >= LARGE_BYTES else 1
+        for part in range(parts):
+            mx.eval(layers[part::parts])
 
     def to_arrays(self) -> Arrays:
         return numpy_trees.to_arrays(self.by_layer)
@@ -82,6 +82,7 @@ class MlxLmCache:
         return all(layer_caches.is_sliceable(layer, self.length) for layer in flatten(self.layers))
 
     def copy_block(self, start: int, end: int) -> LayerBlock:
+        """It may go on to read those tokens from the copy, so that they are held once."""
         block = LayerBlock({index: copied(view(layer, start, end)) for index, layer in self._select(sliceable=True)})
         if self._is_plain and end == self.length and end - start >= MIN_SHARED_PREFIX:
             self._read_from(block, start)
@@ -118,6 +119,7 @@ class MlxLmCache:
 
     def join(self) -> None:
         """Take a copy of its own of any prefix. A row that decodes alone is faster with all its tokens in one array."""
+        self.borrowed = {}
         for index, layer in enumerate(self.layers):
             if isinstance(layer, SplitCache):
                 self.layers[index] = KVCache()

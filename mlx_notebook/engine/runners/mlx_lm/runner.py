@@ -24,6 +24,9 @@ from mlx_notebook.engine.runners.mlx_lm.weights import load_weights, precision, 
 from mlx_notebook.engine.runners.protocol import Span
 from mlx_notebook.protocol.backend import ModelStatus
 
+# A sweep's row that decodes alone is usually about to end, so it copies its prefix only after this many tokens.
+SHORT_REPLY = 16
+
 
 class MlxLmRunner:
     name = "mlx-lm"
@@ -65,6 +68,8 @@ class MlxLmRunner:
 
     def forward(self, spans: list[Span]) -> list[Logits]:
         self._begin_pass([span.row for span in spans], spans[0].length)
+        if len(spans) == 1 and spans[0].row.generated >= (SHORT_REPLY if spans[0].row.background else 1):
+            cache_of(spans[0].row).join()
         layers = cache_of(spans[0].row).layers
         if cache_of(spans[-1].row).layers is not layers:
             # Rows that do not share a merged cache can only be a prefill group.

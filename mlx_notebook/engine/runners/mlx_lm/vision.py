@@ -40,8 +40,8 @@ class Vision:
         if layer.depth == 0:
             # Gemma's first layer corrects the scale of text's embeddings, which an image's do not have.
             x[0, places] = mx.array(features[:, 0] / getattr(layer, "factor", 1), x.dtype)
-        if inputs.ahead.any():
-            mask = _seeing_ahead(x, cache, inputs.ahead)
+        if inputs.later_tokens_seen.any():
+            mask = _with_later_tokens(x, cache, inputs.later_tokens_seen)
         x = run(x, mask, cache)
         if layer.depth + 1 < features.shape[1]:
             x[0, places] += mx.array(features[:, layer.depth + 1], x.dtype)
@@ -59,8 +59,9 @@ class Vision:
         return mx.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
 
 
-def _seeing_ahead(x: mx.array, cache: Any, ahead: np.ndarray) -> mx.array:
+def _with_later_tokens(x: mx.array, cache: Any, later_tokens_seen: np.ndarray) -> mx.array:
     """The layer's causal mask, in which each token also sees so many later ones."""
     mask = create_attention_mask(x, cache, getattr(cache, "max_size", None), return_array=True)
-    keys, queries = np.arange(len(ahead) - mask.shape[-1], len(ahead)), np.arange(len(ahead))[:, None]
-    return mask | mx.array((queries < keys) & (keys <= queries + ahead[:, None]))
+    count = len(later_tokens_seen)
+    keys, queries = np.arange(count - mask.shape[-1], count), np.arange(count)[:, None]
+    return mask | mx.array((queries < keys) & (keys <= queries + later_tokens_seen[:, None]))

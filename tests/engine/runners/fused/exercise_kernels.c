@@ -126,12 +126,20 @@ static float *run(const Model *model, const int *tokens, int rows, int chunk) {
   for (int i = 0; i < rows * PAGES; i++) pages[i] = calloc(page_floats(model), sizeof(float));
   float **states = malloc(rows * sizeof(float *));
   for (int row = 0; row < rows; row++) states[row] = calloc(state_floats(model), sizeof(float));
+  float *features = malloc(2 * model->width * sizeof(float));
+  for (int i = 0; i < 2 * model->width; i++) features[i] = model->final_norm[i / 2];
+  int *rope_positions = malloc(model->head_size / 2 * sizeof(int));
+  for (int i = 0; i < model->head_size / 2; i++) rope_positions[i] = i % 3;
   for (int past = 0, count; past < TOKENS; past += count) {
     count = MIN(chunk, TOKENS - past);
     Span *spans = malloc(rows * sizeof(Span));
     int *ids = malloc(rows * count * sizeof(int));
+    /* Every fifth token is an image's. */
+    ImageInput *images = calloc(count, sizeof(ImageInput));
+    for (int i = 0; i < count; i++)
+      if ((past + i) % 5 == 0) images[i] = (ImageInput){features, rope_positions, 2, 0};
     for (int row = 0; row < rows; row++) {
-      spans[row] = (Span){past, count, row == rows - 1 ? count : 0, PAGES, states[row]};
+      spans[row] = (Span){past, count, row == rows - 1 ? count : 0, PAGES, states[row], images};
       memcpy(ids + row * count, tokens + past, count * sizeof(int));
       /* Once their first page is full, the rows share it. */
       if (past >= PAGE_TOKENS) pages[row * PAGES] = pages[0];
@@ -142,6 +150,13 @@ static float *run(const Model *model, const int *tokens, int rows, int chunk) {
     request.workspace = malloc(request.workspace_bytes = workspace_bytes(model, &request));
     CHECK(forward(model, &request));
     memcpy((char *)all + past * row_bytes, request.logits, count * row_bytes);
+    if (past + count == TOKENS) {
+      for (int i = 0; i < count; i++) images[i].later_tokens_seen = count - 1 - i;
+      CHECK(forward(model, &request));
+      images[0].later_tokens_seen++;
+      CHECK(!forward(model, &request));
+      images[0].later_tokens_seen--;
+    }
     spans[0].past = PAGES * PAGE_TOKENS - count + 1;
     CHECK(!forward(model, &request));
     free(request.workspace);

@@ -73,7 +73,8 @@ typedef struct { int first, end; } Visible;
 
 static Visible visible_in(const Attention *attention, const Token *token, int page) {
   const int end = token->position + 1 - page * PAGE_TOKENS;
-  return (Visible){attention->window ? MAX(end - attention->window, 0) : 0, MIN(end + token->image.ahead, PAGE_TOKENS)};
+  const int first = attention->window ? MAX(end - attention->window, 0) : 0;
+  return (Visible){first, MIN(end + token->image.later_tokens_seen, PAGE_TOKENS)};
 }
 
 /* The part of a bundle that reads one page together. */
@@ -133,7 +134,8 @@ static void walk_pages(const Attention *attention, int kv_head, const Token *tok
   const Model *model = attention->model;
   const int group = heads_in_group(model);
   int last_position = 0;
-  for (int i = 0; i < count; i++) last_position = MAX(last_position, tokens[i].position + tokens[i].image.ahead);
+  for (int i = 0; i < count; i++)
+    last_position = MAX(last_position, tokens[i].position + tokens[i].image.later_tokens_seen);
   for (int index = 0; index <= last_position / PAGE_TOKENS; index++) {
     for (int first = 0, end; first < count; first = MAX(end, first + 1)) {
       int visible = 0;

@@ -49,7 +49,8 @@ static bool is_consistent_sublayer(const Model *model, const Sublayer *sublayer)
 
 /* Whether the model's sizes agree with each other and with its matrices. */
 EXPORT bool is_consistent(const Model *model) {
-  if (model->heads <= 0 || model->kv_heads <= 0 || model->heads % model->kv_heads || model->head_size <= 0) return false;
+  if (model->heads <= 0 || model->kv_heads <= 0 || model->heads % model->kv_heads || model->head_size <= 0)
+    return false;
   for (const Rope *rope = model->ropes; rope < model->ropes + model->rope_count; rope++)
     if (rope->pairs < 0 || rope->pairs > model->head_size / 2) return false;
   int attention_count = 0;

@@ -29,7 +29,8 @@ static void add_image_features(const Pass *pass, int layers_done) {
   for (int token = 0; token < pass->token_count; token++) {
     const ImageInput *image = &pass->tokens[token].image;
     float *residual = row_of(pass->residual, token, width);
-    for (int i = 0; layers_done < image->depth && i < width; i++) residual[i] += image->features[layers_done * width + i];
+    for (int i = 0; layers_done < image->depth && i < width; i++)
+      residual[i] += image->features[layers_done * width + i];
   }
 }
 

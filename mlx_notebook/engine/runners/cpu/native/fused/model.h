@@ -71,7 +71,7 @@ typedef struct {
   const float *features; /* (depth, width). The first replaces the embedding, and the n-th after it follows MLP n. */
   const int *rope_positions; /* (pairs), or NULL if each pair turns by the token's own position */
   int depth; /* 0 for text */
-  int ahead; /* how many later tokens it attends to, all of them in its span */
+  int later_tokens_seen; /* how many it attends to, all of them in its span */
 } ImageInput;
 
 typedef struct {

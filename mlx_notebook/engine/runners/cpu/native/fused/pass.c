@@ -17,8 +17,10 @@ static bool is_valid(const Model *model, const PassArguments *arguments) {
   for (const Span *span = arguments->spans; span < arguments->spans + arguments->span_count; span++) {
     if (span->past < 0 || span->count <= 0 || span->logit_count < 0 || span->logit_count > span->count) return false;
     if ((int64_t)span->past + span->count > MIN((int64_t)span->page_count * PAGE_TOKENS, INT32_MAX / 2)) return false;
-    for (int i = 0; span->image_inputs && i < span->count; i++)
-      if (span->image_inputs[i].ahead < 0 || span->image_inputs[i].ahead >= span->count - i) return false;
+    for (int i = 0; span->image_inputs && i < span->count; i++) {
+      const int later = span->image_inputs[i].later_tokens_seen;
+      if (later < 0 || later >= span->count - i) return false;
+    }
     tokens += span->count;
     pages += span->page_count;
     logits += span->logit_count;
@@ -44,7 +46,8 @@ static uintptr_t lay_out(const Model *model, const PassArguments *arguments, uin
     pass->longest = MAX(pass->longest, span->past + span->count);
   const int count = pass->token_count;
   int widest_inputs[MAX_INPUTS] = {0}, widest_mixed = 0;
-  size_t scratch = MAX(attention_scratch_bytes(model, count, pass->longest), projection_scratch_bytes(&model->logits, count));
+  size_t scratch = MAX(attention_scratch_bytes(model, count, pass->longest),
+                       projection_scratch_bytes(&model->logits, count));
   for (const Sublayer *each = model->sublayers; each < model->sublayers + model->sublayer_count; each++) {
     for (int i = 0; i < each->input_count; i++) {
       widest_inputs[i] = MAX(widest_inputs[i], each->inputs[i].outputs);
@@ -79,8 +82,10 @@ bool begin_pass(const Model *model, const PassArguments *arguments, Pass *pass) 
   for (int index = 0, token = 0; index < arguments->span_count; index++) {
     const Span *span = &arguments->spans[index];
     pass->first_tokens[index] = token;
-    for (int i = 0; i < span->count; i++)
-      pass->tokens[token++] = (Token){pages, span->past + i, span->image_inputs ? span->image_inputs[i] : (ImageInput){0}};
+    for (int i = 0; i < span->count; i++, token++) {
+      pass->tokens[token] = (Token){.pages = pages, .position = span->past + i};
+      if (span->image_inputs) pass->tokens[token].image = span->image_inputs[i];
+    }
     pages += span->page_count;
   }
   return true;

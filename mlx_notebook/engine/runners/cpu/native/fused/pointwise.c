@@ -51,7 +51,8 @@ void rope_rotation(const Rope *rope, const Token *token, float *rotation) {
   for (int i = 0; i < pairs; i++) {
     /* The angle is a float, as in MLX. Its cosine is taken in double precision, so that the last bit in which maths
      * libraries differ is rounded away. */
-    float angle = (token->image.rope_positions ? token->image.rope_positions[i] : token->position) * rope->frequencies[i];
+    const int position = token->image.rope_positions ? token->image.rope_positions[i] : token->position;
+    float angle = position * rope->frequencies[i];
     rotation[i] = cos(angle) * rope->gain;
     rotation[pairs + i] = sin(angle) * rope->gain;
   }

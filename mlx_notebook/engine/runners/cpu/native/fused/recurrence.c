@@ -79,13 +79,14 @@ static void prepare_token(const void *job, int token, int thread) {
   }
 }
 
-/* One token's step, for CHUNK features of a head's values. `memory` is (key_size, CHUNK). `value` becomes the result. */
+/* One token's step, for CHUNK of a head's values. `memory` is (key_size, CHUNK). `value` becomes the result. */
 KERNEL void apply_delta_rule(float *memory, int key_size, const float *query, const float *key, float *value,
                              float written, float kept) {
   floats recalled[CHUNK_VECTORS], change[CHUNK_VECTORS], result[CHUNK_VECTORS];
   EACH_VECTOR_OF_CHUNK(v) recalled[v] = result[v] = splat(0);
   for (int i = 0; i < key_size; i++)
-    EACH_VECTOR_OF_CHUNK(v) recalled[v] = multiply_add(splat(key[i]), load(memory + i * CHUNK + v * LANES), recalled[v]);
+    EACH_VECTOR_OF_CHUNK(v)
+      recalled[v] = multiply_add(splat(key[i]), load(memory + i * CHUNK + v * LANES), recalled[v]);
   EACH_VECTOR_OF_CHUNK(v) change[v] = multiply_add(recalled[v], splat(-kept), load(value + v * LANES)) * written;
   for (int i = 0; i < key_size; i++, memory += CHUNK) {
     const floats key_feature = splat(key[i]), query_feature = splat(query[i]);
@@ -105,7 +106,8 @@ static void remember_span(const void *job, int index, int thread) {
   const DeltaNet *net = &pass->sublayer->delta_net;
   const int parts = net->value_heads * chunks_in_value(net), span = index / parts, part = index % parts;
   const int head = part / chunks_in_value(net), feature = part % chunks_in_value(net) * CHUNK;
-  const int keys = net->key_heads * net->key_size, key_start = head / (net->value_heads / net->key_heads) * net->key_size;
+  const int keys = net->key_heads * net->key_size;
+  const int key_start = head / (net->value_heads / net->key_heads) * net->key_size;
   const int value_start = head * net->value_size + feature, first = pass->first_tokens[span];
   const size_t bytes = MIN(CHUNK, net->value_size - feature) * sizeof(float);
   float *memory = pass->arguments->spans[span].state + pass->state_start;

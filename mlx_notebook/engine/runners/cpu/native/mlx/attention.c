@@ -18,7 +18,6 @@ typedef struct {
 
 typedef struct {
   View queries, keys, values, mask, out; /* The mask holds bytes, and its data may be NULL. */
-  View totals; /* For each query, the highest score and the reciprocal of the softmax's sum. */
   /* length counts the queries' positions, and context the keys'. The queries are the last ones. */
   int batch, heads, kv_heads, length, context, key_size, value_size, causal;
   float scale;
@@ -29,16 +28,15 @@ typedef struct {
   ((type *)(view).data + (b) * (view).batch + (h) * (view).head + (p) * (view).position)
 
 /* A softmax without its division, in place. The row is padded to whole vectors with -INFINITY.
- * totals gets the highest score, and the factor that would make the row sum to 1. */
-static void unscaled_softmax(float *row, int width, float *totals) {
+ * Returns the factor that would make the row sum to 1. */
+static float unscaled_softmax(float *row, int width) {
   floats *lanes = (floats *)row, highs = lanes[0], sums = {0};
   for (int i = 1; i < width / LANES; i++) highs = maximum(lanes[i], highs);
   float high = -3e38f;
   for (int i = 0; i < LANES; i++) high = highs[i] > high ? highs[i] : high;
   for (int i = 0; i < width / LANES; i++) sums += lanes[i] = exp_of_negative(lanes[i] - high);
   float sum = sum_lanes(sums);
-  totals[0] = high;
-  totals[1] = sum == 0 ? 0 : 1 / sum;
+  return sum == 0 ? 0 : 1 / sum;
 }
 
 /* Attend for one block of positions, in all the query heads that share one key head. */
@@ -50,13 +48,13 @@ static void attend_block(const void *job, int index, int thread) {
   int past = a->context - a->length, seen = a->causal ? past + first + count : a->context;
   int width = CEIL_DIV(seen, LANES) * LANES, dk = a->key_size, dv = a->value_size;
 
-  /* One allocation holds scores (rows, width), queries (rows, dk) and mixed values (rows, dv). */
-  float *scores = malloc(sizeof(float) * rows * ((size_t)width + dk + dv));
+  /* One allocation holds scores (rows, width), queries (rows, dk), mixed values (rows, dv) and factors (rows). */
+  float *scores = malloc(sizeof(float) * rows * ((size_t)width + dk + dv + 1));
   if (!scores) {
     a->out_of_memory = 1;
     return;
   }
-  float *queries = scores + (size_t)rows * width, *mixed = queries + rows * dk;
+  float *queries = scores + (size_t)rows * width, *mixed = queries + rows * dk, *factors = mixed + rows * dv;
 
   for (int r = 0; r < rows; r++)
     memcpy(queries + r * dk, AT(float, a->queries, b, kv_head * group + r / count, first + r % count),
@@ -71,14 +69,13 @@ static void attend_block(const void *job, int index, int thread) {
       for (int i = 0; i < seen; i++) row[i] = visible[i] ? row[i] : -INFINITY;
     }
     for (int i = a->causal ? past + position + 1 : seen; i < width; i++) row[i] = -INFINITY;
-    unscaled_softmax(row, width, AT(float, a->totals, b, kv_head * group + r / count, position));
+    factors[r] = unscaled_softmax(row, width);
   }
   multiply((Product){NO_TRANS, NO_TRANS, rows, dv, seen, 1, scores,
                      AT(float, a->values, b, kv_head, 0), mixed, width, a->values.position, dv});
   for (int r = 0; r < rows; r++) {
     float *out = AT(float, a->out, b, kv_head * group + r / count, first + r % count);
-    float norm = AT(float, a->totals, b, kv_head * group + r / count, first + r % count)[1];
-    for (int i = 0; i < dv; i++) out[i] = mixed[r * dv + i] * norm;
+    for (int i = 0; i < dv; i++) out[i] = mixed[r * dv + i] * factors[r];
   }
   free(scores);
 }
