@@ -8,7 +8,9 @@ import pytest
 from markdown_it import MarkdownIt
 from support.kernels import run_module, scripted_setup, write_notebook
 
-from mlx_notebook.cli.diff import markdown
+import mlx_notebook as mn
+from mlx_notebook.api.session import history_of
+from mlx_notebook.cli.diff import capture, markdown
 from mlx_notebook.cli.diff.cells import Cell, match_cells, moved
 
 HOSTILE = "`` <img src=x> **b** [a](b) @me\n# h\n```\n<b>"
@@ -94,3 +96,10 @@ def test_cells_whose_ids_only_count_are_matched_by_their_words():
     matched = match_cells(old, new)
     assert {now.number: was.number for now, was in matched.items()} == {2: 3, 3: 1, 4: 2}
     assert [cell.number for cell in moved(matched)] == [2]
+
+
+def test_a_default_adapter_is_part_of_what_a_turn_asked(engine):
+    mn.configure(adapter_path="tuned")
+    assert (session := mn.Session()).send("Hi").text
+    turn = history_of(session).conversation.last_turn
+    assert capture._described(turn)["asked"]["adapter_path"] == "tuned"

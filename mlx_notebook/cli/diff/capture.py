@@ -55,6 +55,7 @@ def write(prefix: str) -> None:
 def _described(turn: Turn) -> dict[str, Any]:
     row = SweepRow(0, Combination({}, {}), turn.reply, turn.feed, turn)
     row.asked_with = {"model": turn.model.name, "revision": turn.model.revision, "system": turn.system}
+    row.asked_with["adapter_path"] = turn.model.adapter_path
     messages = turn.messages or turn.past.messages(None)
     asked = {
         "prompt": "\n".join(message.shown for message in messages),
