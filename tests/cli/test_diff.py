@@ -101,5 +101,5 @@ def test_cells_whose_ids_only_count_are_matched_by_their_words():
 def test_a_default_adapter_is_part_of_what_a_turn_asked(engine):
     mn.configure(adapter_path="tuned")
     assert (session := mn.Session()).send("Hi").text
-    turn = history_of(session).conversation.last_turn
+    turn = history_of(session).conversation().last_turn
     assert capture._described(turn)["asked"]["adapter_path"] == "tuned"
