@@ -10,11 +10,10 @@ from mlx_notebook.chat.replies.feed import Feed
 from mlx_notebook.protocol.events import Alternative, Finished, Token
 from mlx_notebook.protocol.messages import call_to_json
 from mlx_notebook.protocol.request import ENDS_AS_ASKED
+from mlx_notebook.protocol.result import Json
 from mlx_notebook.server.errors import HttpError
 from mlx_notebook.server.history import id_for_client
 from mlx_notebook.server.parameters import Asked
-
-Json = dict[str, Any]
 
 
 class Completion:

@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mlx_notebook.server.completions import Completion, Json
+from mlx_notebook.protocol.result import Json
+from mlx_notebook.server.completions import Completion
 from mlx_notebook.server.errors import HttpError
 
 # A response repeats these parameters of its request. Each has the value that it takes if it was not given.

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mlx_notebook.protocol.result import Json
 from mlx_notebook.server.errors import HttpError, bad_parameter
-
-Json = dict[str, Any]
 
 # Each parameter of a chat completion that has another name here.
 _OWN_NAMES = {

@@ -2,6 +2,7 @@
 
 import ast
 import collections.abc
+import functools
 import inspect
 import linecache
 import sys
@@ -23,13 +24,9 @@ def evaluated(annotation: Any, function: Any) -> Any:
     """The type that one of a function's annotations names, if it is text. It raises whatever evaluating that does."""
     if not isinstance(annotation, str):
         return annotation
-    body = (
-        function
-        if hasattr(function, "__globals__")
-        else function.__init__
-        if inspect.isclass(function)
-        else type(function).__call__
-    )
+    body = function
+    if not hasattr(function, "__globals__"):
+        body = function.__init__ if inspect.isclass(function) else type(function).__call__
     names = getattr(body, "__globals__", None) or vars(sys.modules[function.__module__])
     holder, found = SimpleNamespace(__annotations__={"it": annotation}), dict[str, Any]()
     while True:
@@ -44,14 +41,23 @@ def evaluated(annotation: Any, function: Any) -> Any:
 def _imported_for_checkers(name: str, function: Any) -> Any:
     """What the function's file imports under this name, as it may under `if TYPE_CHECKING`, or None."""
     with suppress(AttributeError, SyntaxError, ImportError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(function.__code__.co_filename)))):
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                if (alias.asname or alias.name.partition(".")[0]) == name:
-                    node.names, scope = [alias], {"__package__": function.__globals__.get("__package__")}  # type: ignore[attr-defined]
-                    exec(ast.unparse(node), scope)
-                    return scope[name]
+        if statement := _import_of(name, "".join(linecache.getlines(function.__code__.co_filename))):
+            scope = {"__package__": function.__globals__.get("__package__")}
+            exec(statement, scope)
+            return scope[name]
     # In a notebook the import may be in another cell. These names can hardly mean anything else.
     return getattr(collections.abc, name, None) or getattr(typing, name, None)
+
+
+@functools.lru_cache(maxsize=64)  # Every row of a sweep reads its tools.
+def _import_of(name: str, source: str) -> str | None:
+    """The first statement in the source that imports this name, cut down to that name alone."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            node.names = [each for each in node.names if (each.asname or each.name.partition(".")[0]) == name][:1]
+            if node.names:
+                return ast.unparse(node)
+    return None
 
 
 def notes_in(hint: Any) -> Iterator[str]:

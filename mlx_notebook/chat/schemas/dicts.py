@@ -59,10 +59,10 @@ def check_constrains(root: Schema) -> None:
             synonym = _synonym_of(key, schema)
             if keyword := (synonym not in schema and synonym) or _keyword_like(key):
                 raise ChatError(f"{subject} has {key!r:.40}, which would be ignored. Did you mean {keyword}?")
-        check_fields_are_schemas(path, schema.get("properties"))
+        _check_fields_are_schemas(path, schema.get("properties"))
 
 
-def check_fields_are_schemas(path: str, properties: Any) -> None:
+def _check_fields_are_schemas(path: str, properties: Any) -> None:
     for name, field in properties.items() if isinstance(properties, dict) else ():
         if not isinstance(field, dict | bool):
             named = f"{path}.{name}".removeprefix(".")

@@ -53,7 +53,6 @@ def _read(text: str) -> ToolSpec:
     _use_json_types(parameters)
     dicts.check_constrains(parameters or {"type": "object"})
     parameters = _with_own_properties(parameters)
-    dicts.check_fields_are_schemas("", parameters["properties"])
     if parameters["type"] != "object":
         raise ChatError(f'The parameters of {name} must be of the type "object", like {_EXAMPLE}.')
     shown = json.dumps(parameters, ensure_ascii=False)

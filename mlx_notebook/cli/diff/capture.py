@@ -12,7 +12,7 @@ from mlx_notebook.protocol.errors import ChatError
 from mlx_notebook.sweeps import sweep_file
 from mlx_notebook.sweeps.inputs.grid import Combination
 from mlx_notebook.sweeps.results.changes import asked_with
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow, model_and_system
 from mlx_notebook.sweeps.running.run import SweepRun
 
 _started: list[Work] = []
@@ -54,8 +54,7 @@ def write(prefix: str) -> None:
 
 def _described(turn: Turn) -> dict[str, Any]:
     row = SweepRow(0, Combination({}, {}), turn.reply, turn.feed, turn)
-    row.asked_with = {"model": turn.model.name, "revision": turn.model.revision, "system": turn.system}
-    row.asked_with["adapter_path"] = turn.model.adapter_path
+    row.asked_with = model_and_system(turn) | {"system": turn.system}
     messages = turn.messages or turn.past.messages(None)
     asked = {
         "prompt": "\n".join(message.shown for message in messages),

@@ -110,7 +110,11 @@ class Row:
 
     @property
     def has_image_to_read(self) -> bool:
-        return any(placed.positions[-1] >= self.fed for placed in self.prepared.images)
+        return self.has_image_after(self.fed)
+
+    def has_image_after(self, count: int) -> bool:
+        """Whether any image's token comes after the row's first `count` tokens."""
+        return any(placed.positions[-1] >= count for placed in self.prepared.images)
 
     def pass_end(self, end: int) -> int:
         """The first place, from `end` on, at which a pass may end. Tokens that all see each other go in one."""

@@ -65,7 +65,7 @@ class Lookahead:
             # The budget and free memory must hold both the row and what the store keeps of it.
             if match.usable == goal or 2 * needed > min(budget, device().free_bytes()):
                 return False
-            if any(placed.positions[-1] >= match.usable for placed in row.prepared.images):
+            if row.has_image_after(match.usable):
                 return False  # A request would have to wait for the whole image.
             reuse.begin(row, model, store, match)
             self._model, self.reserved_bytes = model, needed

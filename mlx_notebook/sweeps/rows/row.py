@@ -113,3 +113,16 @@ class SweepRow:
         if not isinstance(ending, Finished) or ending.cause in ("end", "calls"):
             return False
         return ending.cause != "stop" or options_of(self.reply).constrained
+
+
+def model_and_system(turn: Turn) -> dict[str, Any]:
+    """A row's `asked_with`."""
+    model = turn.model
+    return {
+        "model": model.name,
+        "revision": model.revision,
+        "adapter_path": model.adapter_path,
+        "system": turn.system or "",
+        "base_url": model.base_url,
+        "api_key_env": model.api_key_env,
+    }

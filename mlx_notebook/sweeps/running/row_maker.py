@@ -28,7 +28,7 @@ from mlx_notebook.sweeps.inputs.grid import PROMPT, Combination, VariantKey
 from mlx_notebook.sweeps.inputs.snapshots import NotPlain, frozen
 from mlx_notebook.sweeps.prompts.composer import Composed, Composer
 from mlx_notebook.sweeps.prompts.examples import Examples
-from mlx_notebook.sweeps.rows.row import SweepRow
+from mlx_notebook.sweeps.rows.row import SweepRow, model_and_system
 from mlx_notebook.sweeps.spec import SweepSpec
 from mlx_notebook.worker import Worker
 
@@ -106,16 +106,11 @@ class RowMaker:
             row = ended_row(index, inputs, Failed(type(error)(str(error))), self._session)
             prompt = None
         else:
-            model, prompt = turn.model, rendered.composed.variables.get(PROMPT)
+            prompt = rendered.composed.variables.get(PROMPT)
             prompt = prompt.shown() if isinstance(prompt, Pictured) else prompt
             row = SweepRow(index, inputs, turn.reply, turn.feed, turn, turn.messages[0])
             row.conversation = rendered.basis.plus(Entry.of_turn(turn))
-            row.asked_with = {"model": model.name, "revision": model.revision, "adapter_path": model.adapter_path}
-            row.asked_with |= {
-                "system": turn.system or "",
-                "base_url": model.base_url,
-                "api_key_env": model.api_key_env,
-            }
+            row.asked_with = model_and_system(turn)
             row.weight += self._weight(turn)
             shown = rendered.composed.examples
             row.examples, row.has_nearest = [message.shown for message in shown.messages], shown.are_nearest

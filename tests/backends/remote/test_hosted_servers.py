@@ -1,6 +1,8 @@
 """The servers that cannot be run here, on mocks that write and refuse as their documentation says that they do."""
 
 import json
+from contextlib import closing
+from datetime import date
 
 import pytest
 from aiohttp import web
@@ -8,7 +10,11 @@ from pydantic import BaseModel
 from support.mock_server import chunk, error, says
 
 import mlx_notebook as mn
+from mlx_notebook.backends.remote.backend import RemoteBackend
 from mlx_notebook.backends.remote.dialects import dialect_at
+from mlx_notebook.chat.replies.feed import Feed
+from mlx_notebook.protocol.messages import Message
+from mlx_notebook.protocol.request import ModelSpec, Options, Request
 
 
 def add(a: int, b: int = 0):
@@ -192,3 +198,12 @@ def test_status_names_each_server_that_was_asked(server):
     server.owner = "library"
     assert mn.Session().send("Hi").text
     assert [(each.base_url, each.kind, each.requests) for each in mn.status().servers] == [(server.url, "Ollama", 0)]
+
+
+@pytest.mark.parametrize(("value", "problem"), [(float("inf"), "NaN or infinity"), ("\ud83d", "a lone surrogate")])
+def test_a_request_that_json_cannot_hold_is_not_blamed_on_the_server(server, value, problem):
+    server.owner, options, feed = "vllm", Options(template_args={"limit": value}), Feed()
+    request = Request(ModelSpec("m", base_url=server.url), (Message.of("user", "Hi"),), options, date(2031, 3, 4))
+    with closing(RemoteBackend(max_open=1)) as backend:
+        backend.submit(request, feed.push)
+        assert f"was not sent, as it holds {problem}" in str(feed.wait().error) and not server.bodies

@@ -17,7 +17,7 @@ from mlx_lm.models.smollm3 import NoPE
 from mlx_notebook.engine.runners.building.rope import Rope
 from mlx_notebook.engine.runners.fused import structs
 from mlx_notebook.engine.runners.fused.network import Network
-from mlx_notebook.engine.runners.fused.packing import Packer, Rows, UnsupportedError
+from mlx_notebook.engine.runners.fused.packing import ALL_ROWS, Packer, Rows, UnsupportedError
 from mlx_notebook.engine.runners.fused.structs import Kind, Matrix, Sublayer
 
 
@@ -127,7 +127,7 @@ class _Description:
             sizes = [count * module.head_dim for count in (heads, kv_heads, kv_heads)]
             inputs = packer.matrices(module.qkv_proj, _runs(sizes))
         else:
-            parts: list[Rows] = [slice(None)]
+            parts: list[Rows] = [ALL_ROWS]
             if _outputs(module.q_proj) * kv_heads == 2 * _outputs(module.k_proj) * heads:
                 # Each head's queries are followed by its gates.
                 rows = mx.arange(_outputs(module.q_proj)).reshape(heads, 2, -1)

@@ -77,11 +77,8 @@ class Network:
 
     def _pointers(self, images: ImageInputs) -> np.ndarray:
         """An IMAGE_INPUT for each token. They point into `images`, whose sizes the native pass cannot check."""
-        features, positions, table = (
-            images.features,
-            images.rope_positions,
-            np.zeros_like(images.later_tokens_seen, structs.IMAGE_INPUT),
-        )
+        features, positions = images.features, images.rope_positions
+        table = np.zeros_like(images.later_tokens_seen, structs.IMAGE_INPUT)
         if len(features) and features.shape[2] != self._model.width:
             raise ValueError("the vision encoder's width is not the language model's")
         table["later_tokens_seen"], table["depth"][images.places] = images.later_tokens_seen, features.shape[1]
